@@ -1,0 +1,122 @@
+"""Distributions drawn by inverting a CDF: a table's, or that of a simple count."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from pymc.distributions.continuous import InterpolatedRV
+from pymc.distributions.discrete import DiscreteUniformRV
+from pytensor.tensor.random import basic as pt
+
+from leapjet.lowering.random.registry import sampler
+from leapjet.lowering.random.stream import Shape, Stream, integer
+
+# Up to this length, comparing with every entry of a table beats bisection.
+_SHORT_TABLE = 16
+
+
+def sums_to_one(total: Array) -> Array:
+    """Whether a sum of probabilities, which may once have been float32, is 1 but for rounding."""
+    return jnp.abs(total - 1) < 1e-5
+
+
+@sampler(pt.BernoulliRV, "p must be in [0, 1]", lambda p: (p >= 0) & (p <= 1))
+def bernoulli(stream: Stream, shape: Shape, p: Array) -> Array:
+    return stream.uniform(shape) < p
+
+
+@sampler(pt.GeometricRV, "p must be in (0, 1]", lambda p: (p > 0) & (p <= 1))
+def geometric(stream: Stream, shape: Shape, p: Array) -> Array:
+    """Whole blocks of failures, and then the failures in the last block.
+
+    The two are independent, and each fits a float's mantissa where their sum may not. As in
+    NumPy, a count too large for the integers becomes the largest of them.
+    """
+    largest = np.iinfo(integer()).max
+    rate = -jnp.log1p(-p)
+    block = jnp.ceil(lax.rsqrt(jnp.minimum(rate, 1)))
+    blocks = jnp.floor(stream.exponential(shape) / (rate * block))
+    within = -jnp.log1p(stream.uniform(shape) * jnp.expm1(-rate * block)) / rate
+    within = jnp.minimum(within, block - 1)
+    count = blocks.astype(integer()) * block.astype(integer()) + within.astype(integer()) + 1
+    return jnp.where((blocks + 1) * block < float(largest), count, largest)
+
+
+@sampler(
+    pt.IntegersRV,
+    "the lower bound must be below the upper",
+    lambda low, high: low < high,
+    counts=(0, 1),
+)
+def integers(stream: Stream, shape: Shape, low: Array, high: Array) -> Array:
+    """`low + floor(span * u)` in integer arithmetic, with a `u` twice as wide as the span."""
+    unsigned = np.dtype(f"u{integer().itemsize}")
+    span = lax.bitcast_convert_type(high - low, unsigned)
+    if unsigned == np.uint32:
+        coarse, fine = stream.words(shape)
+    else:
+        pairs = (stream.words(shape), stream.words(shape))
+        coarse, fine = ((a.astype(unsigned) << 32) | b.astype(unsigned) for a, b in pairs)
+    fraction = coarse * span
+    carry = fraction + _upper_product(fine, span) < fraction
+    offset = _upper_product(coarse, span) + carry.astype(unsigned)
+    # A span of every integer wraps round to 0.
+    return low + lax.bitcast_convert_type(jnp.where(span == 0, coarse, offset), integer())
+
+
+def _upper_product(a: Array, b: Array) -> Array:
+    """The upper word of the two-word product, by long multiplication in half words."""
+    half = 4 * a.dtype.itemsize
+    mask = a.dtype.type((1 << half) - 1)
+    a1, a0, b1, b0 = a >> half, a & mask, b >> half, b & mask
+    middle = a1 * b0 + (a0 * b0 >> half)
+    return a1 * b1 + (middle >> half) + ((a0 * b1 + (middle & mask)) >> half)
+
+
+@sampler(
+    DiscreteUniformRV,
+    "the lower bound must not exceed the upper",
+    lambda lower, upper: lower <= upper,
+    counts=(0, 1),
+)
+def discrete_uniform(stream: Stream, shape: Shape, lower: Array, upper: Array) -> Array:
+    return integers(stream, shape, lower, upper + 1)
+
+
+@sampler(pt.CategoricalRV, "the probabilities must be 0 or more", lambda p: ~(p < 0))
+def categorical(stream: Stream, shape: Shape, p: Array) -> Array:
+    cdf = jnp.cumsum(p, axis=-1)
+    # A total that rounds to just below 1 must not yield a category past the last.
+    total = jnp.where(sums_to_one(cdf[..., -1]), cdf[..., -1], 1)
+    return _count_below(cdf, stream.uniform(shape) * total)
+
+
+@sampler(InterpolatedRV)
+def interpolated(stream: Stream, shape: Shape, x: Array, pdf: Array, cdf: Array) -> Array:
+    u = stream.uniform(shape) * cdf[..., -1]
+    piece = jnp.clip(_count_below(cdf, u) - 1, 0, x.shape[-1] - 2)
+    start, end, height = _entry(x, piece), _entry(x, piece + 1), _entry(pdf, piece)
+    slope = (_entry(pdf, piece + 1) - height) / (end - start)
+    area = u - _entry(cdf, piece)
+    # The root of `height * t + slope * t**2 / 2 = area`, in the form that allows a zero slope.
+    root = 2 * area / (height + jnp.sqrt(jnp.maximum(height**2 + 2 * slope * area, 0)))
+    return jnp.minimum(start + root, end)
+
+
+def _entry(table: Array, index: Array) -> Array:
+    table = lax.broadcast_to_rank(table, index.ndim + 1)
+    return jnp.take_along_axis(table, index[..., None], axis=-1, mode="clip")[..., 0]
+
+
+def _count_below(table: Array, value: Array) -> Array:
+    """How many entries along the last, sorted axis of `table` are below `value`."""
+    length = table.shape[-1]
+    count = jnp.zeros(value.shape, np.int32)
+    if length <= _SHORT_TABLE:
+        return sum(((table[..., i] < value).astype(np.int32) for i in range(length)), count)
+
+    def bisect(count: Array, step: Array) -> tuple[Array, None]:
+        further = jnp.minimum(count + step, length)
+        return jnp.where(_entry(table, further - 1) < value, further, count), None
+
+    steps = 1 << np.arange(length.bit_length(), dtype=np.int32)[::-1]
+    return lax.scan(bisect, count, jnp.asarray(steps))[0]

@@ -1,0 +1,94 @@
+"""Rejection sampling of whole arrays, at a cost close to the mean number of attempts.
+
+Redrawing an array until its last element is accepted costs the *largest* number of attempts for
+every element: twelve rounds for a million elements, where the mean is 1.4. So the array, with
+any `vmap` axes, is cut into lanes, and a lane moves to its next element once one is accepted.
+An attempt's random numbers depend on the key, the element's position and the attempt's number
+alone, so the lanes leave no trace in the result.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from leapjet.lowering.random.stream import Shape, Stream, positions, real, threefry, to_uniform
+
+type Proposal = Callable[..., tuple[Array, Array]]
+
+# Every proposal here is accepted one time in five or more, and 0.8**256 is 2e-25.
+MAX_ATTEMPTS = 256
+_MIN_LANES = 128
+_MAX_DEPTH = 511
+
+
+def rejection_sample(
+    propose: Proposal, stream: Stream, shape: Shape, *params: Array, where: ArrayLike = True
+) -> Array:
+    """The first candidate, for each element, that `propose(u, v, *params)` does not reject.
+
+    `propose` is an elementwise function, defined at module level, from two uniform numbers to
+    `(candidate, rejected)`. Elements outside `where` hold arbitrary values.
+    """
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, real())
+    operands = (positions(shape), stream.reserve(), *stream.key, where, *params)
+    aligned = [lax.broadcast_to_rank(lax.stop_gradient(x), len(shape)) for x in operands]
+    return _over_all_axes(propose)(*aligned)
+
+
+@functools.cache
+def _over_all_axes(propose: Proposal) -> Callable[..., Array]:
+    """`_run_lanes` as a function to which `vmap` adds an axis, leaving the loop unbatched."""
+    run = jax.custom_batching.custom_vmap(jax.jit(functools.partial(_run_lanes, propose)))
+
+    @run.def_vmap
+    def add_axis(_: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
+        return run(*(x if b else x[None] for x, b in zip(operands, batched, strict=True))), True
+
+    return run
+
+
+def _run_lanes(propose: Proposal, *operands: Array) -> Array:
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    size = math.prod(shape)
+    if size == 0:
+        return jnp.zeros(shape, real())
+    # An odd depth keeps the lanes from competing for the same cache sets.
+    depth = min(size // _MIN_LANES, _MAX_DEPTH) | 1
+    starts = lax.iota(np.uint32, -(-size // depth)) * np.uint32(depth)
+    ends = jnp.minimum(np.uint32(size) - starts, depth) * MAX_ATTEMPTS
+
+    # A lane's clock is `element * MAX_ATTEMPTS + attempt`, so too many attempts also move it on.
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        clock, result = state
+        element, tries = clock // MAX_ATTEMPTS, clock % MAX_ATTEMPTS
+        index = jnp.where(clock < ends, starts + element, np.uint32(size))
+        position, slot, key0, key1, wanted, *params = (_take(x, shape, index) for x in operands)
+        u, v = (to_uniform(threefry((key0, key1), position, slot + 2 * tries + i)) for i in (0, 1))
+        candidate, rejected = propose(u, v, *params)
+        clock = jnp.where(rejected & wanted, clock + 1, (element + 1) * MAX_ATTEMPTS)
+        return clock, result.at[index].set(candidate, mode="drop")
+
+    _, _, _, _, where, *_ = operands
+    start = (jnp.where(where.any(), 0, ends), jnp.zeros(size, real()))
+    _, result = lax.while_loop(lambda state: (state[0] < ends).any(), attempt, start)
+    return result.reshape(shape)
+
+
+def _take(x: Array, shape: Shape, index: Array) -> Array:
+    """Elements of `x` by their flat index in `shape`, without building the broadcast array."""
+    if x.size == 1:
+        return x.reshape(())
+    if x.shape != shape:
+        flat, index = index, jnp.zeros_like(index)
+        for axis, length in enumerate(x.shape):
+            if length > 1:
+                stride = np.uint32(math.prod(shape[axis + 1 :]))
+                index = index * length + lax.rem(lax.div(flat, stride), np.uint32(length))
+    return x.ravel().at[index].get(mode="clip")

@@ -1,0 +1,101 @@
+"""Random numbers as a pure function of a key, a position in the array and a slot.
+
+The generator is Threefry-2x32 with 20 rounds (Salmon et al. 2011), as in `jax.random`. It is
+spelled out here because a rejection loop needs the numbers of scattered positions, because XLA
+fuses this form with the arithmetic around it, and because some of JAX's generators (`rbg`) read
+only the first key of a `vmap` batch.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+type Shape = tuple[int, ...]
+type Words = tuple[Array, Array]
+
+SLOTS_PER_REQUEST = 1 << 16
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def real() -> np.dtype:
+    """The floating-point type to work in."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def integer() -> np.dtype:
+    """The integer type to work in."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+@jax.jit
+def threefry(key: Words, position: ArrayLike, slot: ArrayLike) -> Words:
+    """64 random bits for each element of the broadcast arguments, which are all `uint32`."""
+    schedule = (*key, key[0] ^ key[1] ^ _PARITY)
+    x, y = jnp.broadcast_arrays(schedule[0] + position, schedule[1] + slot)
+    for block in range(1, 6):
+        for distance in _ROTATIONS[(block - 1) % 2]:
+            x = lax.add(x, y)
+            left = lax.shift_left(y, np.uint32(distance))
+            right = lax.shift_right_logical(y, np.uint32(32 - distance))
+            y = lax.bitwise_xor(x, lax.bitwise_or(left, right))
+        x = x + schedule[block % 3]
+        y = y + (schedule[(block + 1) % 3] + np.uint32(block))
+    return x, y
+
+
+def to_uniform(words: Words) -> Array:
+    """A uniform number strictly between 0 and 1, in steps as fine as 2**-64 near 0."""
+    high, low = (word.astype(real()) for word in words)
+    u = (high + (low + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.minimum(u, 1 - np.finfo(real()).epsneg)
+
+
+def positions(shape: Shape) -> Array:
+    return lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+class Stream:
+    """The random numbers of one key. Each request, counted while tracing, has its own slots."""
+
+    def __init__(self, key: Words) -> None:
+        self.key = key
+        self._requests = 0
+
+    @classmethod
+    def from_key(cls, key: Array) -> "Stream":
+        """Start from a JAX key of any implementation, and so of any number of words."""
+        first, *others = jax.random.key_data(key).ravel().astype(np.uint32)
+        words = (first, others[0] if others else jnp.zeros_like(first))
+        for word in others[1:]:
+            words = threefry(words, word, np.uint32(0))
+        return cls(words)
+
+    def reserve(self) -> np.uint32:
+        """The first of `SLOTS_PER_REQUEST` unused slots."""
+        self._requests += 1
+        return np.uint32(self._requests * SLOTS_PER_REQUEST)
+
+    def fork(self, step: Array) -> "Stream":
+        """An independent stream for one step of a traced loop, whose body is traced only once."""
+        return Stream(threefry(self.key, step.astype(np.uint32), self.reserve()))
+
+    def words(self, shape: Shape) -> Words:
+        return threefry(self.key, positions(shape), self.reserve())
+
+    def uniform(self, shape: Shape) -> Array:
+        return to_uniform(self.words(shape))
+
+    def exponential(self, shape: Shape) -> Array:
+        return -jnp.log(self.uniform(shape))
+
+    def half_normal(self, shape: Shape) -> Array:
+        return math.sqrt(2) * lax.erf_inv(self.uniform(shape))
+
+    def normal(self, shape: Shape) -> Array:
+        centred = jnp.maximum(2 * self.uniform(shape) - 1, np.finfo(real()).epsneg - 1)
+        return math.sqrt(2) * lax.erf_inv(centred)
