@@ -77,8 +77,9 @@ def _taylor(
 
 def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Array) -> State:
     """F(a, b; c; end) as a value and a power of two; 0 <= end < 1, and gap = 1 - end."""
-    # The log of the largest term is below growth * w. Terms of one sign need only stay finite.
+    # The log of the largest term is about growth * w. Terms of one sign need only stay finite.
     growth = (jnp.abs(a) + 1) * (jnp.abs(b) + 1) / (jnp.abs(c) + 1)
+    growth = jnp.maximum(growth, 2 * (a + b - c))
     allowed = jnp.where((jnp.minimum(a, b) > 0) | (c < 0), -0.4 * math.log(tiny(end)), 3)
     # A large c - a - b makes the series converge quickly even at 1.
     reach = jnp.minimum(allowed / growth, jnp.where(c - a - b > 25, 1, 0.8))
@@ -118,15 +119,15 @@ def _at_one(a: Array, b: Array, c: Array) -> Array:
 
 @elementwise
 def hyp2f1(a: Array, b: Array, c: Array, z: Array) -> Array:
-    """As in SciPy, the result is inf at a pole in c and wherever the series diverges at z >= 1."""
+    """As in SciPy, the result is inf at a pole, and where there is no real value for z > 1."""
     finite = jnp.isfinite(a + b + c + z)
-    log_y = jnp.log1p(-z)
 
     # Euler's transformation: F(a, b; c; z) = (1 - z)^(c - a - b) F(c - a, c - b; c; z).
     degree, euler_degree = _degree(a, b), _degree(c - a, c - b)
     c_degree = _degree(c, c)
     pole = c_degree < degree
-    euler = (euler_degree < degree) & (c_degree == np.inf) & (z < 1)
+    euler = (euler_degree < degree) & (c_degree == np.inf)
+    euler &= (z < 1) | ((z > 1) & is_integer(c - a - b))
     degree = jnp.where(euler, euler_degree, degree)
     terminates = degree < np.inf
     other = jnp.where(
@@ -150,14 +151,14 @@ def hyp2f1(a: Array, b: Array, c: Array, z: Array) -> Array:
         jnp.where(negative, 1 / (1 - z), 1 - z),
         finite & ~terminates & ~pole & (z < 1),
     )
-    log_size = jnp.log(jnp.abs(value)) + exponent * math.log(2) + power * log_y
+    log_size = jnp.log(jnp.abs(value)) + exponent * math.log(2) + power * jnp.log1p(-z)
 
     return first_of(
         (jnp.isnan(a) | jnp.isnan(b) | jnp.isnan(c) | jnp.isnan(z), np.nan),
         (z == 0, 1),
         (pole, np.inf),
         (~finite, jnp.where(z == np.inf, z, np.nan)),
-        (terminates, polynomial * jnp.exp(jnp.where(euler, (c - a - b) * log_y, 0))),
+        (terminates, polynomial * (1 - z) ** jnp.where(euler, c - a - b, 0)),
         ((z == 1) & (c - a - b > 0), _at_one(a, b, c)),
         (z >= 1, np.inf),
         otherwise=jnp.sign(value) * jnp.exp(log_size),

@@ -39,7 +39,7 @@ def _tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
     a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
     x, y = jnp.where(lower, x, y), jnp.where(lower, y, x)
     gap = a * y - b * x
-    log_density = log_peak - deviance(a, (a + b) * x, -gap) - deviance(b, (a + b) * y, gap)
+    log_density = log_peak - deviance(a, (1 + b / a) * x, -gap) - deviance(b, (1 + a / b) * y, gap)
     large = jnp.minimum(a, b) >= LARGE_SHAPE
     # With a small shape the near tail is close to 1. The power series gives its logarithm to
     # relative accuracy, and so the far tail too.

@@ -26,7 +26,7 @@ from leapjet.lowering.special.tails import (
 
 
 def _tails(a: Array, x: Array) -> Tails:
-    log_density = 0.5 * jnp.log(a) - HALF_LOG_2PI - stirling_error(a) - deviance(a, x, x - a)
+    log_density = 0.5 * jnp.log(a) - HALF_LOG_2PI - stirling_error(a) - deviance(a, x / a, x - a)
     lower = x < jnp.maximum(a, 1.5)
     large = a >= LARGE_SHAPE
     # With a small shape the lower tail is close to 1. The alternating series gives its

@@ -46,11 +46,11 @@ class Tails(NamedTuple):
         return step, jnp.abs(miss) > 0.3 * eps(miss) ** 0.5
 
 
-def deviance(a: Array, mean: Array, excess: Array) -> Array:
-    """excess - a log(mean / a), where excess = mean - a, without cancellation near zero."""
-    v = excess / (mean + a)
+def deviance(a: Array, ratio: Array, excess: Array) -> Array:
+    """excess - a log(ratio), where excess = a (ratio - 1), without cancellation near zero."""
+    v = excess / (2 * a + excess)
     near = v * (excess - 2 * a * v * v * polynomial(_ATANH_TAIL, v * v))
-    far = excess - a * jnp.log(jnp.minimum(mean / a, 1 / tiny(a)))
+    far = excess - a * jnp.log(jnp.minimum(ratio, 1 / tiny(a)))
     return jnp.where(jnp.abs(v) < 0.25, near, far)
 
 
