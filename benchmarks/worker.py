@@ -1,0 +1,124 @@
+"""One sampler on one model, in this process: a cold call, then a warm one.
+
+Prints a line of JSON when the model is built and after each call, so that the runner can put a
+time limit on each and keep the cold result of a sampler whose warm call overruns.
+"""
+
+import argparse
+import json
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import arviz as az
+import numpy as np
+import pymc as pm
+from threadpoolctl import threadpool_limits
+
+from benchmarks import models, posteriordb
+
+KEPT_DRAWS = 4000
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+type Fit = Callable[[int], Any]
+
+
+def leapjet(model: pm.Model, device: str, chains: int | None) -> Fit:
+    import leapjet as lj
+
+    return lambda seed: lj.sample(
+        model=model,
+        random_seed=seed,
+        device=device,
+        chains=chains,
+        progressbar=False,
+        compute_convergence_checks=False,
+    )
+
+
+def nutpie(model: pm.Model, device: str, chains: int | None, adaptation: str = "diag") -> Fit:
+    import nutpie
+
+    compiled = None
+
+    def fit(seed: int) -> Any:
+        nonlocal compiled
+        compiled = compiled or nutpie.compile_pymc_model(model)
+        with threadpool_limits(1):
+            return nutpie.sample(
+                compiled,
+                draws=KEPT_DRAWS // 4,
+                chains=4,
+                cores=CORES,
+                seed=seed,
+                adaptation=adaptation,
+                progress_bar=False,
+            )
+
+    return fit
+
+
+def nutpie_low_rank(model: pm.Model, device: str, chains: int | None) -> Fit:
+    return nutpie(model, device, chains, adaptation="low_rank")
+
+
+def numpyro(model: pm.Model, device: str, chains: int | None) -> Fit:
+    import numpyro  # noqa: F401  Imports are outside the clock for every sampler.
+    import pymc.sampling.jax  # noqa: F401
+
+    chains = chains or 4
+    return lambda seed: pm.sample(
+        KEPT_DRAWS // chains,
+        model=model,
+        chains=chains,
+        cores=CORES,
+        random_seed=seed,
+        nuts_sampler="numpyro",
+        nuts={"chain_method": "parallel" if device == "cpu" else "vectorized"},
+        progressbar=False,
+        compute_convergence_checks=False,
+    )
+
+
+SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro)}
+
+
+def score(fit: Any, model: pm.Model) -> dict[str, Any]:
+    names = [rv.name for rv in model.free_RVs]
+    ess, rhat = az.ess(fit, var_names=names), az.rhat(fit, var_names=names)
+    attrs = fit.posterior.attrs
+    return {
+        "ess": min(float(np.nanmin(ess[name])) for name in names),
+        "rhat": max(float(np.nanmax(rhat[name])) for name in names),
+        "chains": fit.posterior.sizes["chain"],
+        "gradients": int(fit.sample_stats["n_steps"].sum()),
+        "divergences": int(fit.sample_stats["diverging"].sum()),
+        "split": {key: value for key, value in attrs.items() if key.endswith("_time")},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("sampler", choices=SAMPLERS)
+    parser.add_argument("seed", type=int)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--chains", type=int)
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+
+    model = (models.CASES | posteriordb.cases())[args.model]()
+    call = SAMPLERS[args.sampler](model, args.device, args.chains)
+    print(json.dumps({"call": "ready"}), flush=True)
+    for label, seed in (("cold", args.seed), ("warm", args.seed + 1000)):
+        start = time.perf_counter()
+        fit = call(seed)
+        seconds = time.perf_counter() - start
+        print(json.dumps({"call": label, "seconds": seconds, **score(fit, model)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

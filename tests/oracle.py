@@ -1,0 +1,53 @@
+"""PyMC's default back end, as the reference for densities and gradients."""
+
+import numpy as np
+import pytensor
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.mode import Mode
+
+import leapjet as lj
+
+# The default rewrites and each Op's reference implementation, without seconds of Numba for each
+# graph. `make test-all` also compares with Numba itself.
+QUICK = Mode(linker="py", optimizer="fast_run").excluding("fusion", "inplace", "BlasOpt")
+
+
+def reference(model, mode=QUICK):
+    """From a point to the log density and the gradient of each continuous unknown."""
+    logp = rewrite_pregrad(model.logp())
+    wrt = model.continuous_value_vars
+    gradients = pytensor.grad(logp, wrt, disconnected_inputs="ignore") if wrt else []
+    function = model.compile_fn(
+        [logp, *gradients], inputs=model.value_vars, mode=mode, on_unused_input="ignore"
+    )
+
+    def evaluate(point):
+        value, *slopes = function(point)
+        return value, {variable.name: slope for variable, slope in zip(wrt, slopes, strict=True)}
+
+    return evaluate
+
+
+def points(model, count=3):
+    """The initial point, then jittered ones."""
+    rng, start = np.random.default_rng(0), model.initial_point(random_seed=0)
+    yield start
+    for _ in range(count - 1):
+        yield {
+            name: value + rng.uniform(-0.5, 0.5, value.shape) if value.dtype.kind == "f" else value
+            for name, value in start.items()
+        }
+
+
+def assert_matches(model, mode=QUICK):
+    compiled, expected = lj.compile(model), reference(model, mode)
+    for point in points(model):
+        logp, gradients = compiled.logp_and_grad(point)
+        expected_logp, expected_gradients = expected(point)
+        np.testing.assert_allclose(logp, expected_logp, rtol=1e-6)
+        if np.isfinite(expected_logp):
+            assert gradients.keys() == expected_gradients.keys()
+            for name, slope in expected_gradients.items():
+                # An entry that cancels to zero is compared on the scale of the others.
+                floor = 1e-8 * max(np.abs(slope).max(initial=0), 1)
+                np.testing.assert_allclose(gradients[name], slope, 1e-6, floor, err_msg=name)
