@@ -1,0 +1,30 @@
+"""From what a user writes for `device=` to a JAX device."""
+
+import os
+
+import jax
+
+from leapjet.errors import ArgumentError
+
+type DeviceLike = str | jax.Device | None
+
+
+def resolve_device(device: DeviceLike) -> jax.Device:
+    if device is None:
+        device = jax.config.jax_default_device or jax.local_devices()[0]
+    if isinstance(device, list | tuple) and len(device) == 1:
+        (device,) = device
+    if isinstance(device, jax.Device):
+        return device
+    if not isinstance(device, str) or not device:
+        raise ArgumentError(f"device={device!r} is not a device. Use 'cpu', 'gpu' or a jax.Device.")
+    try:
+        return jax.local_devices(backend=device)[0]
+    except RuntimeError:
+        here = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
+        hint = " For NVIDIA, install leapjet's 'cuda' extra." if device in ("gpu", "cuda") else ""
+        raise ArgumentError(f"JAX has no device {device!r} here. Use {here}.{hint}") from None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

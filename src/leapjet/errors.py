@@ -1,0 +1,58 @@
+"""Every error that leapjet raises."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+
+
+class LeapjetError(Exception):
+    """Base of every error of leapjet's. Each subclass also derives from the fitting builtin."""
+
+
+class ArgumentError(LeapjetError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class CallError(LeapjetError, TypeError):
+    """An argument is missing, unknown or of the wrong type."""
+
+
+class ModelError(LeapjetError, ValueError):
+    """The model cannot be sampled as it stands."""
+
+
+class DataError(LeapjetError, ValueError):
+    """The data does not fit the model."""
+
+
+class DataIndexError(DataError, IndexError):
+    """An index is out of range."""
+
+
+class UnsupportedError(LeapjetError, NotImplementedError):
+    """The graph is valid PyTensor, but cannot become a program of fixed shapes."""
+
+
+@cache
+def also(kind: type[Exception]) -> type[LeapjetError]:
+    """An error class of ours that a handler for `kind` catches too."""
+    return type(kind.__name__, (LeapjetError, kind), {"__module__": __name__})
+
+
+def quoted(names: Iterable[object]) -> str:
+    """`'a', 'b' and 'c'`, for messages."""
+    *first, last = [f"'{name}'" for name in names] or ["nothing"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def brief[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Mark a public call: an error of ours leaves it without the frames of the walk and of JAX."""
+
+    @wraps(function)
+    def public(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except LeapjetError as error:
+            vars(error).pop("__notes__", None)
+            raise error.with_traceback(None) from None
+
+    return public

@@ -1,0 +1,52 @@
+"""A program as a function that JAX's transformations and plain Python can both call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from pytensor.graph.basic import Variable
+
+from leapjet.lowering.inputs import form_of, is_tracer
+from leapjet.lowering.program import Bound, Program
+
+
+def bind(
+    program: Program, values: Sequence[Any], traced: Sequence[bool]
+) -> tuple[Bound, list[Any]]:
+    """The program for these values, and those of them that it takes as traced inputs."""
+    inputs: list[Variable] = program.graph.inputs
+    given = [
+        form_of(variable, value, program.precision) if is_traced else value
+        for variable, value, is_traced in zip(inputs, values, traced, strict=True)
+    ]
+    with program.precision.scope():
+        operands = [
+            value if value.dtype == form.dtype else value.astype(form.dtype)
+            for value, form, is_traced in zip(values, given, traced, strict=True)
+            if is_traced
+        ]
+    return program.bind(given), operands
+
+
+def call(bound: Bound, operands: Sequence[Any], device: jax.Device | None) -> tuple[list[Any], Any]:
+    """The outputs and the fault, from a `jit` that is kept with the trace."""
+    programs = bound.trace.programs
+    if "jit" not in programs:
+        programs["jit"] = jax.jit(bound.trace.call)
+    with bound.precision.scope(), jax.default_device(device or jax.config.jax_default_device):
+        return programs["jit"](bound.on(device), *operands)
+
+
+def checked_outputs(bound: Bound, outputs: list[Any], fault: Any) -> list[Any]:
+    """Raise for a fault. Under a user's `jit` nothing can be raised, so floats become NaN."""
+    if not is_tracer(fault):
+        bound.trace.raise_for(fault)
+        return outputs
+    with bound.precision.scope():
+        return [
+            jnp.where(fault == 0, output, jnp.nan)
+            if jnp.issubdtype(output.dtype, jnp.inexact)
+            else output
+            for output in outputs
+        ]

@@ -1,0 +1,71 @@
+"""Evaluating one node in NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar import ScalarType
+
+from leapjet.errors import DataError, LeapjetError, quoted
+from leapjet.lowering.registry import HOST_RULES, inherited
+from leapjet.precision import widened
+
+
+def as_host(variable: Variable, value: Any) -> Any:
+    """A value of the variable as the host holds it: an array of the widened dtype, also if 0-d."""
+    if isinstance(value, np.ndarray | np.generic | int | float) and hasattr(variable.type, "dtype"):
+        return np.asarray(value, widened(variable.type.dtype))
+    return value
+
+
+def perform(node: Apply, *values: Any) -> list[Any]:
+    """The Op's own Python implementation."""
+    inputs = [
+        value[()] if isinstance(variable.type, ScalarType) else value
+        for variable, value in zip(node.inputs, values, strict=True)
+    ]
+    storage: list[list[Any]] = [[None] for _ in node.outputs]
+    node.op.prepare_node(node, None, None, "py")
+    node.op.perform(node, inputs, storage)
+    return [cell[0] for cell in storage]
+
+
+def evaluate(node: Apply, *values: Any) -> tuple[Any, ...]:
+    own = inherited(HOST_RULES, node.op)
+    try:
+        with np.errstate(all="ignore"):
+            results = as_list(node, own(node, *values)) if own else perform(node, *values)
+    except LeapjetError:
+        raise
+    except (ValueError, IndexError, AssertionError) as error:
+        raise misfit(node, error) from error
+    return tuple(map(as_host, node.outputs, results))
+
+
+def as_list(node: Apply, results: Any) -> list[Any]:
+    several = len(node.outputs) > 1 or isinstance(results, list)
+    return list(results) if several else [results]
+
+
+def source_names(variables: Sequence[Variable]) -> list[str]:
+    """The named inputs of the graph that these variables are computed from."""
+    return sorted(
+        {
+            variable.name
+            for variable in ancestors(variables)
+            if variable.owner is None
+            and variable.name
+            and not (isinstance(variable, Constant) and np.ndim(variable.data) == 0)
+        }
+    )
+
+
+def misfit(node: Apply, error: Exception) -> DataError:
+    names = source_names(node.inputs)
+    place = f" on values from {quoted(names)}" if names else ""
+    return DataError(
+        f"{node.op} failed{place}: {str(error).rstrip('.')}.\n"
+        "Check their shapes and values; pm.set_data must resize all data of one dimension together."
+    )

@@ -1,0 +1,66 @@
+"""From arrays as users hold them to values of a graph's inputs."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from pytensor.graph.basic import Variable
+
+from leapjet.errors import DataError
+from leapjet.precision import Precision, widened
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def checked(variable: Variable, value: Any) -> Any:
+    """A NumPy array of the variable's type. JAX's tracers and sparse matrices stay what they are."""
+    name = variable.name or str(variable.type)
+    if not (is_tracer(value) or scipy.sparse.issparse(value)):
+        value = _numbers(name, value, widened(variable.type.dtype))
+    elif value.dtype.kind == "f" and np.dtype(variable.type.dtype).kind in "biu":
+        raise DataError(f"'{name}' holds integers, but is given floats. Cast them first.")
+    declared = getattr(variable.type, "shape", ())
+    if value.ndim != len(declared) or any(
+        n not in (None, length) for n, length in zip(declared, value.shape, strict=True)
+    ):
+        wanted = str(declared).replace("None", "any")
+        raise DataError(f"'{name}' takes an array of shape {wanted}, but is given {value.shape}.")
+    return value
+
+
+def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise DataError(
+            f"'{name}' has masked entries. Drop or fill them, or model them as unknowns."
+        )
+    try:
+        array = np.asarray(value)
+        array = array if array.dtype.kind in "biufc" else array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"'{name}' is not an array of numbers without gaps: {error}.") from None
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(dtype, copy=False)
+    if dtype.kind in "biu" and (changed := converted != array).any():
+        raise DataError(
+            f"'{name}' holds values of type {dtype}, which {array[changed].flat[0]} is not. "
+            "Round the values, or build the model with floats."
+        )
+    return converted
+
+
+def form_of(variable: Variable, value: Any, precision: Precision) -> jax.ShapeDtypeStruct:
+    """How a value that is to be traced appears in the program."""
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    return jax.ShapeDtypeStruct(value.shape, precision.dtype(variable.type.dtype))
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed JAX key, from either kind of key or from a seed."""
+    if isinstance(key, int | np.integer):
+        return jax.random.key(key)
+    typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return key if typed else jax.random.wrap_key_data(key)

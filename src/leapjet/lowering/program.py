@@ -1,0 +1,163 @@
+"""A graph traced for given shapes, and bound to given data."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import set_current_trace, take_current_trace
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.errors import LeapjetError
+from leapjet.lowering import host
+from leapjet.lowering.tape import Tape, same
+from leapjet.lowering.values import Datum, compact
+from leapjet.lowering.walk import Walk
+from leapjet.precision import Precision
+
+# Traces kept for one graph. Each holds its executables, so this bounds memory over many refits.
+KEPT_TRACES = 8
+
+
+@dataclass(eq=False)
+class Trace:
+    call: Callable[..., tuple[list[jax.Array], jax.Array | None]]
+    """`call(arguments, *traced_inputs)` gives the outputs, and the fault if anything is checked."""
+    outputs: list[jax.ShapeDtypeStruct]
+    errors: list[LeapjetError]
+    callbacks: list[str]
+    work: int
+    tape: Tape
+    slots: list[int]
+    signature: Hashable
+    programs: dict[Hashable, Any] = field(default_factory=dict)
+    """What callers have compiled from this trace."""
+
+    def raise_for(self, faults: Any) -> None:
+        if faults is not None and (code := int(np.max(np.asarray(faults), initial=0))):
+            error = self.errors[code - 1]
+            raise type(error)(*error.args)
+
+
+@dataclass(eq=False)
+class Bound:
+    """A trace with the arguments that it needs for one data set."""
+
+    trace: Trace
+    arguments: list[np.ndarray]
+    data: list[Any]
+    precision: Precision
+    _placed: dict[Any, list[jax.Array]] = field(default_factory=dict)
+
+    def on(self, device: jax.Device | None) -> list[jax.Array]:
+        if device not in self._placed:
+            with self.precision.scope(), jax.ensure_compile_time_eval():
+                self._placed[device] = jax.device_put(self.arguments, device)
+        return self._placed[device]
+
+
+class Program:
+    """A rewritten graph, with the traces made of it so far."""
+
+    def __init__(self, graph: FunctionGraph, precision: Precision, platform: str) -> None:
+        self.graph = graph
+        self.precision = precision
+        self.platform = platform
+        self._traces: list[Trace] = []
+        self._latest: Bound | None = None
+        self._lock = threading.Lock()
+
+    def bind(self, inputs: Sequence[Any]) -> Bound:
+        """Each input is a `ShapeDtypeStruct`, to be traced, or a host value, which is data."""
+        signature = tuple(value if _is_abstract(value) else None for value in inputs)
+        data = [
+            host.as_host(variable, value)
+            for variable, value in zip(self.graph.inputs, inputs, strict=True)
+            if not _is_abstract(value)
+        ]
+        with self._lock:
+            latest = self._latest
+            if latest and latest.trace.signature == signature and all(map(same, data, latest.data)):
+                return latest
+            # A copy, since the user may change an array in place.
+            data = [value.copy() if hasattr(value, "copy") else value for value in data]
+            trace, values = self._find(signature, data) or self._trace(signature, data)
+            self._traces = [trace, *(t for t in self._traces if t is not trace)][:KEPT_TRACES]
+            arguments = [
+                np.asarray(compact(value), self.precision.dtype(value.dtype), order="C")
+                for value in values
+            ]
+            self._latest = Bound(trace, arguments, data, self.precision)
+            return self._latest
+
+    def _find(self, signature: Hashable, data: list[Any]) -> tuple[Trace, list[Any]] | None:
+        for trace in self._traces:
+            if trace.signature == signature and (values := trace.tape.replay(data)) is not None:
+                return trace, [values[slot] for slot in trace.slots]
+        return None
+
+    def _trace(self, signature: tuple[Any, ...], data: list[Any]) -> tuple[Trace, list[Any]]:
+        tape, remaining = Tape(), iter(data)
+        sources = [
+            None if form else tape.source(next(remaining), variable.name)
+            for variable, form in zip(
+                self.graph.inputs, (f is not None for f in signature), strict=True
+            )
+        ]
+        stand_ins: dict[Datum, jax.Array] = {}
+        made: list[Any] = []
+
+        # Which data the program needs shows only as the walk goes. So each datum is given a
+        # stand-in from an enclosing trace, and those that the walk uses come out as the constants
+        # of its jaxpr, where real arguments can be put in their place.
+        def enclosing(seed: jax.Array) -> None:
+            with take_current_trace() as outer:
+                pass
+
+            def stand_in(datum: Datum) -> jax.Array:
+                if datum not in stand_ins:
+                    with set_current_trace(outer):
+                        entry = lax.convert_element_type(
+                            seed, self.precision.dtype(datum.value.dtype)
+                        )
+                        stand_ins[datum] = lax.broadcast(entry[None], compact(datum.value).shape)[
+                            ..., 0
+                        ]
+                return stand_ins[datum]
+
+            walk = Walk(self.precision, tape, stand_in, self.platform)
+
+            def body(*traced: jax.Array) -> Any:
+                given = iter(traced)
+                values = [source or next(given) for source in sources]
+                return [walk.array(output) for output in walk.run(self.graph, values)], walk.fault
+
+            forms = [form for form in signature if form is not None]
+            made.extend([walk, *jax.make_jaxpr(body, return_shape=True)(*forms)])
+
+        with self.precision.scope():
+            jax.make_jaxpr(enclosing)(np.int8(0))
+        walk, closed, shapes = made
+        by_identity = {id(array): datum for datum, array in stand_ins.items()}
+        used = [by_identity.get(id(constant)) for constant in closed.consts]
+        literals = [None if datum else c for datum, c in zip(used, closed.consts, strict=True)]
+        jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
+
+        def call(arguments: Sequence[jax.Array], *traced: jax.Array) -> Any:
+            given = iter(arguments)
+            constants = [next(given) if literal is None else literal for literal in literals]
+            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *traced))
+
+        needed = [datum for datum in used if datum]
+        slots = [datum.slot for datum in needed]
+        trace = Trace(
+            call, shapes[0], walk.errors, walk.callbacks, walk.work, tape, slots, signature
+        )
+        return trace, [datum.value for datum in needed]
+
+
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)

@@ -1,0 +1,67 @@
+"""Which function turns an Op into JAX."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    known: Collection[int] | slice = ()
+    raw: bool = False
+
+
+RULES: dict[type, Rule] = {}
+HOST_RULES: dict[type, Callable[..., Any]] = {}
+
+
+def rule[F: Callable[..., Any]](
+    *ops: type, known: Collection[int] | slice = ()
+) -> Callable[[F], F]:
+    """Register `f(node, *arrays)` for nodes with a traced input; the host evaluates the others.
+
+    The inputs at the positions `known` arrive as NumPy values, because they determine a shape.
+    `f` returns an array, or a sequence of them if the node has several outputs.
+    """
+
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(ops, Rule(function, known)))
+        return function
+
+    return register
+
+
+def raw_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
+    """Register `f(walk, node, *values)` for every node, whatever kinds of value it is given."""
+
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(ops, Rule(function, raw=True)))
+        return function
+
+    return register
+
+
+def host_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
+    """Register `f(node, *numpy_values)` to stand in for the Op's `perform`."""
+
+    def register(function: F) -> F:
+        HOST_RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def inherited[T](table: dict[type, T], op: object) -> T | None:
+    """The entry for the Op's class or its nearest base.
+
+    A user's subclass with its own `perform` or `impl` computes something else than its base, so
+    it inherits nothing.
+    """
+    for cls in type(op).__mro__:
+        if cls in table:
+            return table[cls]
+        shipped = cls.__module__.partition(".")[0] in ("pytensor", "pymc")
+        if not shipped and {"perform", "impl"} & vars(cls).keys():
+            return None
+    return None

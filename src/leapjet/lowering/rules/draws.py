@@ -1,0 +1,84 @@
+"""Random variables. On the device an RNG is a JAX key; on the host it is NumPy's generator."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from pytensor.graph.basic import Apply
+from pytensor.tensor.random.op import DefaultGeneratorMakerOp, RandomVariable
+
+from leapjet.errors import ModelError, UnsupportedError
+from leapjet.lowering import foreign, random
+from leapjet.lowering.registry import raw_rule
+from leapjet.lowering.values import NeedsValue, Value, is_traced
+from leapjet.lowering.walk import Walk
+
+
+def _label(node: Apply) -> str:
+    name = node.outputs[1].name
+    return f"'{name}'" if name else f"a {node.op.name} variable"
+
+
+@raw_rule(DefaultGeneratorMakerOp)
+def new_generator(walk: Walk, node: Apply, seed: Value) -> Value:
+    if is_traced(seed):
+        return jax.random.key(walk.array(seed))
+    return np.random.default_rng(walk.known(seed))
+
+
+@raw_rule(RandomVariable)
+def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> list[Value]:
+    op = node.op
+    if not any(map(is_traced, (rng, size, *params))):
+        return walk.on_host(node, [rng, size, *params])
+    if not is_traced(rng):
+        rng = jax.random.wrap_key_data(walk.array(walk.derive(key_data, rng)))
+    shape = None if size is None else tuple(walk.known(size).tolist())
+    following, key = jax.random.split(rng)
+    dtype = walk.precision.dtype(node.outputs[1].type.dtype)
+    if not random.has_sampler(op):
+        return [following, _draw_in_python(walk, node, key, shape, params, dtype)]
+    arrays = [walk.array(param) for param in params]
+    try:
+        result = random.draw(op, key, shape, arrays, dtype)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+        # A parameter sets the shape. Those that do are integers.
+        arrays = [
+            walk.known(param) if array.dtype.kind in "iu" and not is_traced(param) else array
+            for param, array in zip(params, arrays, strict=True)
+        ]
+        try:
+            result = random.draw(op, key, shape, arrays, dtype)
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+            raise NeedsValue from None
+    message = f"Cannot draw {_label(node)}: {random.requirement(op)}. Constrain the parameter."
+    walk.require(~random.invalid(op, arrays), ModelError(message))
+    return [following, result]
+
+
+def key_data(generator: np.random.Generator) -> np.ndarray:
+    """The words of a JAX key that follows from the generator's state, which stays as it is."""
+    twin = type(generator.bit_generator)(0)
+    twin.state = generator.bit_generator.state
+    return np.random.Generator(twin).integers(2**32, size=2, dtype=np.uint32)
+
+
+def _draw_in_python(
+    walk: Walk,
+    node: Apply,
+    key: jax.Array,
+    shape: tuple[int, ...] | None,
+    params: tuple[Value, ...],
+    dtype: np.dtype,
+) -> jax.Array:
+    def sample(words: np.ndarray, *values: np.ndarray) -> list[Any]:
+        return [node.op.rng_fn(np.random.default_rng(words), *values, shape)]
+
+    size = None if shape is None else np.array(shape, np.int64)
+    try:
+        lengths = foreign.inferred_shapes(walk, node, [key, size, *params])[-1]
+    except NotImplementedError as error:
+        raise UnsupportedError(f"Cannot draw {_label(node)}: {error}") from None
+    values = [jax.random.key_data(key), *params]
+    forms = [jax.ShapeDtypeStruct(lengths, dtype)]
+    return foreign.through_python(walk, node.op.name, sample, values, forms)[0]

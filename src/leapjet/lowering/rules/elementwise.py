@@ -1,0 +1,184 @@
+"""Elemwise, and the scalar Ops inside it."""
+
+import sys
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.scalar.basic as ps
+from jax import lax
+from pytensor.graph.basic import Apply
+from pytensor.scalar.loop import ScalarLoop
+from pytensor.tensor.elemwise import Elemwise
+
+from leapjet.errors import DataError, quoted
+from leapjet.lowering import foreign, host
+from leapjet.lowering.registry import host_rule, inherited, raw_rule
+from leapjet.lowering.rules.scalars import FUNCTIONS
+from leapjet.lowering.values import Stepwise, Value, is_traced, shape_of
+from leapjet.lowering.walk import Walk
+from leapjet.precision import widened
+
+# These compute in their operands' common dtype; all others in that of their result.
+_ON_OPERANDS = (
+    ps.LogicalComparison,
+    ps.FixedLogicalComparison,
+    ps.Abs,
+    ps.Real,
+    ps.Imag,
+    ps.Complex,
+)
+
+
+def broadcast_shape(node: Apply, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    """The common shape of a node's leading axes. Only an axis declared of length 1 broadcasts."""
+    common = []
+    for axis, lengths in enumerate(zip(*shapes, strict=True)):
+        sized = {
+            length: variable
+            for variable, length in zip(node.inputs, lengths, strict=True)
+            if variable.type.shape[axis] != 1
+        }
+        if len(sized) > 1:
+            sides = " beside ".join(
+                f"{length} (from {quoted(host.source_names([variable]) or ['a constant'])})"
+                for length, variable in sized.items()
+            )
+            raise DataError(
+                f"Lengths do not match on axis {axis}: {sides}.\nGive pm.set_data all the data of "
+                "one dimension together; to repeat a single value, make it a scalar."
+            )
+        common.append(next(iter(sized), 1))
+    return tuple(common)
+
+
+@raw_rule(Elemwise, ps.ScalarOp)
+def elementwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
+    op = _scalar_op(node)
+    shapes = [shape_of(value) for value in values]
+    is_tensor = isinstance(node.op, Elemwise)
+    shape = broadcast_shape(node, shapes) if is_tensor else np.broadcast_shapes(*shapes)
+    if isinstance(op, ps.Second) and not is_traced(values[1]):
+        return [walk.derive(np.broadcast_to, values[1], shape)]
+    if not any(map(is_traced, values)):
+        return walk.on_host(node, values)
+    if steps := _follow_steps(walk, node, values):
+        return steps
+    results = _traced(walk, node, op, values, shape)
+    return [r if r.shape == shape else jnp.broadcast_to(r, shape) for r in results]
+
+
+def _scalar_op(node: Apply) -> ps.ScalarOp:
+    return node.op.scalar_op if isinstance(node.op, Elemwise) else node.op
+
+
+def _traced(
+    walk: Walk, node: Apply, op: ps.ScalarOp, values: Sequence[Value], shape: tuple[int, ...]
+) -> list[Any]:
+    if isinstance(op, ps.Composite):
+        return [walk.array(output) for output in walk.run(op.fgraph, values)]
+    if isinstance(op, ScalarLoop):
+        return _scalar_loop(walk, op, values, shape)
+    if function := inherited(FUNCTIONS, op):
+        dtypes = [walk.precision.dtype(dtype) for dtype in _operand_dtypes(node, op)]
+        operands = [_cast(walk, value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
+        return [function(*operands)]
+    if registered := foreign.registered(op):
+        return host.as_list(node, registered.function(node, *map(walk.array, values)))
+    forms = [jax.ShapeDtypeStruct(shape, walk.precision.dtype(o.type.dtype)) for o in node.outputs]
+    return foreign.through_python(walk, op, lambda *xs: host.evaluate(node, *xs), values, forms)
+
+
+def _operand_dtypes(node: Apply, op: ps.ScalarOp) -> list[np.dtype]:
+    given = [widened(variable.type.dtype) for variable in node.inputs]
+    common = np.result_type(*given) if isinstance(op, _ON_OPERANDS) else node.outputs[0].type.dtype
+    dtypes = [widened(common)] * len(given)
+    return [np.dtype(bool), *dtypes[1:]] if isinstance(op, ps.Switch) else dtypes
+
+
+def _cast(walk: Walk, value: Value, dtype: np.dtype) -> Any:
+    array = walk.array(value)
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _follow_steps(walk: Walk, node: Apply, values: Sequence[Value]) -> list[Value] | None:
+    """Integer arithmetic on a scan's sequences stays on the host, for the slices it may bound."""
+    steps = {id(value.step): value.step for value in values if isinstance(value, Stepwise)}
+    if (
+        len(steps) != 1
+        or any(isinstance(value, jax.Array) or shape_of(value) for value in values)
+        or any(np.dtype(output.type.dtype).kind not in "biu" for output in node.outputs)
+    ):
+        return None
+    (step,) = steps.values()
+    series = [value.series if isinstance(value, Stepwise) else value for value in values]
+    return [Stepwise(result, step) for result in walk.on_host(node, series)]
+
+
+def _scalar_loop(
+    walk: Walk, op: ScalarLoop, values: Sequence[Value], shape: tuple[int, ...]
+) -> list[Any]:
+    """All entries iterate together, and each keeps its state once it has finished."""
+    n_states = len(op.fgraph.outputs) - op.is_while
+    limit = walk.array(values[0])
+    constants = [jnp.broadcast_to(walk.array(value), shape) for value in values[1 + n_states :]]
+    dtypes = [walk.precision.dtype(variable.type.dtype) for variable in op.fgraph.inputs]
+    start = [
+        jnp.broadcast_to(_cast(walk, value, dtype), shape)
+        for value, dtype in zip(values[1 : 1 + n_states], dtypes, strict=False)
+    ]
+
+    def running(carry: tuple[Any, ...]) -> jax.Array:
+        count, done, _ = carry
+        return ~done & (count < limit)
+
+    def iterate(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, done, states = carry
+        active = running(carry)
+        outputs = [walk.array(output) for output in walk.run(op.fgraph, [*states, *constants])]
+        if op.is_while:
+            done = done | (active & outputs.pop().astype(bool))
+        pairs = zip(outputs, states, strict=True)
+        return (
+            count + 1,
+            done,
+            [jnp.where(active, new, old).astype(old.dtype) for new, old in pairs],
+        )
+
+    _, done, states = lax.while_loop(
+        lambda carry: running(carry).any(), iterate, (np.int32(0), jnp.zeros(shape, bool), start)
+    )
+    return [*states, done] if op.is_while else states
+
+
+@host_rule(Elemwise, ps.ScalarOp)
+def on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+    """Unlike `perform`, this neither rounds to float32 nor loops in Python where it need not."""
+    op = _scalar_op(node)
+    if inherited(FUNCTIONS, op):
+        operands = [
+            x.astype(dtype, copy=False)
+            for x, dtype in zip(values, _operand_dtypes(node, op), strict=True)
+        ]
+        if isinstance(op, ps.Cast | ps.Identity | ps.Second):
+            return [np.broadcast_arrays(*operands)[-1]]
+        if getattr(op, "nfunc_spec", None):
+            path, n_inputs, _ = op.nfunc_spec
+            module, _, name = path.rpartition(".")
+            function = getattr(sys.modules[module or "numpy"], name)
+            return [
+                function(*operands) if n_inputs == len(operands) else reduce(function, operands)
+            ]
+    scalar_node = op.make_node(*(ps.get_scalar_type(v.type.dtype)() for v in node.inputs))
+    each = np.vectorize(
+        lambda *xs: _on_scalars(scalar_node, xs), [widened(v.type.dtype) for v in node.outputs]
+    )
+    return host.as_list(node, each(*values))
+
+
+def _on_scalars(node: Apply, entries: Sequence[Any]) -> Any:
+    results = host.perform(node, *map(np.asarray, entries))
+    return tuple(results) if len(results) > 1 else results[0]

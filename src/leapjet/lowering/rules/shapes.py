@@ -1,0 +1,129 @@
+"""Ops that read a shape, or move entries without computing."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
+from pytensor.graph.basic import Apply
+from pytensor.printing import Print
+from pytensor.tensor import basic
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.extra_ops import CpuContiguous, Repeat, Unique
+from pytensor.tensor.reshape import JoinDims, SplitDims
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+
+from leapjet.lowering import host
+from leapjet.lowering.registry import host_rule, raw_rule, rule
+from leapjet.lowering.values import Value, is_traced, shape_of
+from leapjet.lowering.walk import Walk
+
+
+@raw_rule(
+    TypeCastingOp, DeepCopyOp, CpuContiguous, Print, basic.ScalarFromTensor, basic.TensorFromScalar
+)
+def identity(walk: Walk, node: Apply, x: Value, *_: Value) -> list[Value]:
+    return [x]
+
+
+@raw_rule(Shape)
+def shape(walk: Walk, node: Apply, x: Value) -> np.ndarray:
+    return np.array(shape_of(x), np.int64)
+
+
+@raw_rule(Shape_i)
+def length(walk: Walk, node: Apply, x: Value) -> np.ndarray:
+    return np.array(shape_of(x)[node.op.i], np.int64)
+
+
+@raw_rule(SpecifyShape)
+def specify_shape(walk: Walk, node: Apply, x: Value, *lengths: Value) -> list[Value]:
+    expected = [None if n is None or is_traced(n) else int(walk.known(n)) for n in lengths]
+    if any(n not in (None, actual) for n, actual in zip(expected, shape_of(x), strict=True)):
+        raise ValueError(f"the shape is {shape_of(x)} where the model declares {tuple(expected)}")
+    return [x]
+
+
+@rule(Reshape, known=[1])
+def reshape(node: Apply, x: Array, shape: np.ndarray) -> Array:
+    return x.reshape(shape.tolist())
+
+
+@rule(JoinDims)
+def join_dims(node: Apply, x: Array) -> Array:
+    return lax.collapse(x, node.op.start_axis, node.op.start_axis + node.op.n_axes)
+
+
+@rule(SplitDims, known=[1])
+def split_dims(node: Apply, x: Array, shape: np.ndarray) -> Array:
+    return x.reshape(*x.shape[: node.op.axis], *shape.tolist(), *x.shape[node.op.axis + 1 :])
+
+
+@rule(DimShuffle)
+def dimshuffle(node: Apply, x: Array) -> Array:
+    order = [*node.op.shuffle, *node.op.drop]
+    moved = x if order == sorted(order) else lax.transpose(x, order)
+    return lax.reshape(moved, [1 if axis == "x" else x.shape[axis] for axis in node.op.new_order])
+
+
+@host_rule(basic.Alloc)
+def alloc_on_host(node: Apply, x: Any, *lengths: np.ndarray) -> np.ndarray:
+    """A view, which takes no memory however large its shape."""
+    return np.broadcast_to(x, _alloc_shape(node, x, lengths))
+
+
+@rule(basic.Alloc, known=slice(1, None))
+def alloc(node: Apply, x: Array, *lengths: np.ndarray) -> Array:
+    return jnp.broadcast_to(x, _alloc_shape(node, x, lengths))
+
+
+def _alloc_shape(node: Apply, x: Any, lengths: tuple[np.ndarray, ...]) -> tuple[int, ...]:
+    shape = tuple(map(int, lengths))
+    basic.Alloc._check_runtime_broadcast(node, x, shape)
+    return shape
+
+
+@host_rule(basic.AllocEmpty)
+def alloc_empty(node: Apply, *lengths: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(host.as_host(node.outputs[0], 0), tuple(map(int, lengths)))
+
+
+@rule(basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, Unique, known=slice(None))
+def sized_by_value(node: Apply, *values: np.ndarray) -> list[Any]:
+    """Every input determines the shape, so only the host can evaluate these."""
+    return list(host.evaluate(node, *values))
+
+
+@rule(basic.MakeVector)
+def make_vector(node: Apply, *entries: Array) -> Array:
+    return jnp.stack(entries)
+
+
+@rule(basic.Join)
+def join(node: Apply, *parts: Array) -> Array:
+    return jnp.concatenate(parts, node.op.axis)
+
+
+@rule(basic.Split, known=[1])
+def split(node: Apply, x: Array, sizes: np.ndarray) -> list[Array]:
+    return list(lax.split(x, sizes.tolist(), node.op.axis % x.ndim))
+
+
+@raw_rule(Repeat)
+def repeat(walk: Walk, node: Apply, x: Value, counts: Value) -> Value:
+    if not is_traced(x) and not is_traced(counts):
+        return walk.on_host(node, [x, counts])
+    if is_traced(counts):
+        counts = walk.known(counts)
+    sources = walk.derive(_repeated_positions, shape_of(x)[node.op.axis], counts)
+    return jnp.take(walk.array(x), walk.array(sources), node.op.axis, mode="clip")
+
+
+def _repeated_positions(length: int, counts: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(length), counts)
+
+
+@rule(basic.ExtractDiag)
+def diagonal(node: Apply, x: Array) -> Array:
+    return jnp.diagonal(x, node.op.offset, node.op.axis1, node.op.axis2)

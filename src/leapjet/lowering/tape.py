@@ -1,0 +1,94 @@
+"""A record of the host work behind one trace, to be repeated on new data.
+
+A trace is valid for any data on which every step gives the same shape, and every step whose value
+the trace has read gives the same value. `Tape.replay` finds out, and gives the new arguments.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from leapjet.lowering.values import Datum, Value, compact
+
+
+class _Slot(NamedTuple):
+    number: int
+
+
+@dataclass
+class _Step:
+    function: Callable[..., Any] | None
+    arguments: tuple[Any, ...]
+    form: Hashable
+    constant: Any = None
+    read: Any = None
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, compact(value).shape
+    if scipy.sparse.issparse(value):
+        return value.shape, value.dtype, value.format
+    return type(value)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two host values are equal, with NaN equal to itself."""
+    if _form(a) != _form(b):
+        return False
+    if scipy.sparse.issparse(a):
+        return all(
+            same(getattr(a, part), getattr(b, part)) for part in ("data", "indices", "indptr")
+        )
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
+    return bool(a == b)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+
+    def _append(self, step: _Step, value: Any, names: frozenset[str], fixed: bool) -> Datum:
+        self._steps.append(step)
+        return Datum(value, len(self._steps) - 1, names, fixed)
+
+    def source(self, value: Any, name: str | None) -> Datum:
+        """A data input. All of them come first, in the order that `replay` takes them."""
+        names = frozenset([name] if name else [])
+        return self._append(_Step(None, (), _form(value)), value, names, fixed=False)
+
+    def constant(self, value: Any, names: frozenset[str]) -> Datum:
+        return self._append(_Step(None, (), _form(value), value), value, names, fixed=True)
+
+    def result(self, function: Callable[..., Any], arguments: Sequence[Value], value: Any) -> Datum:
+        data = [argument for argument in arguments if isinstance(argument, Datum)]
+        names = frozenset[str]().union(*(datum.names for datum in data))
+        if all(datum.fixed for datum in data):
+            return self.constant(value, names)
+        slots = tuple(_Slot(a.slot) if isinstance(a, Datum) else a for a in arguments)
+        return self._append(_Step(function, slots, _form(value)), value, names, fixed=False)
+
+    def read(self, datum: Datum) -> Any:
+        """The datum's value. From here on the trace holds only for data that gives this value."""
+        if not datum.fixed:
+            self._steps[datum.slot].read = datum.value
+        return datum.value
+
+    def replay(self, sources: Sequence[Any]) -> list[Any] | None:
+        """The value of every slot for these inputs, or None if the trace does not hold for them."""
+        values: list[Any] = []
+        for number, step in enumerate(self._steps):
+            if step.function is not None:
+                value = step.function(
+                    *(values[a.number] if isinstance(a, _Slot) else a for a in step.arguments)
+                )
+            else:
+                value = sources[number] if number < len(sources) else step.constant
+            if _form(value) != step.form or not (step.read is None or same(value, step.read)):
+                return None
+            values.append(value)
+        return values

@@ -1,0 +1,212 @@
+"""The walk over a graph: evaluate what is known, trace the rest."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import toposort
+
+from leapjet.errors import LeapjetError, quoted
+from leapjet.lowering import foreign, host
+from leapjet.lowering.registry import RULES, Rule, inherited
+from leapjet.lowering.tape import Tape
+from leapjet.lowering.values import Datum, NeedsValue, Stepwise, Value, compact, is_traced
+from leapjet.precision import FLOAT64, Precision
+
+# A constant with more entries is an argument, so that compile time does not grow with the data.
+LARGEST_LITERAL = 32
+
+
+class Walk:
+    """The state of one trace. Without a tape, all that is not traced counts as known."""
+
+    def __init__(
+        self,
+        precision: Precision = FLOAT64,
+        tape: Tape | None = None,
+        argument: Callable[[Datum], jax.Array] | None = None,
+        platform: str = "cpu",
+    ) -> None:
+        self.precision = precision
+        self.platform = platform
+        self.errors: list[LeapjetError] = []
+        self.fault: jax.Array | None = None
+        """Zero on the device while all is well, else one more than a position in `errors`."""
+        self.callbacks: list[str] = []
+        self.work = 0
+        """Array entries computed on the device: a measure of cost that no clock enters."""
+        self._tape = tape
+        self._argument = argument
+        self._derived: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
+        self._constants: dict[Constant, Value] = {}
+        self._orders: dict[int, tuple[FunctionGraph, list[Apply]]] = {}
+
+    def run(self, graph: FunctionGraph, values: Sequence[Value]) -> list[Value]:
+        if id(graph) not in self._orders:
+            self._orders[id(graph)] = graph, list(toposort(graph.outputs, graph.inputs))
+        found = dict(zip(graph.inputs, values, strict=True))
+
+        def value(variable: Variable) -> Value:
+            return found[variable] if variable in found else self._constant(variable)
+
+        for node in self._orders[id(graph)][1]:
+            found.update(
+                zip(node.outputs, self.apply(node, [*map(value, node.inputs)]), strict=True)
+            )
+        return [*map(value, graph.outputs)]
+
+    def apply(self, node: Apply, values: Sequence[Value]) -> list[Value]:
+        rule = foreign.registered(node.op) or inherited(RULES, node.op)
+        if not (rule and rule.raw) and not any(map(is_traced, values)):
+            return self.on_host(node, values)
+        try:
+            results = host.as_list(node, self._follow(rule or foreign.CALLBACK, node, values))
+        except NeedsValue as error:
+            if error.args:
+                raise
+            raise _needs_value(node, values) from None
+        except LeapjetError:
+            raise
+        except (ValueError, TypeError, IndexError) as error:
+            raise host.misfit(node, error) from None
+        self.work += sum(result.size for result in results if isinstance(result, jax.Array))
+        return [*map(self._conform, node.outputs, results)]
+
+    def _follow(self, rule: Rule, node: Apply, values: Sequence[Value]) -> Any:
+        if rule.raw:
+            return rule.function(self, node, *values)
+        known = range(len(values))[rule.known] if isinstance(rule.known, slice) else rule.known
+        return rule.function(
+            node, *(self.known(v) if i in known else self.array(v) for i, v in enumerate(values))
+        )
+
+    def _conform(self, variable: Variable, result: Value) -> Value:
+        if not hasattr(variable.type, "dtype"):
+            return result
+        if not isinstance(result, jax.Array):
+            return host.as_host(variable, result)
+        dtype = self.precision.dtype(variable.type.dtype)
+        return result if result.dtype == dtype and not result.weak_type else result.astype(dtype)
+
+    def on_host(self, node: Apply, values: Sequence[Value]) -> list[Value]:
+        results = self.derive(host.evaluate, node, *values)
+        return [self.derive(operator.getitem, results, i) for i in range(len(node.outputs))]
+
+    def derive(self, function: Callable[..., Any], *values: Value) -> Value:
+        """`function` of known values and data, run on the host once for each data set.
+
+        It receives and returns NumPy values, and may raise to refuse the data.
+        """
+        if self._tape is None:
+            return function(*values)
+        if not any(isinstance(value, Datum) for value in values):
+            return self._hold(function(*values), frozenset())
+        key = (function, *map(_identity, values))
+        if key not in self._derived:
+            result = function(*(v.value if isinstance(v, Datum) else v for v in values))
+            # Holding `values` keeps the identities in the key from being reused.
+            self._derived[key] = self._tape.result(function, values, result), values
+        return self._derived[key][0]
+
+    def _constant(self, variable: Constant) -> Value:
+        if variable not in self._constants:
+            value = host.as_host(variable, variable.data)
+            names = frozenset([variable.name] if variable.name else [])
+            self._constants[variable] = self._hold(value, names)
+        return self._constants[variable]
+
+    def _hold(self, value: Any, names: frozenset[str]) -> Value:
+        large = isinstance(value, np.ndarray) and compact(value).size > LARGEST_LITERAL
+        if self._tape is not None and (large or scipy.sparse.issparse(value)):
+            return self._tape.constant(value, names)
+        return value
+
+    def known(self, value: Value) -> Any:
+        """The value itself, for use in a shape. Data that changes it gets a new trace."""
+        if isinstance(value, Stepwise):
+            distinct = self.known(self.derive(_distinct_rows, value.series))
+            if len(distinct) == 1:
+                return distinct[0, ...]
+        if is_traced(value):
+            raise NeedsValue
+        return self._tape.read(value) if self._tape and isinstance(value, Datum) else value
+
+    def array(self, value: Value) -> Any:
+        """The value as JAX functions take it. A sparse matrix becomes a dense one."""
+        if isinstance(value, Stepwise):
+            series = self.array(value.series)
+            return lax.dynamic_index_in_dim(
+                series, value.step, 0, False, allow_negative_indices=False
+            )
+        held = value.value if isinstance(value, Datum) else value
+        if scipy.sparse.issparse(held):
+            return self.array(self.derive(_dense, value))
+        if not isinstance(held, np.ndarray):
+            return self.known(value) if isinstance(value, Datum) else value
+        if isinstance(value, Datum) and self._argument:
+            entries: Any = self._argument(value)
+        else:
+            entries = compact(held).astype(self.precision.dtype(held.dtype))
+        if entries.shape == held.shape:
+            return entries
+        small = isinstance(entries, np.ndarray) and math.prod(held.shape) <= LARGEST_LITERAL
+        return (np if small else jnp).broadcast_to(entries, held.shape)
+
+    def require(self, holds: jax.Array, error: LeapjetError) -> None:
+        """A check on traced values. The caller of the program raises `error` if it fails."""
+        self.errors.append(error)
+        self.absorb(jnp.where(jnp.all(holds), np.int32(0), np.int32(len(self.errors))))
+
+    def absorb(self, faults: jax.Array | None) -> None:
+        """Take in the faults of a `nested` function. The earliest check to fail is kept."""
+        if faults is not None:
+            fault = jnp.max(faults, initial=0) if jnp.ndim(faults) else faults
+            self.fault = fault if self.fault is None else jnp.where(self.fault, self.fault, fault)
+
+    def nested[T](
+        self, function: Callable[..., T], times: int = 1
+    ) -> Callable[..., tuple[T, jax.Array | None]]:
+        """`function` for use as the body of a JAX loop, branch or map: it also returns its fault."""
+
+        def body(*arguments: Any) -> tuple[T, jax.Array | None]:
+            fault, work = self.fault, self.work
+            self.fault, self.work = None, 0
+            try:
+                return function(*arguments), self.fault
+            finally:
+                self.fault, self.work = fault, work + times * self.work
+
+        return body
+
+
+def _identity(value: Value) -> Hashable:
+    if isinstance(value, np.ndarray) and value.size <= LARGEST_LITERAL:
+        return value.dtype, value.shape, value.tobytes()
+    return (type(value), value) if isinstance(value, int | str) else id(value)
+
+
+def _distinct_rows(series: np.ndarray) -> np.ndarray:
+    return np.unique(series, axis=0)
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray()
+
+
+def _needs_value(node: Apply, values: Sequence[Value]) -> NeedsValue:
+    traced = [v for v, value in zip(node.inputs, values, strict=True) if is_traced(value)]
+    counts = [v for v in traced if np.dtype(getattr(v.type, "dtype", float)).kind in "biu"]
+    names = host.source_names(counts or traced)
+    return NeedsValue(
+        f"The shape of {node.op} depends on {f'the value of {quoted(names)}' if names else 'a value'}"
+        " that varies on the device, and JAX programs have fixed shapes.\n"
+        "Compute all entries and choose among them with pt.where, or take the size from data."
+    )
