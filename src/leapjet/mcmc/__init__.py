@@ -1,0 +1,1 @@
+"""Pure kernels on flat vectors. Imports only JAX, NumPy and SciPy."""
