@@ -1,0 +1,1 @@
+"""Running a model: the drivers of the kernel, and the warm-up and sampling around them."""

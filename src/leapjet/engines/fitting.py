@@ -1,0 +1,87 @@
+"""One model made ready for leapjet's NUTS: its density, starts and outputs on one device."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from leapjet.engines.drivers import Problem
+from leapjet.engines.run import NoStart, Options, Outcome, Run, Start, Status
+from leapjet.errors import ArgumentError, ModelError, quoted
+from leapjet.mcmc.chain import Latent, Target
+from leapjet.model.diagnosis import diagnose
+from leapjet.model.flat import Layout, flat_density
+from leapjet.model.graphs import Graphs
+from leapjet.model.outputs import Outputs
+from leapjet.model.starts import draw_start, read_initvals, start_graph
+from leapjet.precision import Precision
+
+
+class Fitting:
+    def __init__(
+        self,
+        graphs: Graphs,
+        options: Options,
+        *,
+        initvals: Any,
+        jitter: bool,
+        names: Sequence[str],
+        device: jax.Device,
+        precision: Precision,
+    ) -> None:
+        if graphs.discrete:
+            raise ModelError(
+                f"{quoted(value.name for value in graphs.discrete)} is discrete, and NUTS needs "
+                "continuous unknowns. Sum it out of the model, or use pm.sample."
+            )
+        self._graphs, self._options = graphs, options
+        self._starts = [start_graph(graphs, jitter, given) for given in self._each_chain(initvals)]
+        example = draw_start(graphs, self._starts[0], np.random.default_rng(0))
+        self._layout = layout = Layout.of(graphs, example, precision)
+        bound = graphs.bind(graphs.density(gradient=True), layout.forms, precision, device.platform)
+        trace = bound.trace
+        self._problem = Problem(
+            lambda arguments: Target(partial(flat_density, trace, layout, arguments)),
+            bound.on(device),
+            trace.programs,
+            trace.work,
+            device,
+            precision,
+        )
+        self.outputs = Outputs(graphs, layout, names, precision, device)
+
+    def _each_chain(self, initvals: Any) -> list[Any]:
+        chains = self._options.chains
+        if not isinstance(initvals, list | tuple):
+            return [read_initvals(self._graphs, initvals)] * chains
+        if len(initvals) != chains:
+            raise ArgumentError(
+                f"initvals has {len(initvals)} entries for {chains} chains. Give one for each "
+                f"chain, a single dict, or chains={len(initvals)}."
+            )
+        return [read_initvals(self._graphs, each) for each in initvals]
+
+    def _start(self, chain: int, generator: np.random.Generator) -> Start:
+        position, discrete = self._layout.flatten(
+            draw_start(self._graphs, self._starts[chain], generator)
+        )
+        return Start(position, Latent(discrete, ()))
+
+    def run(self, seed: np.random.SeedSequence, report: Callable[[Status], None]) -> Outcome:
+        # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
+        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
+            compiling = pool.submit(self.outputs.compile)
+            try:
+                outcome = Run(self._problem, self._options, self._start, seed, report).finish()
+            except NoStart as failure:
+                start: Start = failure.args[0]
+                values = self._layout.unflatten(
+                    np.asarray(start.position, float), start.latent.values
+                )
+                point = dict(zip(self._layout.names, map(np.asarray, values), strict=True))
+                raise diagnose(self._graphs, point) from None
+            compiling.result()
+        return outcome

@@ -1,0 +1,62 @@
+"""A model as the sampler sees it: a density on one vector."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from leapjet.lowering.program import Trace
+from leapjet.model.graphs import Graphs
+from leapjet.model.starts import Point
+from leapjet.precision import Precision
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The unknowns' names and forms. The continuous ones come first, and share a vector."""
+
+    names: tuple[str, ...]
+    forms: tuple[jax.ShapeDtypeStruct, ...]
+    n_continuous: int
+
+    @classmethod
+    def of(cls, graphs: Graphs, point: Point, precision: Precision) -> "Layout":
+        forms = tuple(
+            jax.ShapeDtypeStruct(point[v.name].shape, precision.dtype(v.type.dtype))
+            for v in graphs.unknowns
+        )
+        return cls(tuple(v.name for v in graphs.unknowns), forms, len(graphs.continuous))
+
+    def flatten(self, point: Any, xp: Any = np) -> tuple[Any, tuple[Any, ...]]:
+        """The vector, and the discrete values."""
+        values = [
+            xp.asarray(point[n], form.dtype) for n, form in zip(self.names, self.forms, strict=True)
+        ]
+        parts = [value.ravel() for value in values[: self.n_continuous]]
+        return xp.concatenate(parts) if parts else xp.zeros(0), tuple(values[self.n_continuous :])
+
+    def unflatten(self, position: Any, discrete: Sequence[Any]) -> list[Any]:
+        """The value of each unknown. Leading axes are kept."""
+        values, start = [], 0
+        for form in self.forms[: self.n_continuous]:
+            stop = start + math.prod(form.shape)
+            values.append(position[..., start:stop].reshape(position.shape[:-1] + form.shape))
+            start = stop
+        return [*values, *discrete]
+
+
+def rejecting(logp: jax.Array, fault: jax.Array | None) -> jax.Array:
+    """A point at which PyTensor would raise has no density."""
+    return logp if fault is None else jnp.where(fault == 0, logp, -np.inf)
+
+
+def flat_density(
+    trace: Trace, layout: Layout, arguments: Any, position: jax.Array, discrete: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (logp, *gradients), fault = trace.call(arguments, *layout.unflatten(position, discrete))
+    gradient = jnp.concatenate([part.ravel() for part in gradients]) if gradients else position
+    return rejecting(jnp.asarray(logp), fault), gradient

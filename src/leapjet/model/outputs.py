@@ -1,0 +1,84 @@
+"""From the sampler's draws to the variables that the user asked for."""
+
+import warnings
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from leapjet.errors import ArgumentError, UnsupportedError, quoted
+from leapjet.model.batches import Batches
+from leapjet.model.flat import Layout
+from leapjet.model.graphs import Graphs
+from leapjet.precision import Precision
+
+
+def chosen_names(graphs: Graphs, var_names: Sequence[str] | str | None) -> list[str]:
+    names = [variable.name for variable in graphs.model.unobserved_RVs]
+    if var_names is None:
+        return names
+    wanted = [
+        getattr(v, "name", v) for v in ([var_names] if isinstance(var_names, str) else var_names)
+    ]
+    if unknown := [name for name in wanted if name not in names]:
+        raise ArgumentError(
+            f"var_names holds {quoted(unknown)}, but the model's free variables and "
+            f"Deterministics are {quoted(names)}."
+        )
+    return [name for name in names if name in wanted]
+
+
+class Outputs:
+    """Traced when it is made, so that a Deterministic that cannot run fails before sampling."""
+
+    def __init__(
+        self,
+        graphs: Graphs,
+        layout: Layout,
+        names: Sequence[str],
+        precision: Precision,
+        device: jax.Device,
+    ) -> None:
+        self._layout, self._names = layout, names
+        self._deterministics = {variable.name for variable in graphs.model.deterministics}
+        self._computed = tuple(name for name in names if name not in layout.names)
+        self.forms = dict(zip(layout.names, layout.forms, strict=True))
+        self._batches = None
+        if self._computed:
+            try:
+                bound = graphs.bind(
+                    graphs.constrained(self._computed), layout.forms, precision, device.platform
+                )
+            except UnsupportedError as error:
+                raise UnsupportedError(
+                    f"{error}\nOr leave the Deterministic out, with var_names."
+                ) from None
+            self._batches = Batches(bound, device)
+            self.forms.update(zip(self._computed, bound.trace.outputs, strict=True))
+        self.forms = {name: self.forms[name] for name in names}
+
+    def compile(self) -> None:
+        if self._batches:
+            self._batches.compile()
+
+    def of(
+        self, position: np.ndarray, discrete: Sequence[np.ndarray], seed: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        values = self._layout.unflatten(position, discrete)
+        found = dict(zip(self._layout.names, values, strict=True))
+        if self._batches:
+            results, faults = self._batches.whole(values, position.shape[:-1], seed)
+            found.update(zip(self._computed, results, strict=True))
+            if faults.any():
+                self._blank(found, faults, self._batches.bound.trace.errors[faults.max() - 1])
+        return {name: found[name] for name in self._names}
+
+    def _blank(self, found: dict[str, np.ndarray], faults: np.ndarray, error: Exception) -> None:
+        """Raising here would cost the user the whole run."""
+        for name in self._deterministics & found.keys():
+            found[name] = found[name].astype(np.result_type(found[name], float), copy=False)
+            found[name][faults > 0] = np.nan
+        warnings.warn(
+            f"The Deterministics are NaN in {np.count_nonzero(faults)} draws, where a check failed: {error}",
+            stacklevel=2,
+        )

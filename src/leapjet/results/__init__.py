@@ -1,0 +1,1 @@
+"""What the user sees: the DataTree, progress and warnings."""

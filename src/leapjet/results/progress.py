@@ -1,0 +1,107 @@
+"""The progress display: redrawn in a terminal or a notebook, a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import numpy as np
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from leapjet.engines.run import Status
+
+REDRAW_SECONDS = 0.2
+LOG_SECONDS = 15.0
+MOST_ROWS = 8
+
+
+class _Clock:
+    """The time left, from the pace of the current phase."""
+
+    def __init__(self) -> None:
+        self._phase, self._since, self._from = "", 0.0, 0
+
+    def left(self, status: Status) -> str:
+        now, done = time.monotonic(), int(status.draws.sum())
+        if status.phase != self._phase:
+            self._phase, self._since, self._from = status.phase, now, done
+        remaining = status.total * len(status.draws) - done
+        if remaining > 0 and done == self._from:
+            return "?"
+        return str(
+            timedelta(seconds=round(remaining * (now - self._since) / max(done - self._from, 1)))
+        )
+
+
+def _step(sizes: np.ndarray) -> str:
+    return "?" if np.isnan(sizes).any() else f"{np.median(sizes):.3g}"
+
+
+def _table(status: Status, left: str) -> Table:
+    chains = len(status.draws)
+    headers = ("Chain", status.phase.capitalize(), "Draws", "Divergences", "Step size", "Time left")
+    table = Table(*headers, box=None)
+    for group in np.array_split(np.arange(chains), min(chains, MOST_ROWS)):
+        done = int(status.draws[group].min())
+        divergences = int(status.divergences[group].sum())
+        table.add_row(
+            f"{group[0]}" + (f"-{group[-1]}" if len(group) > 1 else ""),
+            ProgressBar(max(status.total, 1), done, width=24, complete_style="blue"),
+            f"{done}/{status.total}",
+            Text(str(divergences), "red" if divergences and status.phase != "tuning" else ""),
+            _step(status.step_sizes[group]),
+            left if group[0] == 0 else "",
+        )
+    return table
+
+
+def _line(status: Status, left: str) -> Text:
+    return Text(
+        f"{status.phase}: {status.draws.min()}/{status.total} draws in {len(status.draws)} chains, "
+        f"{status.divergences.sum()} divergences, step size {_step(status.step_sizes)}, time left {left}"
+    )
+
+
+@contextmanager
+def display(enabled: bool, console: Console | None = None) -> Iterator[Callable[[Status], None]]:
+    """Gives the function to report to."""
+    if not enabled:
+        yield lambda status: None
+        return
+    console = console or Console()
+    clock, shown, latest = _Clock(), (-np.inf, ""), None
+
+    with _surface(console) as (draw, interval):
+
+        def report(status: Status) -> None:
+            nonlocal shown, latest
+            latest, left = status, clock.left(status)
+            if time.monotonic() - shown[0] >= interval or status.phase != shown[1]:
+                shown = time.monotonic(), status.phase
+                draw(status, left)
+
+        try:
+            yield report
+        finally:
+            if latest is not None:
+                draw(latest, clock.left(latest))
+
+
+@contextmanager
+def _surface(console: Console) -> Iterator[tuple[Callable[[Status, str], None], float]]:
+    if console.is_jupyter:
+        # Rich's own live display needs ipywidgets there.
+        from IPython.display import DisplayHandle
+
+        handle = DisplayHandle()
+        handle.display(Text(""))
+        yield lambda *now: handle.update(_table(*now)), REDRAW_SECONDS
+    elif console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            yield lambda *now: live.update(_table(*now), refresh=True), REDRAW_SECONDS
+    else:
+        yield lambda *now: console.print(_line(*now), soft_wrap=True), LOG_SECONDS

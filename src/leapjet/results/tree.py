@@ -1,0 +1,92 @@
+"""The `DataTree`, laid out as `pm.sample`'s."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pymc.backends.arviz import (
+    coords_and_dims_for_inferencedata,
+    dict_to_dataset_drop_incompatible_coords,
+    find_constants,
+    find_observations,
+)
+from pymc.model.core import BaseModel
+
+from leapjet.errors import ModelError
+from leapjet.mcmc.chain import STATISTICS
+
+VERSION = version("leapjet")
+
+
+class Labels:
+    """A model's dims and coords, with any that the user adds."""
+
+    def __init__(
+        self, model: BaseModel, coords: Mapping | None = None, dims: Mapping | None = None
+    ) -> None:
+        own_coords, own_dims = coords_and_dims_for_inferencedata(model)
+        self._coords, self._dims = {**own_coords, **(coords or {})}, {**own_dims, **(dims or {})}
+        self._model = model
+
+    def dataset(
+        self, arrays: Mapping[str, np.ndarray], sample_dims: tuple[str, ...] = ("chain", "draw")
+    ) -> xr.Dataset:
+        dataset = dict_to_dataset_drop_incompatible_coords(
+            dict(arrays),
+            dims=self._dims,
+            coords=self._coords,
+            sample_dims=list(sample_dims),
+            check_conventions=False,
+        )
+        dataset.attrs.update(library_attrs())
+        return dataset
+
+    def data_groups(self) -> dict[str, xr.Dataset]:
+        observed, constant = find_observations(self._model), find_constants(self._model)
+        groups = {}
+        if observed:
+            # A copy, or a later change to the model's data in place would reach the result.
+            groups["observed_data"] = self.dataset(
+                {k: np.array(v) for k, v in observed.items()}, ()
+            )
+        if constant:
+            dataset = self.dataset(constant, ())
+            scalars = [f"{name}_dim_0" for name, value in constant.items() if np.ndim(value) == 0]
+            groups["constant_data"] = dataset.squeeze(
+                [d for d in scalars if d in dataset.dims], drop=True
+            )
+        return groups
+
+    def rehearse(self, forms: Mapping[str, Any]) -> None:
+        """Build a result of one draw, so that names and coords that cannot work fail before a run."""
+        blank = {name: np.broadcast_to(0.0, (1, 1, *form.shape)) for name, form in forms.items()}
+        try:
+            xr.DataTree.from_dict({"posterior": self.dataset(blank), **self.data_groups()})
+        except (ValueError, KeyError) as error:
+            raise ModelError(
+                f"The draws could not be stored in a DataTree: {error}\n"
+                "Rename the variable, or make its dims and coords agree with its shape."
+            ) from None
+
+
+def library_attrs() -> dict[str, Any]:
+    return {
+        "created_at": datetime.now(UTC).isoformat(),
+        "inference_library": "leapjet",
+        "inference_library_version": VERSION,
+    }
+
+
+def statistics_dataset(columns: np.ndarray) -> xr.Dataset:
+    chains, draws, _ = columns.shape
+    return xr.Dataset(
+        {
+            name: (("chain", "draw"), columns[..., i].astype(kind))
+            for i, (name, kind) in enumerate(STATISTICS.items())
+        },
+        {"chain": np.arange(chains), "draw": np.arange(draws)},
+        {**library_attrs(), "sample_dims": ["chain", "draw"]},
+    )
