@@ -13,7 +13,7 @@ from leapjet.engines.run import NoStart, Options, Outcome, Run, Start, Status
 from leapjet.errors import ArgumentError, ModelError, quoted
 from leapjet.mcmc.chain import Latent, Target
 from leapjet.model.diagnosis import diagnose
-from leapjet.model.flat import Layout, flat_density
+from leapjet.model.flat import Layout, flat_density, sampled_density
 from leapjet.model.graphs import Graphs
 from leapjet.model.outputs import Outputs
 from leapjet.model.starts import draw_start, read_initvals, start_graph
@@ -41,7 +41,7 @@ class Fitting:
         self._starts = [start_graph(graphs, jitter, given) for given in self._each_chain(initvals)]
         example = draw_start(graphs, self._starts[0], np.random.default_rng(0))
         self._layout = layout = Layout.of(graphs, example, precision)
-        bound = graphs.bind(graphs.density(gradient=True), layout.forms, precision, device.platform)
+        bound = sampled_density(graphs, layout, example, precision, device.platform)
         trace = bound.trace
         self._problem = Problem(
             lambda arguments: Target(partial(flat_density, trace, layout, arguments)),

@@ -1,5 +1,6 @@
 """A model as the sampler sees it: a density on one vector."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import graph_inputs
 
-from leapjet.lowering.program import Trace
+from leapjet.errors import LeapjetError
+from leapjet.lowering.program import Bound, Trace
 from leapjet.model.graphs import Graphs
-from leapjet.model.starts import Point
+from leapjet.model.shortcuts.least_squares import summarised
+from leapjet.model.starts import Point, evaluate
 from leapjet.precision import Precision
 
 
@@ -60,3 +67,25 @@ def flat_density(
     (logp, *gradients), fault = trace.call(arguments, *layout.unflatten(position, discrete))
     gradient = jnp.concatenate([part.ravel() for part in gradients]) if gradients else position
     return rejecting(jnp.asarray(logp), fault), gradient
+
+
+def sampled_density(
+    graphs: Graphs, layout: Layout, point: Point, precision: Precision, platform: str
+) -> Bound:
+    """The density and gradient for the data as it is now, from sufficient statistics if it has any."""
+
+    def shapes(variables: Sequence[Variable]) -> list[tuple[int, ...]]:
+        lengths = [variable.shape for variable in variables]
+        graph = FunctionGraph([*graphs.unknowns, *shared_inputs(lengths)], lengths, copy_inputs=False)
+        return [tuple(shape.tolist()) for shape in evaluate(graph, point)]
+
+    # The plain graph serves any data, and its errors name the user's variables.
+    with contextlib.suppress(LeapjetError):
+        logp = graphs.cached("summarised", lambda: summarised(graphs.logp(), graphs.unknowns, shapes))
+        if logp is not None:
+            return graphs.bind(graphs.density(True, logp), layout.forms, precision, platform)
+    return graphs.bind(graphs.density(True), layout.forms, precision, platform)
+
+
+def shared_inputs(outputs: Sequence[Variable]) -> list[Variable]:
+    return [variable for variable in graph_inputs(outputs) if isinstance(variable, SharedVariable)]

@@ -18,8 +18,10 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.type import RandomType
 
 from leapjet.errors import CallError, ModelError, quoted
+from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import rewritten
+from leapjet.model.shortcuts import simplified
 from leapjet.precision import Precision
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
@@ -89,6 +91,10 @@ class Graphs:
             inputs, [*map(as_tensor, outputs)], including=[f"local_{checks}"], **options
         )
 
+    def fixed(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """The outputs without masks or loops whose length depends on the unknowns."""
+        return with_fixed_shapes(list(outputs), self.unknowns)
+
     def terms(self) -> dict[Variable, Variable]:
         """Each variable's and potential's part of the log density, not yet summed."""
 
@@ -106,7 +112,7 @@ class Graphs:
             total = pt.add(
                 pt.constant(0.0, dtype="float64"), *(term.sum() for term in self.terms().values())
             )
-            return rewrite_pregrad(total)
+            return simplified(rewrite_pregrad(self.fixed([total])[0]))
 
         return self.cached("logp", build)
 
@@ -121,17 +127,17 @@ class Graphs:
                 "Give the Op a `pullback`, or sample this model with pm.sample(step=pm.Slice())."
             ) from error
 
-    def density(self, gradient: bool) -> FunctionGraph:
-        """From the unknowns to the log density and, if asked, its gradients."""
+    def density(self, gradient: bool, logp: Variable | None = None) -> FunctionGraph:
+        """From the unknowns to the log density, or to a form of it, and if asked its gradients."""
+        logp = self.logp() if logp is None else logp
 
         def build() -> FunctionGraph:
-            logp = self.logp()
             graph = self.rewrite(self.unknowns, [logp, *(self.gradients(logp) if gradient else [])])
             if any(isinstance(variable.type, RandomType) for variable in graph.inputs):
                 self._refuse_random_terms()
             return graph
 
-        return self.cached(("density", gradient), build)
+        return self.cached(("density", gradient, logp), build)
 
     def _refuse_random_terms(self) -> None:
         names = [
@@ -151,7 +157,7 @@ class Graphs:
 
         def build() -> FunctionGraph:
             outputs = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return self.rewrite(self.unknowns, outputs)
+            return self.rewrite(self.unknowns, self.fixed(outputs))
 
         return self.cached(("constrained", names), build)
 
