@@ -3,6 +3,22 @@
 from leapjet.compiling import compile, function
 from leapjet.errors import LeapjetError
 from leapjet.model.compiled import CompiledModel
+from leapjet.predictive import (
+    compute_deterministics,
+    compute_log_likelihood,
+    sample_posterior_predictive,
+    sample_prior_predictive,
+)
 from leapjet.sampling import sample
 
-__all__ = ["CompiledModel", "LeapjetError", "compile", "function", "sample"]
+__all__ = [
+    "CompiledModel",
+    "LeapjetError",
+    "compile",
+    "compute_deterministics",
+    "compute_log_likelihood",
+    "function",
+    "sample",
+    "sample_posterior_predictive",
+    "sample_prior_predictive",
+]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import pymc as pm
 import xarray as xr
 
 from leapjet import arguments
@@ -17,6 +16,7 @@ from leapjet.errors import ArgumentError, ModelError, brief
 from leapjet.model.graphs import Graphs, resolve_model
 from leapjet.model.outputs import chosen_names
 from leapjet.precision import resolve_precision
+from leapjet.predictive import log_densities
 from leapjet.results import convergence, progress
 from leapjet.results.tree import Labels, statistics_dataset
 
@@ -116,6 +116,7 @@ def sample(
     )
     labels = Labels(model, extras.get("coords"), extras.get("dims"))
     labels.rehearse(fitting.outputs.forms)
+    add_log_densities = log_densities(model, extras, names, place, precision)
     graph_time = time.perf_counter() - started
 
     with progress.display(bool(progressbar) and not borrowed.quiet) as report:
@@ -123,14 +124,7 @@ def sample(
 
     sampled = time.perf_counter()
     fit = _tree(outcome, fitting, labels, output_seed)
-    for name, compute in (
-        ("log_likelihood", pm.compute_log_likelihood),
-        ("log_prior", pm.stats.compute_log_prior),
-    ):
-        if wanted := extras.get(name):
-            compute(
-                fit, var_names=None if wanted is True else wanted, model=model, progressbar=False
-            )
+    add_log_densities(fit)
     if compute_convergence_checks and not borrowed.quiet:
         convergence.warn(fit, model)
     attrs = {

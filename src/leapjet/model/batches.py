@@ -1,18 +1,24 @@
 """A graph mapped over many draws, in batches that keep to a memory budget."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
 from leapjet import executables
+from leapjet.devices import usable_cores
 from leapjet.lowering.program import Bound
 
 BUDGET_BYTES = 128 * 2**20
+# On a CPU, what a batch computes should still be in the cache when it is read again.
+CACHE_BYTES = 8 * 2**20
 # The size of a batch depends on the graph alone, so that another number of draws compiles nothing.
 LARGEST_BATCH = 500
+# Calls back to Python gain nothing from a batch, and the padding of the last one costs time.
+LARGEST_PYTHON_BATCH = 10
 
 
 class Batches:
@@ -21,75 +27,99 @@ class Batches:
     def __init__(self, bound: Bound, device: jax.Device) -> None:
         self.bound, self._device = bound, device
         trace = bound.trace
-        forms = [form for form in trace.signature if form is not None]
+        forms = [form for form in trace.signature if form is not None]  # type: ignore[attr-defined]
         self._forms = [f for f in forms if not jax.dtypes.issubdtype(f.dtype, jax.dtypes.prng_key)]
         self._streams = len(forms) - len(self._forms)
         entries = trace.work + sum(form.size for form in (*self._forms, *trace.outputs))
-        self.size = int(np.clip(BUDGET_BYTES // (8 * max(entries, 1)), 1, LARGEST_BATCH))
+        draw_bytes, room = 8 * max(entries, 1), BUDGET_BYTES
+        if device.platform == "cpu":
+            # Each batch reads all the data, which only as much work of its own repays.
+            data_bytes = sum(argument.nbytes for argument in bound.arguments)
+            room = min(max(CACHE_BYTES, 2 * data_bytes), BUDGET_BYTES // 2)
+        largest = LARGEST_PYTHON_BATCH if trace.callbacks else LARGEST_BATCH
+        self.size = max(min(room // draw_bytes, largest), 1)
+        # A user's Python function need not be safe to call from two threads.
+        workers = 1 if trace.callbacks or device.platform != "cpu" else usable_cores()
+        self._threads = max(min(workers, BUDGET_BYTES // (self.size * draw_bytes)), 1)
 
     def compile(self) -> Callable[..., Any]:
-        bound, streams, size = self.bound, self._streams, self.size
+        bound, size = self.bound, self.size
         call = bound.trace.call
 
-        def batch(arguments: Any, seed: Any, numbers: Any, *values: Any) -> Any:
-            def one(number: Any, *values: Any) -> Any:
-                # A draw's streams follow from its number, not from its place in a batch.
-                key = (
-                    jax.random.fold_in(jax.random.wrap_key_data(seed), number) if streams else None
-                )
-                return call(
-                    arguments, *values, *(jax.random.split(key, streams) if streams else ())
-                )
+        def batch(arguments: Any, words: jax.Array, *values: jax.Array) -> Any:
+            def one(words: jax.Array, *values: jax.Array) -> Any:
+                keys = [jax.random.wrap_key_data(pair, impl="threefry2x32") for pair in words]
+                return call(arguments, *values, *keys)
 
-            return jax.vmap(one)(numbers, *values)
+            return jax.vmap(one)(words, *values)
 
         key = ("batch", size, self._device)
         if key not in bound.trace.programs:
-            stacked = [
-                jax.ShapeDtypeStruct((size, *form.shape), form.dtype) for form in self._forms
-            ]
             operands = (
                 bound.arguments,
-                np.zeros(2, np.uint32),
-                np.zeros(size, np.uint32),
-                *stacked,
+                jax.ShapeDtypeStruct((size, self._streams, 2), np.uint32),
+                *(jax.ShapeDtypeStruct((size, *form.shape), form.dtype) for form in self._forms),
             )
             with bound.precision.scope():
                 lowered = executables.lower(batch, operands, self._device)
                 bound.trace.programs[key] = executables.executable(lowered, self._device)
         return bound.trace.programs[key]
 
-    def each(
-        self, values: Sequence[np.ndarray], count: int, seed: np.ndarray
-    ) -> Iterator[tuple[slice, list[np.ndarray], np.ndarray]]:
-        """For each batch of the `count` draws: its place, its outputs, and each draw's fault."""
+    def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
+        """A key for each stream of each draw. It follows from the draw's number, not its batch."""
+        source = np.random.PCG64(seed).advance(start * self._streams)
+        words = source.random_raw(self.size * self._streams).view(np.uint32)
+        return words.reshape(self.size, self._streams, 2)
+
+    def fill(
+        self,
+        results: Sequence[np.ndarray],
+        values: Sequence[np.ndarray],
+        shape: tuple[int, ...],
+        seed: np.ndarray,
+    ) -> Generator[np.ndarray]:
+        """Write the outputs into `results`. After each batch, in order, give its draws' faults.
+
+        The leading axes of `values` and of `results`, which must be contiguous, are `shape`.
+        """
+        count = math.prod(shape)
+        if count == 0:
+            return
         program, arguments = self.compile(), self.bound.on(self._device)
-        for start in range(0, count, self.size):
-            stop = min(start + self.size, count)
-            numbers = np.minimum(np.arange(start, start + self.size, dtype=np.uint32), stop - 1)
+        flat = [result.reshape(count, *result.shape[len(shape) :]) for result in results]
+
+        def run(start: int) -> np.ndarray:
+            length = min(self.size, count - start)
+            numbers = np.minimum(np.arange(start, start + self.size), count - 1)
+            places = np.unravel_index(numbers, shape)
             rows = [
-                np.asarray(v[numbers], f.dtype) for v, f in zip(values, self._forms, strict=True)
+                np.asarray(v[places], f.dtype) for v, f in zip(values, self._forms, strict=True)
             ]
             with self.bound.precision.scope():
-                outputs, faults = jax.device_get(program(arguments, seed, numbers, *rows))
-            faults = np.zeros(self.size, np.int32) if faults is None else faults
-            yield (
-                slice(start, stop),
-                [output[: stop - start] for output in outputs],
-                faults[: stop - start],
-            )
+                outputs, faults = program(arguments, self._words(seed, start), *rows)
+                for result, output in zip(flat, outputs, strict=True):
+                    result[start : start + length] = np.asarray(output)[:length]
+            return np.zeros(length, np.int32) if faults is None else np.asarray(faults)[:length]
+
+        threads = self._threads if count > self.size else 1
+        yield from _in_order(run, range(0, count, self.size), threads)
 
     def whole(
         self, values: Sequence[np.ndarray], shape: tuple[int, ...], seed: np.ndarray
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """The outputs and faults for values whose leading axes are `shape`."""
-        count = math.prod(shape)
-        flat = [value.reshape(count, *value.shape[len(shape) :]) for value in values]
-        results = [np.empty((count, *form.shape), form.dtype) for form in self.bound.trace.outputs]
-        faults = np.zeros(count, np.int32)
-        for place, outputs, faults[place] in self.each(flat, count, seed):
-            for result, output in zip(results, outputs, strict=True):
-                result[place] = output
-        return [result.reshape(shape + result.shape[1:]) for result in results], faults.reshape(
-            shape
-        )
+        results = [np.empty(shape + form.shape, form.dtype) for form in self.bound.trace.outputs]
+        faults = np.concatenate([np.zeros(0, np.int32), *self.fill(results, values, shape, seed)])
+        return results, faults.reshape(shape)
+
+
+def _in_order[T](function: Callable[[int], T], items: Iterable[int], threads: int) -> Iterator[T]:
+    """`map` on threads. An error or Ctrl-C waits only for the calls that are under way."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, "leapjet")
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@ import itertools
 
 import jax
 import numpy as np
+import pymc as pm
 import pytest
 from pymc.distributions.multivariate import CARRV, MatrixNormalRV, StickBreakingWeightsRV
 from pytensor.tensor.random import basic as pt
@@ -53,13 +54,35 @@ def test_matrix_normal_has_a_kronecker_covariance(x64):
 
 
 @precisions
-def test_car_draws_as_pymc_does(x64):
-    params = [np.asarray(p) for p in ([1.0, 2.0, 3.0], PATH, 0.7, 3.0, True)]
-    theirs = CARRV.rng_fn(np.random.default_rng(0), *params, (5000,))
-    ours = sample(CARRV(), (DRAWS,), *params, x64=x64)
-    for direction in np.random.default_rng(0).normal(size=(8, 3)):
-        distance = stats.ks_2samp(ours @ direction, theirs @ direction).statistic
-        assert distance < tolerance(len(ours)) + tolerance(len(theirs))
+def test_car_has_the_covariance_of_its_density(x64):
+    mean, precision = np.array([1.0, 2.0, 3.0]), 3 * (np.diag(PATH.sum(0)) - 0.7 * PATH)
+    law = stats.multivariate_normal(mean, np.linalg.inv(precision))
+    ours = sample(CARRV(), (DRAWS,), mean, PATH, 0.7, 3.0, True, x64=x64)
+    assert_normal(ours, law.mean, law.cov)
+    density = pm.logp(pm.CAR.dist(mean, PATH, 0.7, 3.0), pm.floatX(ours[0]))
+    # PyMC leaves out the constants, which a difference between two points does not have.
+    peak = pm.logp(pm.CAR.dist(mean, PATH, 0.7, 3.0), mean)
+    expected = law.logpdf(ours[0]) - law.logpdf(mean)
+    np.testing.assert_allclose((density - peak).eval(mode="FAST_COMPILE"), expected)
+
+
+def test_pymcs_own_car_sampler_squares_the_precision():
+    params = [np.asarray(p) for p in (np.zeros(3), PATH, 0.7, 3.0, True)]
+    theirs = CARRV.rng_fn(np.random.default_rng(0), *params, (3000,))
+    precision = 3 * (np.diag(PATH.sum(0)) - 0.7 * PATH)
+    assert_normal(theirs, np.zeros(3), np.linalg.inv(precision @ precision))
+
+
+@pytest.mark.parametrize("length", [5, 40])
+def test_categorical_from_unordered_cutpoints_draws_as_pymc_does(length):
+    cdf = np.append(np.random.default_rng(0).uniform(size=length - 1), 1)
+    p = np.diff(cdf, prepend=0)
+    with jax.enable_x64():
+        assert not invalid(pt.categorical, [p])
+    grid = [np.searchsorted(cdf, u) for u in (np.arange(20_000) + 0.5) / 20_000]
+    found = np.bincount(sample(pt.categorical, (DRAWS,), p), minlength=length) / DRAWS
+    expected = np.bincount(grid, minlength=length) / len(grid)
+    np.testing.assert_allclose(found.cumsum(), expected.cumsum(), atol=tolerance(DRAWS))
 
 
 @precisions

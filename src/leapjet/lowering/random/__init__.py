@@ -1,7 +1,7 @@
 """Forward samplers: a JAX function for each `RandomVariable` of PyTensor and PyMC.
 
-Each draws from the distribution of its Op's `rng_fn`, from other random numbers. The work is in
-64 bits where `jax_enable_x64` is on, and in 32 bits otherwise.
+Each draws from the distribution of its Op's `rng_fn`, from other random numbers; CAR alone follows
+its density instead. The work is in 64 bits where `jax_enable_x64` is on, and in 32 bits otherwise.
 """
 
 # Importing a family registers its samplers.
@@ -14,6 +14,13 @@ from leapjet.lowering.random import (  # noqa: F401
     polya_gamma,
     shuffles,
 )
-from leapjet.lowering.random.registry import NO_SAMPLER, draw, has_sampler, invalid, requirement
+from leapjet.lowering.random.registry import (
+    IMPROPER,
+    NO_SAMPLER,
+    draw,
+    has_sampler,
+    invalid,
+    requirement,
+)
 
-__all__ = ["NO_SAMPLER", "draw", "has_sampler", "invalid", "requirement"]
+__all__ = ["IMPROPER", "NO_SAMPLER", "draw", "has_sampler", "invalid", "requirement"]

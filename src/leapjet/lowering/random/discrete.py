@@ -10,13 +10,14 @@ from pytensor.tensor.random import basic as pt
 from leapjet.lowering.random.registry import sampler
 from leapjet.lowering.random.stream import Shape, Stream, integer
 
-# Up to this length, comparing with every entry of a table beats bisection.
+# Up to this length, comparing with every entry of a table beats a loop.
 _SHORT_TABLE = 16
+_ROUNDING = 1e-5
 
 
 def sums_to_one(total: Array) -> Array:
     """Whether a sum of probabilities, which may once have been float32, is 1 but for rounding."""
-    return jnp.abs(total - 1) < 1e-5
+    return jnp.abs(total - 1) < _ROUNDING
 
 
 @sampler(pt.BernoulliRV, "p must be in [0, 1]", lambda p: (p >= 0) & (p <= 1))
@@ -82,12 +83,20 @@ def discrete_uniform(stream: Stream, shape: Shape, lower: Array, upper: Array) -
     return integers(stream, shape, lower, upper + 1)
 
 
-@sampler(pt.CategoricalRV, "the probabilities must be 0 or more", lambda p: ~(p < 0))
+def _valid_probabilities(p: Array) -> Array:
+    """Lets through the negative entries of an ordinal model whose cutpoints are out of order.
+
+    Forward draws ignore the `ordered` transform, so those arise in many a sound model's prior.
+    """
+    cdf = jnp.cumsum(p, axis=-1)
+    return (jnp.abs(cdf - 0.5) < 0.5 + _ROUNDING).all(axis=-1) & sums_to_one(cdf[..., -1])
+
+
+@sampler(pt.CategoricalRV, "the probabilities must be 0 or more and sum to 1", _valid_probabilities)
 def categorical(stream: Stream, shape: Shape, p: Array) -> Array:
     cdf = jnp.cumsum(p, axis=-1)
     # A total that rounds to just below 1 must not yield a category past the last.
-    total = jnp.where(sums_to_one(cdf[..., -1]), cdf[..., -1], 1)
-    return _count_below(cdf, stream.uniform(shape) * total)
+    return _count_below(cdf, stream.uniform(shape) * cdf[..., -1])
 
 
 @sampler(InterpolatedRV)
@@ -108,15 +117,24 @@ def _entry(table: Array, index: Array) -> Array:
 
 
 def _count_below(table: Array, value: Array) -> Array:
-    """How many entries along the last, sorted axis of `table` are below `value`."""
+    """How many entries along the last axis of `table` are below `value`.
+
+    It bisects as `np.searchsorted` does, and so agrees with it also where the table is not sorted.
+    """
     length = table.shape[-1]
-    count = jnp.zeros(value.shape, np.int32)
+
+    def among(low: int, high: int) -> Array:
+        if low == high:
+            return jnp.full(value.shape, low, np.int32)
+        middle = (low + high) // 2
+        return jnp.where(table[..., middle] < value, among(middle + 1, high), among(low, middle))
+
+    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) >> 1
+        below = (low < high) & (_entry(table, middle) < value)
+        return jnp.where(below, middle + 1, low), jnp.where(below, high, middle)
+
     if length <= _SHORT_TABLE:
-        return sum(((table[..., i] < value).astype(np.int32) for i in range(length)), count)
-
-    def bisect(count: Array, step: Array) -> tuple[Array, None]:
-        further = jnp.minimum(count + step, length)
-        return jnp.where(_entry(table, further - 1) < value, further, count), None
-
-    steps = 1 << np.arange(length.bit_length(), dtype=np.int32)[::-1]
-    return lax.scan(bisect, count, jnp.asarray(steps))[0]
+        return among(0, length)
+    return lax.fori_loop(0, length.bit_length(), bisect, (among(0, 0), among(length, length)))[0]

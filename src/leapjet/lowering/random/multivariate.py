@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import solve_triangular
 from pymc.distributions.multivariate import CARRV, MatrixNormalRV
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
@@ -85,11 +85,11 @@ def conditional_autoregression(
     tau: Array,
     symmetric: Array,
 ) -> Array:
-    """The draws of PyMC's sampler, which solves with the whole precision `Q`.
+    """Draws of covariance `inv(Q)`, as in PyMC's density.
 
-    Their covariance is therefore `inv(Q @ Q)`, although PyMC's density has `inv(Q)`.
+    PyMC's own sampler solves with all of `Q` in place of its factor, which gives `inv(Q @ Q)`.
     """
     factor = _car_factor(adjacency, alpha, tau)
     noise = stream.normal((*shape, len(factor)))
-    solved = cho_solve((factor, True), noise.reshape(-1, len(factor)).T)
+    solved = solve_triangular(factor, noise.reshape(-1, len(factor)).T, trans="T", lower=True)
     return as_real(mean) + solved.T.reshape(noise.shape)

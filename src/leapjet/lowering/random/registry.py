@@ -17,6 +17,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from leapjet.lowering.random.stream import Shape, Stream, integer, real
 
+IMPROPER = (FlatRV, HalfFlatRV, ICARRV)
 NO_SAMPLER: dict[type, str] = {
     FlatRV: "a Flat prior is improper, so it has no draws",
     HalfFlatRV: "a HalfFlat prior is improper, so it has no draws",

@@ -48,6 +48,16 @@ def threefry(key: Words, position: ArrayLike, slot: ArrayLike) -> Words:
     return x, y
 
 
+def derived_key(key: Array, number: int) -> Array:
+    """A key that is independent of those for other numbers, and of the key's own `Stream`."""
+    words = jax.random.key_data(key)
+    if words.shape != (2,):
+        return jax.random.fold_in(key, number)
+    # No request of a stream has slot 0. JAX's `fold_in` is a loop on a CPU, and slow to compile.
+    derived = threefry((words[0], words[1]), np.uint32(number), np.uint32(0))
+    return jax.random.wrap_key_data(jnp.stack(derived), impl=jax.random.key_impl(key))
+
+
 def to_uniform(words: Words) -> Array:
     """A uniform number strictly between 0 and 1, in steps as fine as 2**-64 near 0."""
     high, low = (word.astype(real()) for word in words)

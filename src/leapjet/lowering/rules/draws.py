@@ -4,18 +4,52 @@ from typing import Any
 
 import jax
 import numpy as np
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.op import Op
 from pytensor.tensor.random.op import DefaultGeneratorMakerOp, RandomVariable
+from pytensor.tensor.random.type import RandomType
 
 from leapjet.errors import ModelError, UnsupportedError
 from leapjet.lowering import foreign, random
+from leapjet.lowering.random.stream import derived_key
 from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.values import NeedsValue, Value, is_traced
 from leapjet.lowering.walk import Walk
 
 
+class Substream(Op):
+    """An RNG for one consumer alone, marked with the user's variable that it draws for.
+
+    Different numbers give independent RNGs. Number 0 only marks an RNG that nothing else uses.
+    """
+
+    __props__ = ("owner", "number")
+
+    def __init__(self, owner: str, number: int) -> None:
+        self.owner, self.number = owner, number
+
+    def make_node(self, rng: Variable) -> Apply:
+        return Apply(self, [rng], [rng.type()])
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+    def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        outputs[0][0] = np.random.default_rng([self.number, *key_data(inputs[0])])
+
+
+@raw_rule(Substream)
+def substream(walk: Walk, node: Apply, rng: Value) -> Value:
+    if not is_traced(rng):
+        return walk.on_host(node, [rng])
+    return derived_key(rng, node.op.number) if node.op.number else rng
+
+
 def _label(node: Apply) -> str:
-    name = node.outputs[1].name
+    source = node
+    while source and not isinstance(source.op, Substream):
+        source = next((v.owner for v in source.inputs if isinstance(v.type, RandomType)), None)
+    name = source.op.owner if source else node.outputs[1].name
     return f"'{name}'" if name else f"a {node.op.name} variable"
 
 
@@ -34,13 +68,18 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
     if not is_traced(rng):
         rng = jax.random.wrap_key_data(walk.array(walk.derive(key_data, rng)))
     shape = None if size is None else tuple(walk.known(size).tolist())
-    following, key = jax.random.split(rng)
+    following = derived_key(rng, 0)
     dtype = walk.precision.dtype(node.outputs[1].type.dtype)
+    if isinstance(op, random.IMPROPER):
+        raise UnsupportedError(
+            f"Cannot draw {_label(node)}: its {op.name} prior is improper, so it has no draws.\n"
+            "Give it a proper prior, or draw only what does not depend on it, with var_names."
+        )
     if not random.has_sampler(op):
-        return [following, _draw_in_python(walk, node, key, shape, params, dtype)]
+        return [following, _draw_in_python(walk, node, rng, shape, params, dtype)]
     arrays = [walk.array(param) for param in params]
     try:
-        result = random.draw(op, key, shape, arrays, dtype)
+        result = random.draw(op, rng, shape, arrays, dtype)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
         # A parameter sets the shape. Those that do are integers.
         arrays = [
@@ -48,7 +87,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
             for param, array in zip(params, arrays, strict=True)
         ]
         try:
-            result = random.draw(op, key, shape, arrays, dtype)
+            result = random.draw(op, rng, shape, arrays, dtype)
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
             raise NeedsValue from None
     message = f"Cannot draw {_label(node)}: {random.requirement(op)}. Constrain the parameter."
@@ -81,4 +120,4 @@ def _draw_in_python(
         raise UnsupportedError(f"Cannot draw {_label(node)}: {error}") from None
     values = [jax.random.key_data(key), *params]
     forms = [jax.ShapeDtypeStruct(lengths, dtype)]
-    return foreign.through_python(walk, node.op.name, sample, values, forms)[0]
+    return foreign.through_python(walk, f"The sampler of {_label(node)}", sample, values, forms)[0]

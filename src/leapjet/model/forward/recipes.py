@@ -1,0 +1,81 @@
+"""Graphs from one stored draw to new variables or log densities."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pymc.logprob.basic import transformed_conditional_logp
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import ancestors
+
+from leapjet.errors import ModelError, quoted
+from leapjet.lowering.masks import with_fixed_shapes
+from leapjet.model.forward.streams import separated
+from leapjet.model.graphs import Graphs, as_tensor
+
+
+class Recipe(NamedTuple):
+    graph: FunctionGraph
+    """Its inputs are the stored variables, then RNGs, then data."""
+    given: list[Variable]
+    names: list[str]
+    dtypes: list[np.dtype]
+    drawn: list[str]
+    """The model's random variables that it draws, be they outputs or not."""
+
+
+def drawing(graphs: Graphs, outputs: Sequence[Variable], kept: Collection[Variable]) -> Recipe:
+    """The outputs, with the `kept` variables read from a draw and all others drawn."""
+    model, reached = graphs.model, list(ancestors(outputs, kept))
+    cut = [variable for variable in reached if variable in kept]
+
+    def build() -> Recipe:
+        given = {variable: variable.type(name=variable.name) for variable in cut}
+        names = {variable: name for name, variable in model.named_vars.items()}
+        copies, rngs = separated(outputs, given, names)
+        drawn = sorted(rv.name for rv in set(model.basic_RVs).intersection(reached) - {*cut})
+        return _recipe(graphs, [*given.values()], rngs, outputs, copies, drawn)
+
+    return graphs.cached(("drawing", tuple(outputs), tuple(cut)), build)
+
+
+def densities(graphs: Graphs, rvs: Sequence[Variable]) -> Recipe:
+    """The log density of each of `rvs`, not summed, on the user's scale and with no Jacobian."""
+    model = graphs.model
+
+    def build() -> Recipe:
+        free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+        try:
+            terms = transformed_conditional_logp(
+                rvs, rvs_to_values={**model.rvs_to_values, **free}, rvs_to_transforms={}
+            )
+        except (NotImplementedError, ValueError, RuntimeError) as error:
+            raise ModelError(
+                f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
+            ) from error
+        return _recipe(graphs, [*free.values()], [], rvs, terms, [])
+
+    return graphs.cached(("densities", tuple(rvs)), build)
+
+
+def _recipe(
+    graphs: Graphs,
+    values: list[Variable],
+    rngs: list[Variable],
+    variables: Sequence[Variable],
+    outputs: list[Variable],
+    drawn: list[str],
+) -> Recipe:
+    fixed = with_fixed_shapes([*map(as_tensor, outputs)], values, differentiated=False)
+    # The default rewrites keep Deterministics such as log(1 + exp(x)) as stable as they are in
+    # PyMC, and spare the draws of which only the shape is used.
+    full = graphs.rewrite([*values, *rngs], fixed)
+    used = [variable for variable in full.inputs if full.clients[variable]]
+    return Recipe(
+        FunctionGraph(used, full.outputs, clone=False),
+        [variable for variable in values if full.clients[variable]],
+        [variable.name for variable in variables],
+        [np.dtype(output.type.dtype) for output in outputs],
+        drawn,
+    )

@@ -1,0 +1,49 @@
+"""Checks for distributions that PyMC draws by a formula which takes any parameters."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pymc.distributions.continuous import AsymmetricLaplaceRV, KumaraswamyRV, WeibullBetaRV
+from pymc.distributions.discrete import DiscreteWeibullRV
+from pymc.distributions.timeseries import GARCH11RV
+from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
+from pytensor.raise_op import CheckAndRaise
+
+
+class Requirement(NamedTuple):
+    position: int
+    """Of the parameter among the node's inputs."""
+    phrase: str
+    broken: Callable[[Variable], Variable]
+
+
+def _not_negative(**positions: int) -> list[Requirement]:
+    # A 0 passes, because a positive prior's draw may round to it.
+    return [
+        Requirement(position, f"{name} must not be negative", lambda x: x < 0)
+        for name, position in positions.items()
+    ]
+
+
+_REQUIREMENTS: dict[type, list[Requirement]] = {
+    AsymmetricLaplaceRV: _not_negative(b=2, kappa=3),
+    DiscreteWeibullRV: [
+        Requirement(2, "q must be in [0, 1]", lambda q: (q < 0) | (q > 1)),
+        *_not_negative(beta=3),
+    ],
+    GARCH11RV: _not_negative(omega=0, alpha_1=1, beta_1=2),
+    KumaraswamyRV: _not_negative(a=2, b=3),
+    WeibullBetaRV: _not_negative(alpha=2, beta=3),
+}
+
+
+def checked_inputs(op: Op, inputs: list[Variable], owner: str) -> list[Variable]:
+    """The inputs of a node of `op`, each behind its check if it has one."""
+    inputs = list(inputs)
+    for position, phrase, broken in _REQUIREMENTS.get(type(op), ()):
+        check = CheckAndRaise(
+            ValueError, f"Cannot draw '{owner}': {phrase}. Constrain the parameter."
+        )
+        inputs[position] = check(inputs[position], ~broken(inputs[position]).any())
+    return inputs

@@ -1,0 +1,97 @@
+"""What a posterior predictive call returns, draws again and keeps, by PyMC's own analysis."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import xarray as xr
+from pymc.model.core import BaseModel
+from pymc.sampling import forward as pymc_forward
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.errors import ArgumentError, quoted
+from leapjet.model.forward.stored import Stored, group_of
+
+
+class Plan(NamedTuple):
+    outputs: list[Variable]
+    kept: set[Variable]
+    """The variables whose values come from the stored draws."""
+
+
+def plan(
+    model: BaseModel,
+    trace: Any,
+    stored: Stored,
+    *,
+    wanted: list[Variable] | None,
+    resampled: list[Variable] | None,
+    frozen: list[Variable],
+) -> Plan:
+    """`wanted`, `resampled` and `frozen` are `var_names`, `sample_vars` and `freeze_vars`."""
+    outputs = resampled if wanted is None else wanted
+    outputs = _observed(model, trace) if outputs is None else outputs
+    rvs, volatile = set(model.basic_RVs), set(resampled or ())
+    present = [v for v in model.free_RVs + model.deterministics if v.name in stored.names]
+    _check_choices(present, volatile, frozen)
+    implicit = [v for v in present if v in rvs and v not in volatile and v not in frozen]
+    if not outputs:
+        return Plan([], set())
+    data, coords = _fitted_to(trace)
+    constants = pymc_forward._build_constant_data(data, coords, model)
+    changing = pymc_forward._compute_volatile_vars(
+        FunctionGraph(outputs=[*outputs, *implicit], clone=False),
+        vars_in_trace=set(present),
+        rvs=rvs,
+        constant_data=constants,
+        volatile_vars=volatile,
+        freeze_vars={*frozen, *implicit},
+    )
+    pymc_forward._maybe_warn_implicit_freeze(
+        auto_frozen=implicit,
+        volatile_closure=changing,
+        volatile_vars=volatile,
+        rv_set=rvs,
+        vars_in_trace_set=set(present),
+        constant_data=constants,
+        model=model,
+        trace_coords=coords,
+    )
+    return Plan(outputs, set(present) - changing)
+
+
+def _check_choices(
+    present: Sequence[Variable], resampled: set[Variable], frozen: Sequence[Variable]
+) -> None:
+    if absent := [v.name for v in frozen if v not in present]:
+        raise ArgumentError(
+            f"freeze_vars holds {quoted(absent)}, of which the trace has no draws to keep. "
+            "Leave it out, or keep the variable when sampling."
+        )
+    if both := [v.name for v in frozen if v in resampled]:
+        raise ArgumentError(f"{quoted(both)} is in both sample_vars and freeze_vars. Choose one.")
+
+
+def _observed(model: BaseModel, trace: Any) -> list[Variable]:
+    """What is observed now or was in the fit, and the Deterministics computed from it."""
+    seen = trace.children.get("observed_data", ()) if isinstance(trace, xr.DataTree) else ()
+    earlier = [model[name] for name in seen if name in model]
+    following = pymc_forward.observed_dependent_deterministics(model, earlier)
+    return list(dict.fromkeys([*model.observed_RVs, *earlier, *following]))
+
+
+def _fitted_to(trace: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data and coords that the draws were made with, as far as the trace records them."""
+    data: dict[str, Any] = {}
+    coords: dict[str, Any] = {}
+    if isinstance(trace, xr.DataTree) and "constant_data" in trace.children:
+        constant = trace.children["constant_data"].dataset
+        data = {str(name): constant.variables[name].values for name in constant.data_vars}
+        coords = _coords(constant)
+    if isinstance(trace, xr.DataTree | xr.Dataset):
+        coords |= _coords(group_of(trace, None, ["posterior"]))
+    return data, coords
+
+
+def _coords(group: xr.Dataset | xr.DataTree) -> dict[str, Any]:
+    return {str(name): variable.values for name, variable in group.coords.variables.items()}

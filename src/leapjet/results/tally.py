@@ -1,0 +1,67 @@
+"""A progress bar for one count: redrawn in a terminal or notebook, an occasional line in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from leapjet.results.progress import LOG_SECONDS, REDRAW_SECONDS
+
+
+def _surface(console: Console, stack: ExitStack) -> Callable[[RenderableType], None] | None:
+    """What redraws the bar, if the console allows that."""
+    if console.is_jupyter:
+        # Rich's own live display needs ipywidgets there.
+        from IPython.display import DisplayHandle
+
+        handle = DisplayHandle()
+        handle.display(Text(""))
+        return handle.update
+    if console.is_terminal and not console.is_dumb_terminal:
+        live = stack.enter_context(Live(console=console, auto_refresh=False))
+        return lambda bar: live.update(bar, refresh=True)
+    return None
+
+
+@contextmanager
+def tally(label: str, total: int, console: Console | None) -> Iterator[Callable[[int], None]]:
+    """Gives the function that counts finished draws. Without a console, nothing is shown."""
+    if console is None:
+        yield lambda count: None
+        return
+    started = shown = time.monotonic()
+    done = 0
+
+    def show() -> None:
+        seconds = time.monotonic() - started
+        state = f"{done}/{total} draws"
+        if done == total:
+            state += f" in {seconds:.1f} s"
+        elif done:
+            state += f", time left {timedelta(seconds=round(seconds * (total - done) / done))}"
+        if redraw is None:
+            console.print(Text(f"{label}: {state}"), soft_wrap=True)
+            return
+        row = Table.grid(padding=(0, 1))
+        row.add_row(Text(label), ProgressBar(max(total, 1), done, width=24), Text(state))
+        redraw(row)
+
+    def advance(count: int) -> None:
+        nonlocal done, shown
+        done += count
+        if time.monotonic() - shown >= (REDRAW_SECONDS if redraw else LOG_SECONDS):
+            shown = time.monotonic()
+            show()
+
+    with ExitStack() as stack:
+        redraw = _surface(console, stack)
+        if redraw:
+            show()
+        yield advance
+        show()
