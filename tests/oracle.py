@@ -1,11 +1,16 @@
 """PyMC's default back end, as the reference for densities and gradients."""
 
+import jax
 import numpy as np
+import pymc as pm
 import pytensor
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.mode import Mode
 
 import leapjet as lj
+from leapjet.lowering.host import as_host
+from leapjet.lowering.rewriting import rewritten
+from leapjet.lowering.walk import Walk
 
 # The default rewrites and each Op's reference implementation, without seconds of Numba for each
 # graph. `make test-all` also compares with Numba itself.
@@ -51,3 +56,25 @@ def assert_matches(model, mode=QUICK):
                 # An entry that cancels to zero is compared on the scale of the others.
                 floor = 1e-8 * max(np.abs(slope).max(initial=0), 1)
                 np.testing.assert_allclose(gradients[name], slope, 1e-6, floor, err_msg=name)
+
+
+def assert_same_function(inputs, outputs, values, rtol=1e-9, atol=1e-11):
+    """Under `jit`, so that the device computes it, and with the inputs as data, on the host."""
+    expected = pytensor.function(inputs, outputs, mode=QUICK, on_unused_input="ignore")(*values)
+    with jax.enable_x64(True):
+        on_device = jax.jit(lj.function(inputs, outputs))(*values)
+    graph = rewritten(inputs, outputs)
+    shared = [variable.get_value() for variable in graph.inputs[len(inputs) :]]
+    on_host = Walk().run(graph, [*map(as_host, graph.inputs, [*values, *shared])])
+    for results in (on_device, on_host):
+        for result, reference_value in zip(results, expected, strict=True):
+            assert np.shape(result) == np.shape(reference_value)
+            np.testing.assert_allclose(result, reference_value, rtol, atol)
+
+
+def potential(term, **starts):
+    """A model whose density is `term` of flat unknowns, which start at the given values."""
+    with pm.Model() as model:
+        unknowns = [pm.Flat(name, shape=np.shape(v), initval=v) for name, v in starts.items()]
+        pm.Potential("term", term(*unknowns))
+    return model

@@ -12,6 +12,7 @@ from leapjet.devices import DeviceLike, resolve_device
 from leapjet.errors import CallError, brief, quoted
 from leapjet.lowering import function as calling
 from leapjet.lowering.inputs import as_key, checked, is_tracer
+from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Program
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.rules.draws import key_data
@@ -41,9 +42,8 @@ def function(
     if isinstance(inputs, Variable):
         raise CallError(f"inputs takes a list. Write [{inputs}].")
     single = isinstance(outputs, Variable)
-    graph = rewritten(
-        inputs, [outputs] if single else outputs, including=["local_check_parameter_to_ninf_switch"]
-    )
+    fixed = with_fixed_shapes([outputs] if single else list(outputs), inputs, differentiated=False)
+    graph = rewritten(inputs, fixed, including=["local_check_parameter_to_ninf_switch"])
     program = Program(graph, resolve_precision(precision), resolve_device(None).platform)
     count = len(inputs)
 

@@ -3,9 +3,10 @@
 - *Known*: a NumPy array (or None, a slice, a sparse matrix) fixed by constants and shapes.
 - `Datum`: computed on the host from the data. The program takes it as an argument.
 - `Stepwise`: inside a scan, an integer whose value at every step the host has.
-- *Traced*: a JAX array.
+- *Traced*: a JAX array, or a `Packed` form of one.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,12 +34,23 @@ class Stepwise:
     step: jax.Array
 
 
+class Packed(ABC):
+    """A traced array in a form that only its own family of rules takes apart."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def unpacked(self) -> jax.Array: ...
+
+
 class NeedsValue(UnsupportedError):
     """A shape depends on a value that exists only on the device."""
 
 
 def is_traced(value: Value) -> bool:
-    return isinstance(value, jax.Array | Stepwise)
+    return isinstance(value, jax.Array | Stepwise | Packed)
 
 
 def shape_of(value: Value) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering import foreign, host
 from leapjet.lowering.registry import RULES, Rule, inherited
 from leapjet.lowering.tape import Tape
-from leapjet.lowering.values import Datum, NeedsValue, Stepwise, Value, compact, is_traced
+from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
 from leapjet.precision import FLOAT64, Precision
 
 # A constant with more entries is an argument, so that compile time does not grow with the data.
@@ -141,6 +141,8 @@ class Walk:
 
     def array(self, value: Value) -> Any:
         """The value as JAX functions take it. A sparse matrix becomes a dense one."""
+        if isinstance(value, Packed):
+            return value.unpacked()
         if isinstance(value, Stepwise):
             series = self.array(value.series)
             return lax.dynamic_index_in_dim(

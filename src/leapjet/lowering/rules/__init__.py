@@ -2,12 +2,20 @@
 
 from leapjet.lowering.rules import (  # noqa: F401
     control,
+    decompositions,
+    diagonals,
     draws,
     elementwise,
     indexing,
     linalg,
+    matrix_functions,
+    optimize,
     products,
     reductions,
     scan,
     shapes,
+    signals,
+    solvers,
+    sparse,
+    tables,
 )

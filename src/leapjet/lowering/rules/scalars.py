@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytensor.scalar.basic as ps
 from jax import Array, lax
 from pytensor.scalar.math import Sigmoid, Softplus
+from pytensor.tensor.math import MulWithoutZeros
 
 from leapjet.lowering import special
 
@@ -46,6 +47,7 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.OR: _variadic(lax.bitwise_or, lax.bitwise_or),
     ps.XOR: _variadic(lax.bitwise_xor, lax.bitwise_xor),
     ps.Invert: lax.bitwise_not,
+    MulWithoutZeros: lambda x, y: select(x == 0, y, select(y == 0, x, lax.mul(x, y))),
     ps.Sub: lax.sub,
     ps.TrueDiv: lax.div,
     ps.IntDiv: jnp.floor_divide,

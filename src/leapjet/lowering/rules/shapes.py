@@ -5,12 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
 from pytensor.graph.basic import Apply
 from pytensor.printing import Print
 from pytensor.tensor import basic
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.extra_ops import CpuContiguous, Repeat, Unique
+from pytensor.tensor.extra_ops import Bartlett, CpuContiguous, Repeat, Unique
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
@@ -21,7 +22,8 @@ from leapjet.lowering.walk import Walk
 
 
 @raw_rule(
-    TypeCastingOp, DeepCopyOp, CpuContiguous, Print, basic.ScalarFromTensor, basic.TensorFromScalar
+    *(TypeCastingOp, DeepCopyOp, CpuContiguous, Print, MinibatchRandomVariable),
+    *(basic.ScalarFromTensor, basic.TensorFromScalar),
 )
 def identity(walk: Walk, node: Apply, x: Value, *_: Value) -> list[Value]:
     return [x]
@@ -89,7 +91,7 @@ def alloc_empty(node: Apply, *lengths: np.ndarray) -> np.ndarray:
     return np.broadcast_to(host.as_host(node.outputs[0], 0), tuple(map(int, lengths)))
 
 
-@rule(basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, Unique, known=slice(None))
+@rule(basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, Bartlett, Unique, known=slice(None))
 def sized_by_value(node: Apply, *values: np.ndarray) -> list[Any]:
     """Every input determines the shape, so only the host can evaluate these."""
     return list(host.evaluate(node, *values))

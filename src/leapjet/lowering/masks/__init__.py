@@ -1,0 +1,5 @@
+"""Arrays whose length depends on a parameter, rewritten to arrays of fixed length."""
+
+from leapjet.lowering.masks.rewrite import with_fixed_shapes
+
+__all__ = ["with_fixed_shapes"]

@@ -1,0 +1,209 @@
+"""How each Op acts on padded arrays. A function returns None where it has no fixed-shape form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytensor.scalar.basic as ps
+import pytensor.tensor as pt
+from pytensor.compile.ops import DeepCopyOp, ViewOp
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Join
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.math import Argmax, Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.sort import ArgSortOp, SortOp
+
+from leapjet.lowering.masks.ragged import (
+    Bounded,
+    Form,
+    Ragged,
+    agreed,
+    aligned,
+    along,
+    fitted,
+    length_of,
+    padded,
+    true_positions,
+)
+
+PADDED: dict[type, Callable[..., Any]] = {}
+
+_NOT_EMPTY = CheckAndRaise(ValueError, "A mask or a slice leaves no entries to take an extreme of.")
+_HAS_ROOM = CheckAndRaise(ValueError, "A length that depends on a parameter exceeds its bound.")
+
+
+def _on[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        PADDED.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+@_on(Elemwise)
+def elementwise(node: Apply, *forms: Form) -> list[Form] | None:
+    if (both := aligned(forms)) is None:
+        return None
+    arrays, layout = both
+    results = node.op.make_node(*arrays).outputs
+    return [layout._replace(padded=result) for result in results] if layout else results
+
+
+@_on(ViewOp, DeepCopyOp, CheckAndRaise)
+def unchanged(node: Apply, x: Form, *others: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    return x._replace(padded=node.op(x.padded, *map(padded, others)))
+
+
+@_on(DimShuffle)
+def dimshuffle(node: Apply, x: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    order = node.op.new_order
+    if x.axis in order:
+        return Ragged(x.padded.dimshuffle(order), order.index(x.axis), x.length)
+    return fitted(x, pt.constant(1)).dimshuffle(order)
+
+
+@_on(Shape, Shape_i)
+def shape(node: Apply, x: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    lengths = [length_of(x, axis) for axis in range(x.padded.ndim)]
+    if isinstance(node.op, Shape):
+        return Bounded(pt.stack(lengths), x.padded.shape)
+    return Bounded(x.length, x.capacity) if node.op.i == x.axis else lengths[node.op.i]
+
+
+@_on(SpecifyShape)
+def specify_shape(node: Apply, x: Form, *lengths: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    declared = node.outputs[0].type.shape[x.axis]
+    return (
+        x if declared is None else node.op(fitted(x, pt.constant(declared)), *map(padded, lengths))
+    )
+
+
+def _extreme(dtype: str, largest: bool) -> Any:
+    if np.dtype(dtype).kind in "iu":
+        return np.iinfo(dtype).max if largest else np.iinfo(dtype).min
+    return largest if dtype == "bool" else np.inf if largest else -np.inf
+
+
+@_on(CAReduce, Argmax)
+def reduction(node: Apply, x: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    op, rank = node.op, x.padded.ndim
+    axes = range(rank) if op.axis is None else [axis % rank for axis in op.axis]
+    if x.axis not in axes:
+        place = x.axis - sum(axis < x.axis for axis in axes)
+        return Ragged(op(x.guard(x.padded)), place, x.length)
+    scalar = ps.maximum if isinstance(op, Argmax) else op.scalar_op
+    if not isinstance(scalar, ps.Maximum | ps.Minimum):
+        return op(x.filled(np.asarray(scalar.identity).astype(x.padded.dtype)))
+    if isinstance(op, Argmax) and len(axes) > 1 and x.axis != min(axes):
+        return None
+    if not getattr(op, "initial", False):
+        x = x._replace(length=_NOT_EMPTY(x.length, x.length > 0))
+    return op(x.filled(_extreme(x.padded.dtype, isinstance(scalar, ps.Minimum))))
+
+
+@_on(CumOp, SortOp, ArgSortOp)
+def in_order(node: Apply, x: Form) -> Form | None:
+    if not isinstance(x, Ragged):
+        return None
+    last = 1 if isinstance(node.op, CumOp) else _extreme(x.padded.dtype, largest=True)
+    return x._replace(padded=node.op(x.filled(last)))
+
+
+@_on(Dot, Blockwise)
+def product(node: Apply, *forms: Form) -> Form | None:
+    if not isinstance(getattr(node.op, "core_op", node.op), Dot):
+        return None
+    a, b = forms
+    last = padded(a).ndim - 1
+    inner = [isinstance(f, Ragged) and f.axis == axis for f, axis in ((a, last), (b, last - 1))]
+    ragged = [form for form in forms if isinstance(form, Ragged)]
+    if not any(inner):
+        if len(ragged) != 1:
+            return None
+        arrays = [f.filled(0) if isinstance(f, Ragged) else padded(f) for f in forms]
+        return ragged[0]._replace(padded=node.op(*arrays))
+    if sum(inner) != len(ragged):
+        return None
+    length = agreed([length_of(a, last), length_of(b, last - 1)])
+    room = slice(pt.minimum(padded(a).shape[last], padded(b).shape[last - 1]))
+    return node.op(
+        *(
+            Ragged(padded(form)[along(axis, room)], axis, length).filled(0)
+            for form, axis in ((a, last), (b, last - 1))
+        )
+    )
+
+
+@_on(Join)
+def join(node: Apply, *parts: Form) -> Form | None:
+    axis = node.op.axis % padded(parts[0]).ndim
+    ragged = [part for part in parts if isinstance(part, Ragged)]
+    if not ragged:
+        return None
+    if all(part.axis != axis for part in ragged):
+        if (both := aligned(parts)) is None:
+            return None
+        arrays, layout = both
+        return layout._replace(padded=node.op(*arrays)) if layout else node.op(*arrays)
+    if any(part.axis != axis for part in ragged):
+        return None
+    valid = [pt.arange(padded(part).shape[axis]) < length_of(part, axis) for part in parts]
+    kept = true_positions(pt.concatenate(valid))
+    result = Ragged(node.op(*map(padded, parts))[along(axis, kept.padded)], axis, kept.length)
+    return result._replace(padded=result.guard(result.padded))
+
+
+@_on(Reshape)
+def flatten(node: Apply, x: Form, shape: Form) -> Form | None:
+    if not isinstance(x, Ragged) or x.axis != 0 or node.op.ndim != 1:
+        return None
+    size, asked = x.length * pt.prod(x.padded.shape[1:]), padded(shape)[0]
+    return Ragged(x.padded.ravel(), 0, agreed([size, pt.switch(asked < 0, size, asked)]))
+
+
+def bounded_length(length: Bounded) -> Variable:
+    value = pt.as_tensor(length.value).astype("int64")
+    return _HAS_ROOM(value, value <= length.bound)
+
+
+@_on(Alloc, AllocEmpty)
+def alloc(node: Apply, *forms: Form) -> Form | None:
+    rank = node.outputs[0].type.ndim
+    entries, lengths = forms[: len(forms) - rank], forms[len(forms) - rank :]
+    loose = [(axis, n) for axis, n in enumerate(lengths) if isinstance(n, Bounded)]
+    if len(loose) != 1:
+        return None
+    ((axis, length),) = loose
+    sizes = [n.bound if isinstance(n, Bounded) else n for n in lengths]
+    result = Ragged(pt.zeros(sizes, node.outputs[0].dtype), axis, bounded_length(length))
+    if not entries:
+        return result
+    (x,) = entries
+    extra = rank - padded(x).ndim
+    array = pt.shape_padleft(padded(x), extra)
+    x = Ragged(array, x.axis + extra, x.length) if isinstance(x, Ragged) else array
+    return elementwise(pt.second(result.padded, result.padded).owner, result, x)  # type: ignore[return-value]
+
+
+@_on(ARange)
+def arange(node: Apply, start: Form, stop: Form, step: Form) -> Form | None:
+    if not (isinstance(stop, Bounded) and isinstance(step, Constant) and step.data > 0):
+        return None
+    if isinstance(start, Bounded) or np.dtype(stop.value.dtype).kind not in "iu":
+        return None
+    count = pt.maximum(pt.ceil((bounded_length(stop) - start) / step), 0).astype("int64")
+    return Ragged(node.op(start, stop.bound, step), 0, count)

@@ -1,0 +1,105 @@
+"""A symbolic array whose length along one axis varies, held at the front of one that does not."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import pytensor.tensor as pt
+from pytensor.gradient import zero_grad
+from pytensor.graph.basic import Variable
+from pytensor.raise_op import CheckAndRaise
+
+_SAME_LENGTH = CheckAndRaise(
+    ValueError, "Lengths do not match: one of them depends on a parameter, by a mask or a slice."
+)
+
+
+class Ragged(NamedTuple):
+    """`padded`, cut to `length` along `axis`. The padding may hold anything, NaN included."""
+
+    padded: Variable
+    axis: int
+    length: Variable
+
+    @property
+    def capacity(self) -> Variable:
+        return self.padded.shape[self.axis]
+
+    @property
+    def valid(self) -> Variable:
+        """Which entries count, in a shape that broadcasts against `padded`."""
+        order = [0 if axis == self.axis else "x" for axis in range(self.padded.ndim)]
+        return (pt.arange(self.capacity) < self.length).dimshuffle(order)
+
+    def filled(self, value: Any) -> Variable:
+        return pt.switch(self.valid, self.padded, pt.constant(value, dtype=self.padded.dtype))
+
+    def guard(self, x: Variable) -> Variable:
+        """`x`, with no gradient from the padding, where it could be 0 times NaN."""
+        return pt.switch(self.valid, x, zero_grad(x)) if x.dtype.startswith("float") else x
+
+
+class Bounded(NamedTuple):
+    """Integers computed from varying lengths, and what they are when all arrays are full."""
+
+    value: Variable
+    bound: Variable
+
+
+type Form = Variable | Ragged | Bounded
+
+
+def padded(form: Form) -> Variable:
+    return form[0] if isinstance(form, Ragged | Bounded) else form
+
+
+def length_of(form: Form, axis: int) -> Variable:
+    varies = isinstance(form, Ragged) and form.axis == axis
+    return form[2] if varies else padded(form).shape[axis]  # type: ignore[misc]
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)
+
+
+def agreed(lengths: Sequence[Variable]) -> Variable:
+    first, *others = dict.fromkeys(lengths)
+    return _SAME_LENGTH(first, *(pt.eq(first, other) for other in others)) if others else first
+
+
+def fitted(x: Ragged, length: Variable) -> Variable:
+    """The array itself, given that it must have a length that does not vary."""
+    positions = pt.minimum(pt.arange(length), agreed([x.length, length]) - 1)
+    return x.padded[along(x.axis, positions)]
+
+
+def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None] | None:
+    """Operands of equal rank, ready to broadcast, and one that shows their padding if any is left.
+
+    None if they vary along different axes.
+    """
+    ragged = [form for form in forms if isinstance(form, Ragged)]
+    if not ragged:
+        return [*map(padded, forms)], None
+    axis = ragged[0].axis
+    if any(form.axis != axis for form in ragged):
+        return None
+    for form in forms:
+        if not isinstance(form, Ragged) and padded(form).type.shape[axis] != 1:
+            length = padded(form).shape[axis]
+            return [fitted(f, length) if isinstance(f, Ragged) else padded(f) for f in forms], None
+    room = along(axis, slice(reduce(pt.minimum, (form.capacity for form in ragged))))
+    arrays = [
+        form.padded[room] if isinstance(form, Ragged) and len(ragged) > 1 else padded(form)
+        for form in forms
+    ]
+    first = next(a for a, form in zip(arrays, forms, strict=True) if isinstance(form, Ragged))
+    layout = Ragged(first, axis, agreed([form.length for form in ragged]))
+    return [layout.guard(array) for array in arrays], layout
+
+
+def true_positions(mask: Variable) -> Ragged:
+    """Where a vector is true. For [F, T, F, T], ranks [4, 0, 4, 1] give [1, 3, 0, 0] of length 2."""
+    size, counts = mask.shape[0], mask.astype("int64")
+    ranks = pt.switch(mask, counts.cumsum() - 1, size)
+    return Ragged(pt.zeros(size + 1, "int64")[ranks].set(pt.arange(size))[:-1], 0, counts.sum())

@@ -1,0 +1,70 @@
+"""Where the entries of a sparse matrix are. These run on the host, once for each data set."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from pytensor.graph.basic import Apply
+
+from leapjet.lowering import host
+
+type Matrix = Any
+
+
+def without_duplicates(matrix: Matrix) -> Matrix:
+    """The matrix itself if it has none, because the order of its entries can matter."""
+    summed = matrix.copy()
+    summed.sum_duplicates()
+    return matrix if summed.nnz == matrix.nnz else summed
+
+
+def entries(matrix: Matrix) -> np.ndarray:
+    return np.asarray(matrix.data)
+
+
+def coordinates(matrix: Matrix, axis: int) -> np.ndarray:
+    return matrix.tocoo().coords[axis]
+
+
+def outer_coordinates(indptr: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(indptr) - 1, dtype=np.int32), np.diff(indptr))
+
+
+def assembled(node: Apply, indices: np.ndarray, indptr: np.ndarray, shape: np.ndarray) -> Matrix:
+    (matrix,) = host.evaluate(node, np.ones(len(indices)), indices, indptr, shape)
+    matrix.copy().check_format(full_check=True)
+    if without_duplicates(matrix) is not matrix:
+        raise ValueError("a position occurs twice; add such entries up beforehand")
+    return matrix
+
+
+def numbered(matrix: Matrix, first: int = 1) -> Matrix:
+    """The same pattern, with its entries counting from `first`."""
+    numbers = np.arange(first, first + matrix.nnz, dtype=float)
+    return type(matrix)((numbers, matrix.indices.copy(), matrix.indptr.copy()), matrix.shape)
+
+
+def numbers(result: Any) -> np.ndarray:
+    """What an Op has made of `numbered` matrices, as indices. 0 stands for an absent entry."""
+    return np.asarray(result.data if scipy.sparse.issparse(result) else result, np.int32)
+
+
+def union(a: Matrix, b: Matrix) -> Matrix:
+    return (numbered(a) + numbered(b)).asformat(a.format)
+
+
+def intersection(a: Matrix, b: Matrix) -> Matrix:
+    return numbered(a).multiply(numbered(b)).asformat(a.format)
+
+
+def moved(node: Apply, *values: Any) -> Any:
+    return host.evaluate(node, *values)[0]
+
+
+def located(source: Matrix, target: Matrix) -> np.ndarray:
+    """For each entry of `target`, the number of the same position in `source`."""
+    if source.shape != target.shape:
+        raise ValueError(f"the shapes {source.shape} and {target.shape} differ")
+    return (
+        numbers(numbered(source)[target.tocoo().coords]).ravel() if target.nnz else np.zeros(0, int)
+    )

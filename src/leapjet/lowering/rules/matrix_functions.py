@@ -1,0 +1,125 @@
+"""Exponentials and roots of matrices, and the equations of linear control."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import numpy as np
+from jax import Array, lax
+from pytensor.graph.basic import Apply
+from pytensor.tensor.linalg.products import Expm, Sqrtm
+from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
+
+from leapjet.lowering.registry import raw_rule, rule
+from leapjet.lowering.rules.linalg import inexact
+from leapjet.lowering.values import Value, is_traced
+from leapjet.lowering.walk import Walk
+
+# Up to this many unknowns, one dense system is cheaper than two Schur forms.
+MOST_DIRECT_UNKNOWNS = 144
+# Each step of either iteration doubles the correct digits, or halves the distance to go.
+DOUBLINGS = 48
+
+
+def _times(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _norm(a: Array) -> Array:
+    return jnp.abs(a).sum(0).max(initial=0)
+
+
+@rule(Expm)
+def exponential(node: Apply, a: Array) -> Array:
+    """Scaling and squaring around a Taylor polynomial of degree 19."""
+    (a,) = inexact(a)
+    powers = [jnp.eye(len(a), dtype=a.dtype), a]
+    for _ in range(4):
+        powers.append(_times(powers[-1], a))
+    # Norms of powers bound the error too (Al-Mohy and Higham, 2009), and do not overscale the
+    # block matrices that the gradient is made of.
+    size = jnp.maximum(_norm(powers[4]) ** (1 / 4), _norm(powers[5]) ** (1 / 5))
+    finite = jnp.isfinite(size)
+    squarings = jnp.where(finite & (size > 1), jnp.frexp(size)[1], 0)
+    scale = jnp.ldexp(jnp.ones((), size.dtype), -squarings)
+    scaled = [power * scale**k for k, power in enumerate(powers[:5])]
+    result = jnp.zeros_like(a)
+    for first in range(16, -1, -4):
+        terms = (scaled[k] * (1 / math.factorial(first + k)) for k in range(4))
+        result = sum(terms, _times(result, scaled[4]))
+    result = lax.fori_loop(np.int32(0), squarings, lambda _, x: _times(x, x), result)
+    return jnp.where(finite, result, np.nan)
+
+
+@raw_rule(Sqrtm)
+def square_root(walk: Walk, node: Apply, value: Value) -> Any:
+    if not is_traced(value):
+        return walk.on_host(node, [value])
+    (a,) = inexact(walk.array(value))
+    root = jsl.sqrtm(a) if walk.platform == "cpu" else _denman_beavers(a)
+    root = root if a.dtype.kind == "c" else root.real
+    # A negative eigenvalue leaves no real root.
+    error = _norm(_times(root, root) - a)
+    return jnp.where(error <= math.sqrt(jnp.finfo(a.dtype).eps) * _norm(a), root, np.nan)
+
+
+def _denman_beavers(a: Array) -> Array:
+    def step(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        root, inverse = pair
+        return (root + jnp.linalg.inv(inverse)) / 2, (inverse + jnp.linalg.inv(root)) / 2
+
+    return lax.fori_loop(0, DOUBLINGS, step, (a, jnp.eye(len(a), dtype=a.dtype)))[0]
+
+
+@raw_rule(SolveSylvester, TRSYL)
+def sylvester(walk: Walk, node: Apply, *values: Value) -> Any:
+    """The X for which A X + X B = C."""
+    if not any(map(is_traced, values)):
+        inner = isinstance(node.op, SolveSylvester)
+        return walk.run(node.op.fgraph, values) if inner else walk.on_host(node, values)
+    a, b, c = inexact(*map(walk.array, values))
+    if c.size > MOST_DIRECT_UNKNOWNS and walk.platform == "cpu":
+        return _bartels_stewart(a, b, c)
+    rows, columns = (jnp.eye(n, dtype=c.dtype) for n in c.shape)
+    return jnp.linalg.solve(jnp.kron(a, columns) + jnp.kron(rows, b.T), c.ravel()).reshape(c.shape)
+
+
+def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
+    (r, u), (s, v) = jsl.schur(a, "complex"), jsl.schur(b, "complex")
+    right, identity = u.conj().T @ c @ v, jnp.eye(len(a), dtype=r.dtype)
+
+    def column(k: Array, y: Array) -> Array:
+        return y.at[:, k].set(
+            jsl.solve_triangular(r + s[k, k] * identity, right[:, k] - y @ s[:, k])
+        )
+
+    x = u @ lax.fori_loop(0, len(b), column, jnp.zeros_like(right)) @ v.conj().T
+    return x if c.dtype.kind == "c" else x.real
+
+
+@raw_rule(SolveDiscreteARE)
+def riccati(walk: Walk, node: Apply, *values: Value) -> Any:
+    """The stabilising X = A'XA - A'XB (R + B'XB)^-1 B'XA + Q, by structured doubling."""
+    if not any(map(is_traced, values)):
+        return walk.run(node.op.fgraph, values)
+    a, b, q, r = inexact(*map(walk.array, values))
+    identity = jnp.eye(len(a), dtype=a.dtype)
+    # Doubling finds X - I. That keeps a singular R (no observation noise) solvable, and leads to
+    # the stabilising solution even where Q does not excite an unstable mode.
+    shift = jnp.where(_norm(q) > 0, _norm(q), 1) * identity
+    weight = r + _times(b.conj().T, _times(shift, b))
+    g = _times(b, jnp.linalg.solve(weight, b.conj().T))
+    closed = a - _times(g, _times(shift, a))
+    h = q - shift + _times(a.conj().T, _times(shift, closed))
+
+    def double(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        a, g, h = state
+        both = jnp.linalg.solve(identity + _times(g, h), jnp.hstack([a, g]))
+        wa, wg = jnp.hsplit(both, 2)
+        adjoint = a.conj().T
+        return _times(a, wa), g + _times(a, _times(wg, adjoint)), h + _times(adjoint, _times(h, wa))
+
+    rest, _, h = lax.fori_loop(0, DOUBLINGS, double, (closed, g, h))
+    x = shift + (h + h.conj().T) / 2
+    return jnp.where(_norm(rest) < math.sqrt(jnp.finfo(a.dtype).eps), x, np.nan)
