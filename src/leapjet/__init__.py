@@ -2,6 +2,7 @@
 
 from leapjet.compiling import compile, function
 from leapjet.errors import LeapjetError
+from leapjet.lowering.linker import MODE
 from leapjet.model.compiled import CompiledModel
 from leapjet.predictive import (
     compute_deterministics,
@@ -12,6 +13,7 @@ from leapjet.predictive import (
 from leapjet.sampling import sample
 
 __all__ = [
+    "MODE",
     "CompiledModel",
     "LeapjetError",
     "compile",

@@ -10,8 +10,9 @@ import xarray as xr
 
 from leapjet import arguments
 from leapjet.devices import DeviceLike, resolve_device, usable_cores
+from leapjet.engines import hosted
 from leapjet.engines.fitting import Fitting
-from leapjet.engines.run import Options, Outcome
+from leapjet.engines.run import Options, Outcome, Run
 from leapjet.errors import ArgumentError, ModelError, brief
 from leapjet.model.graphs import Graphs, resolve_model
 from leapjet.model.outputs import chosen_names
@@ -76,6 +77,9 @@ def sample(
     metric
         "diag"; "low_rank", which also corrects the strongest correlations; or "auto", which
         corrects those that save more gradients than they cost.
+    engine
+        "leapjet"; or "numpyro" or "blackjax" for that library's NUTS and warm-up, of 1,000 draws
+        by default, on leapjet's density.
     chain_method
         "parallel" (a thread for each chain; the default on a CPU), "vectorized" (all chains in one
         program; the default elsewhere) or "sequential".
@@ -89,7 +93,7 @@ def sample(
         raise ModelError(
             "The model has no free variable, so there is nothing to sample. Add a prior."
         )
-    arguments.choice("engine", engine, ["leapjet"])
+    arguments.choice("engine", engine, ["leapjet", *hosted.ENGINES])
     extras = arguments.known_keys("idata_kwargs", idata_kwargs, _IDATA_KEYS)
     place, policy = resolve_device(device), resolve_precision(precision)
     nuts = {
@@ -99,6 +103,8 @@ def sample(
     }
     keep_warmup = bool(extras.get("save_warmup", not discard_tuned_samples))
     options = _options(draws, tune, chains, metric, nuts, keep_warmup, borrowed, place)
+    discrete = [value.name for value in graphs.discrete]
+    runner = Run if engine == "leapjet" else hosted.runner(engine, options, discrete)
     run_seed, output_seed = arguments.seed_sequence(random_seed).spawn(2)
 
     names = chosen_names(graphs, var_names)
@@ -120,7 +126,7 @@ def sample(
     graph_time = time.perf_counter() - started
 
     with progress.display(bool(progressbar) and not borrowed.quiet) as report:
-        outcome = fitting.run(run_seed, report)
+        outcome = fitting.run(run_seed, report, runner)
 
     sampled = time.perf_counter()
     fit = _tree(outcome, fitting, labels, output_seed)

@@ -70,12 +70,17 @@ class Fitting:
         )
         return Start(position, Latent(discrete, ()))
 
-    def run(self, seed: np.random.SeedSequence, report: Callable[[Status], None]) -> Outcome:
+    def run(
+        self,
+        seed: np.random.SeedSequence,
+        report: Callable[[Status], None],
+        engine: Callable[..., Any] = Run,
+    ) -> Outcome:
         # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
         with ThreadPoolExecutor(1, "leapjet-compile") as pool:
             compiling = pool.submit(self.outputs.compile)
             try:
-                outcome = Run(self._problem, self._options, self._start, seed, report).finish()
+                outcome = engine(self._problem, self._options, self._start, seed, report).finish()
             except NoStart as failure:
                 start: Start = failure.args[0]
                 values = self._layout.unflatten(

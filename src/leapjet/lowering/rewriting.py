@@ -15,7 +15,7 @@ from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
 from leapjet.errors import CallError, quoted
 
 
-class _Target(JAXLinker):
+class Backend(JAXLinker):
     """Tells PyTensor to rewrite inner graphs without in-place Ops, as it does for JAX.
 
     The rewrites tagged "jax" are left out: they work around the limits of PyTensor's own linker,
@@ -25,7 +25,7 @@ class _Target(JAXLinker):
     required_rewrites = ("minimum_compile",)
 
 
-@rewrite_scan_inner_graph.register(_Target)
+@rewrite_scan_inner_graph.register(Backend)
 def _rewrite_scan_body(
     linker: Any, op: Any, node: Any, inner: FunctionGraph, *, mode: Mode
 ) -> None:
@@ -52,11 +52,13 @@ def rewritten(
     if missing := [v for v in roots if not isinstance(v, SharedVariable)]:
         raise CallError(f"The outputs depend on {quoted(missing)}. Add it to the inputs.")
     graph = FunctionGraph([*inputs, *roots], list(outputs), clone=True, copy_inputs=False)
+    query = rewrites(thorough).including(*including).excluding(*excluding)
+    Mode(Backend(), query).optimizer.rewrite(graph)
+    return graph
+
+
+def rewrites(thorough: bool = True) -> RewriteDatabaseQuery:
     tags = (
         ["fast_run", "scan_reduce_trace_no_prealloc"] if thorough else ["ShapeOpt", "infer_shape"]
     )
-    query = RewriteDatabaseQuery(
-        include=[*tags, "lazy_ifelse", *including], exclude=["fusion", *excluding]
-    )
-    Mode(_Target(), query).optimizer.rewrite(graph)
-    return graph
+    return RewriteDatabaseQuery(include=[*tags, "lazy_ifelse"], exclude=["fusion"])

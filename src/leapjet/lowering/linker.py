@@ -1,0 +1,91 @@
+"""The lowering as a PyTensor linker, and `MODE`."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.compile.mode import Mode
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.rewriting.basic import GraphRewriter
+from pytensor.sparse.type import SparseTensorType
+
+from leapjet.devices import resolve_device
+from leapjet.errors import brief
+from leapjet.lowering.boundary import OnDevice, is_rng, on_host
+from leapjet.lowering.masks import with_fixed_shapes
+from leapjet.lowering.rewriting import Backend, rewrites
+from leapjet.lowering.values import NeedsValue
+from leapjet.precision import resolve_precision
+
+
+def _traced(graph: FunctionGraph) -> list[bool]:
+    """Which inputs are expected to change at each call: RNGs, and reals that are not data.
+
+    Integers serve as indices and shapes, so they count as data, like shared variables that the
+    function does not update.
+    """
+    updated = set((graph.update_mapping or {}).values())
+    return [
+        is_rng(variable)
+        or (_is_real(variable) and (i in updated or not hasattr(variable, "get_value")))
+        for i, variable in enumerate(graph.inputs)
+    ]
+
+
+def _is_real(variable: Variable) -> bool:
+    dense = hasattr(variable.type, "dtype") and not isinstance(variable.type, SparseTensorType)
+    return dense and np.dtype(variable.type.dtype).kind in "fc"
+
+
+class _FixShapes(GraphRewriter):
+    def apply(self, graph: FunctionGraph) -> None:
+        # An inner graph has no updates, and has been seen as part of the outer one.
+        if graph.update_mapping is None:
+            return
+        varying = [v for v, traced in zip(graph.inputs, _traced(graph), strict=True) if traced]
+        fixed = with_fixed_shapes(list(graph.outputs), varying, differentiated=False)
+        for i, new in enumerate(fixed):
+            if new is not graph.outputs[i]:
+                new = graph.outputs[i].type.filter_variable(new)
+                graph.change_node_input(*graph.get_output_client(i), new, reason="fix_shapes")
+
+
+class _Thunk:
+    """What a PyTensor `Function` calls. It reads the input cells and returns the outputs."""
+
+    def __init__(self, graph: FunctionGraph, cells: Sequence[list[Any]]) -> None:
+        self._graph, self._cells = graph, cells
+        self._precision = resolve_precision("auto")
+        traced = _traced(graph)
+        arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)
+        self._on_device = (
+            OnDevice(graph, traced, self._precision, resolve_device(None))
+            if arrays and any(traced)
+            else None
+        )
+
+    @brief
+    def __call__(self) -> list[Any]:
+        values = [cell[0] for cell in self._cells]
+        if self._on_device:
+            try:
+                return self._on_device(values)
+            except NeedsValue as error:
+                warnings.warn(f"This function runs in NumPy, on the host. {error}", stacklevel=4)
+                self._on_device = None
+        return on_host(self._graph, values, self._precision)
+
+
+class Linker(Backend):
+    """Storage holds NumPy values and generators throughout, so other back ends can share it."""
+
+    def create_jitable_thunk(
+        self, compute_map: Any, order: Any, input_storage: Any, *_: Any
+    ) -> tuple[list[_Thunk], list[Any], None]:
+        return [_Thunk(self.fgraph, input_storage)], [], None
+
+
+MODE = Mode(Linker(), rewrites().register((_FixShapes(), -1)))
+"""A PyTensor mode: `pytensor.function(..., mode=MODE)`, or `compile_kwargs={"mode": MODE}`."""
