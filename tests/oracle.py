@@ -1,9 +1,12 @@
 """PyMC's default back end, as the reference for densities and gradients."""
 
+import warnings
+
 import jax
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.mode import Mode
 
@@ -78,3 +81,20 @@ def potential(term, **starts):
         unknowns = [pm.Flat(name, shape=np.shape(v), initval=v) for name, v in starts.items()]
         pm.Potential("term", term(*unknowns))
     return model
+
+
+def assert_lowers(build, *values, gradient=True, **tolerances):
+    """`build` of symbolic stand-ins for `values` matches, and so does a gradient through it."""
+    values = [np.asarray(value) for value in values]
+    inputs = [
+        pt.tensor(f"x{i}", dtype=v.dtype, shape=(None,) * v.ndim) for i, v in enumerate(values)
+    ]
+    outputs = build(*inputs)
+    outputs = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    if gradient:
+        cost = pt.add(*(pt.sin(o).sum() for o in outputs if o.dtype.startswith("float")))
+        reals = [variable for variable in inputs if variable.dtype.startswith("float")]
+        outputs += pytensor.grad(cost, reals, disconnected_inputs="ignore")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*calls back to the host")
+        assert_same_function(inputs, outputs, values, **tolerances)

@@ -50,6 +50,8 @@ class Bound:
     arguments: list[np.ndarray]
     data: list[Any]
     precision: Precision
+    passed: set[str] = field(default_factory=set)
+    """The checks that callers have made on this data."""
     _placed: dict[Any, list[jax.Array]] = field(default_factory=dict)
 
     def on(self, device: jax.Device | None) -> list[jax.Array]:

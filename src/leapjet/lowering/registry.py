@@ -52,6 +52,11 @@ def host_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
     return register
 
 
+def optional(module: object, name: str) -> type:
+    """An Op class that only some supported versions have, or else a class without instances."""
+    return getattr(module, name, None) or type(name, (), {})
+
+
 def inherited[T](table: dict[type, T], op: object) -> T | None:
     """The entry for the Op's class or its nearest base.
 

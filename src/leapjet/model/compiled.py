@@ -17,8 +17,8 @@ from leapjet.lowering import function as calling
 from leapjet.lowering.inputs import as_key, checked, is_tracer
 from leapjet.lowering.program import Bound
 from leapjet.model.data import read_overrides
-from leapjet.model.diagnosis import refuse_gaps
 from leapjet.model.flat import rejecting
+from leapjet.model.gaps import refuse_infinity, refuse_nan
 from leapjet.model.graphs import Graphs, shared_value
 from leapjet.model.starts import draw_start, start_graph
 from leapjet.precision import Precision
@@ -132,9 +132,12 @@ class CompiledModel:
         self, values: Sequence[Any], overrides: dict[Variable, Any], gradient: bool
     ) -> tuple[jax.Array, list[jax.Array]]:
         bound, operands = self._bind(self._graphs.density(gradient), values, overrides, None)
+        if "gaps" not in bound.passed and not any(map(is_tracer, overrides.values())):
+            refuse_nan(self._graphs, overrides)
+            bound.passed.add("gaps")
         (logp, *gradients), fault = calling.call(bound, operands, self._device)
         if not is_tracer(logp) and not all(np.isfinite(part).all() for part in (logp, *gradients)):
-            refuse_gaps(self._graphs, overrides, only_nan=not np.isnan(logp))
+            refuse_infinity(self._graphs, overrides)
         if not is_tracer(fault):
             bound.trace.raise_for(fault)
             return logp, gradients

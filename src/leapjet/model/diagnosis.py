@@ -1,17 +1,14 @@
 """Why a density or its gradient is not finite at a point, in the user's own names."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
-
 import numpy as np
 from pymc.pytensorf import rewrite_pregrad
-from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from leapjet.errors import DataError, LeapjetError, ModelError, quoted
 from leapjet.lowering.rewriting import rewritten
-from leapjet.model.graphs import Graphs, shared_value
+from leapjet.model import gaps
+from leapjet.model.graphs import Graphs
 from leapjet.model.starts import Point, evaluate
 
 
@@ -49,50 +46,16 @@ def _examine(graphs: Graphs, owner: Variable, point: Point) -> LeapjetError | No
         fact = f"The gradient of the density of '{owner.name}' in {quoted(steep)} is not finite."
         advice = "Look for a sqrt, log, power or division at zero, or give other initvals."
     else:
-        fact = f"The log density of '{owner.name}' is {_first_bad(values)}."
+        fact = f"The log density of '{owner.name}' is {gaps.first_bad(values)}."
         advice = _failed_check(graphs, term, point) or _support_advice(graphs, owner, values)
-    if gaps := list(_gaps([term], {})):
-        return DataError(f"{fact} {' '.join(gaps)} {WAY_OUT_OF_GAPS}")
-    return ModelError(f"{fact} {advice}")
-
-
-WAY_OUT_OF_GAPS = (
-    "Drop or fill those entries, or give them a distribution so that PyMC imputes them."
-)
-
-
-def _first_bad(values: np.ndarray) -> str:
-    bad = ~np.isfinite(values)
-    first = tuple(np.argwhere(bad)[0].tolist())
-    if not first:
-        return str(values)
-    return f"{values[first]} at entry {list(first)}" + (
-        f" and {bad.sum() - 1} more" if bad.sum() > 1 else ""
-    )
-
-
-def _gaps(
-    outputs: Iterable[Variable], overrides: Mapping[Variable, Any], only_nan: bool = False
-) -> Iterator[str]:
-    """A sentence on each array of data behind the outputs that holds NaN or infinity."""
-    for variable in ancestors(outputs):
-        if isinstance(variable, SharedVariable):
-            value = shared_value(variable, overrides)
-        elif isinstance(variable, Constant) and (variable.name or np.size(variable.data) > 1):
-            value = variable.data
-        else:
-            continue
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-            value = np.where(np.isinf(value), 0, value) if only_nan else value
-            if not np.isfinite(value).all():
-                name = f"'{variable.name}'" if variable.name else f"An array of shape {value.shape}"
-                yield f"{name} holds {_first_bad(value)}."
-
-
-def refuse_gaps(graphs: Graphs, overrides: Mapping[Variable, Any], only_nan: bool) -> None:
-    """For a density that is not finite. An infinity alone may be a bound, and no fault."""
-    if gaps := list(_gaps(graphs.terms().values(), overrides, only_nan)):
-        raise DataError(f"{' '.join(gaps)} {WAY_OUT_OF_GAPS}")
+    found = dict(gaps.arrays_with_gaps([term], {}))
+    sentences = [gaps.described(variable, value) for variable, value in found.items()]
+    if any(np.isnan(value).any() for value in found.values()) or not set(sentences).isdisjoint(
+        gaps.infinite_predictors(graphs, {})
+    ):
+        return DataError(" ".join([fact, *sentences, gaps.WAY_OUT]))
+    # An infinity elsewhere may be a bound, and no fault.
+    return ModelError(" ".join([fact, advice, *sentences]))
 
 
 def _failed_check(graphs: Graphs, term: Variable, point: Point) -> str | None:

@@ -27,8 +27,8 @@ from pytensor.tensor.subtensor import (
 )
 
 from leapjet.lowering.masks import indexing, scans
-from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, padded
 from leapjet.lowering.masks.operations import PADDED
+from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, padded
 from leapjet.lowering.registry import inherited
 
 _WRITES = (IncSubtensor, AdvancedIncSubtensor)

@@ -10,8 +10,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
 from pytensor.scan.op import Scan
 
-from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, length_of, padded
 from leapjet.lowering.masks.operations import bounded_length
+from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, length_of, padded
 
 
 def like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable], info: Any) -> Scan:

@@ -8,10 +8,10 @@ import jax.scipy.linalg as jsl
 import numpy as np
 from jax import Array, lax
 from pytensor.graph.basic import Apply
-from pytensor.tensor.linalg.products import Expm, Sqrtm
+from pytensor.tensor.linalg import products
 from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
 
-from leapjet.lowering.registry import raw_rule, rule
+from leapjet.lowering.registry import optional, raw_rule, rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
@@ -30,7 +30,7 @@ def _norm(a: Array) -> Array:
     return jnp.abs(a).sum(0).max(initial=0)
 
 
-@rule(Expm)
+@rule(products.Expm)
 def exponential(node: Apply, a: Array) -> Array:
     """Scaling and squaring around a Taylor polynomial of degree 19."""
     (a,) = inexact(a)
@@ -52,7 +52,7 @@ def exponential(node: Apply, a: Array) -> Array:
     return jnp.where(finite, result, np.nan)
 
 
-@raw_rule(Sqrtm)
+@raw_rule(optional(products, "Sqrtm"))
 def square_root(walk: Walk, node: Apply, value: Value) -> Any:
     if not is_traced(value):
         return walk.on_host(node, [value])
