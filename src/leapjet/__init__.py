@@ -3,6 +3,7 @@
 from leapjet.compiling import compile, function
 from leapjet.errors import LeapjetError
 from leapjet.lowering.linker import MODE
+from leapjet.many import sample_many
 from leapjet.model.compiled import CompiledModel
 from leapjet.predictive import (
     compute_deterministics,
@@ -21,6 +22,7 @@ __all__ = [
     "compute_log_likelihood",
     "function",
     "sample",
+    "sample_many",
     "sample_posterior_predictive",
     "sample_prior_predictive",
 ]

@@ -1,19 +1,32 @@
 """From what a user writes for `device=` to a JAX device."""
 
 import os
+from collections.abc import Sequence
 
 import jax
 
 from leapjet.errors import ArgumentError
 
-type DeviceLike = str | jax.Device | None
+type DeviceLike = str | jax.Device | Sequence[str | jax.Device] | None
+
+
+def resolve_devices(device: DeviceLike) -> list[jax.Device]:
+    if not isinstance(device, list | tuple):
+        return [resolve_device(device)]
+    devices = [*map(resolve_device, device)]
+    if len(set(devices)) < len(devices) or len({each.platform for each in devices}) != 1:
+        raise ArgumentError(
+            f"device={device!r} must list different devices of one kind, as jax.devices() does."
+        )
+    return devices
 
 
 def resolve_device(device: DeviceLike) -> jax.Device:
     if device is None:
         device = jax.config.jax_default_device or jax.local_devices()[0]
-    if isinstance(device, list | tuple) and len(device) == 1:
-        (device,) = device
+    if isinstance(device, list | tuple):
+        # Only chains spread over devices; other work takes the first.
+        return resolve_devices(device)[0]
     if isinstance(device, jax.Device):
         return device
     if not isinstance(device, str) or not device:

@@ -28,12 +28,16 @@ class DataIndexError(DataError, IndexError):
     """An index is out of range."""
 
 
+class StoreError(LeapjetError, ValueError):
+    """A store cannot serve this run, and is left as it was."""
+
+
 class UnsupportedError(LeapjetError, NotImplementedError):
     """The graph is valid PyTensor, but cannot become a program of fixed shapes."""
 
 
 @cache
-def also(kind: type[Exception]) -> type[LeapjetError]:
+def also(kind: type[BaseException]) -> type[LeapjetError]:
     """An error class of ours that a handler for `kind` catches too."""
     return type(kind.__name__, (LeapjetError, kind), {"__module__": __name__})
 

@@ -41,18 +41,23 @@ def lower(function: Callable[..., Any], arguments: Sequence[Any], device: jax.De
     return jax.jit(function).lower(*forms)
 
 
-def executable(lowered: Any, device: jax.Device, options: dict[str, Any] | None = None) -> Any:
-    options = (CPU_OPTIONS | (options or {})) if device.platform == "cpu" else {}
+def executable(
+    lowered: Any,
+    device: jax.Device,
+    cpu_options: dict[str, Any] | None = None,
+    others: Sequence[jax.Device] = (),
+) -> Any:
+    options = CPU_OPTIONS | (cpu_options or {}) if device.platform == "cpu" else {}
     text, folder = lowered.as_text(), cache_folder()
     # A program that calls back holds the address of a Python function in this process.
     if folder is None or "callback" in text:
         return lowered.compile(options)
-    path = folder / f"{_key(text, device, options)}.xla"
+    path = folder / f"{_key(text, device, others, options)}.xla"
     if (stored := _read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.
         with contextlib.suppress(jax.errors.JaxRuntimeError, pickle.UnpicklingError):
             return serialize_executable.deserialize_and_load(
-                stored, lowered.in_tree, lowered.out_tree, device.client, [device]
+                stored, lowered.in_tree, lowered.out_tree, device.client, [device, *others]
             )
     compiled = lowered.compile(options)
     # A full or read-only disk, or a plugin that cannot serialise, costs only the next start.
@@ -62,12 +67,15 @@ def executable(lowered: Any, device: jax.Device, options: dict[str, Any] | None 
     return compiled
 
 
-def _key(text: str, device: jax.Device, options: dict[str, Any]) -> str:
+def _key(
+    text: str, device: jax.Device, others: Sequence[jax.Device], options: dict[str, Any]
+) -> str:
     """Everything that the machine code depends on. A home folder may serve unlike processors."""
     features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     facts = (
         text,
         sorted(options.items()),
+        [other.id for other in others],
         os.environ.get("XLA_FLAGS"),
         (jax.__version__, jaxlib.__version__, device.client.platform_version),
         (device.device_kind, device.id, platform.platform(), sorted(features.items())),

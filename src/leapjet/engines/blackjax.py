@@ -17,7 +17,7 @@ from blackjax.mcmc import nuts
 from blackjax.mcmc.hmc import HMCState
 from jax import Array
 
-from leapjet.engines.run import Options
+from leapjet.engines.interface import Options
 from leapjet.mcmc.trajectory import select
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from leapjet import executables
 from leapjet.mcmc import chain as kernel
@@ -18,7 +19,10 @@ from leapjet.precision import Precision
 
 # Long enough to hide the cost of a call, short enough for progress and Ctrl-C.
 CHUNK_SECONDS = 0.2
-RECORD_ENTRIES = 2**20
+RECORD_ENTRIES = 2**17
+MOST_RECORDED_DRAWS = 1000
+
+_COMPILING = threading.Lock()
 
 type Sink = Callable[[int, Record], None]
 """Takes a chain's number and its next draws. It may be called from any thread."""
@@ -36,6 +40,8 @@ class Problem:
     work: int
     device: jax.Device
     precision: Precision
+    other_devices: tuple[jax.Device, ...] = ()
+    """Those that share vectorised chains with `device`."""
 
 
 class Pace:
@@ -51,25 +57,17 @@ class Pace:
 
 
 class Driver:
-    """Holds the chains' states, on the host between calls."""
-
-    advance_one: Any
+    """Holds the chains' states between calls."""
 
     def __init__(self, problem: Problem, chains: Sequence[Chain]) -> None:
         self.problem = problem
         self.chains = list(chains)
         first = chains[0]
         entries = first.tree.sample.position.size + sum(v.size for v in first.latent.values)
-        self.capacity = int(np.clip(RECORD_ENTRIES // max(entries * self._together(), 1), 1, 256))
+        self.capacity = int(np.clip(RECORD_ENTRIES // max(entries, 1), 1, MOST_RECORDED_DRAWS))
         self._program: Any = None
 
-    def _together(self) -> int:
-        return 1
-
-    def _function(self) -> Callable[..., Any]:
-        raise NotImplementedError
-
-    def _operands(self, settings: Sequence[Settings]) -> tuple[Chain, Settings]:
+    def lowered(self, settings: Sequence[Settings]) -> Any:
         raise NotImplementedError
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
@@ -78,16 +76,19 @@ class Driver:
 
     def compile(self, settings: Sequence[Settings]) -> None:
         problem = self.problem
-        operands = (problem.arguments, *self._operands(settings), np.int32(1))
-        key = (type(self), problem.device, *((a.shape, a.dtype) for a in jax.tree.leaves(operands)))
-        if key not in problem.programs:
-            with problem.precision.scope():
-                lowered = executables.lower(self._function(), operands, problem.device)
-                problem.programs[key] = executables.executable(lowered, problem.device)
+        devices = (problem.device, *problem.other_devices)
+        leaves = jax.tree.leaves((problem.arguments, self.chains[0], settings[0]))
+        count = len(self.chains) if isinstance(self, Vectorised) else None
+        key = ("sampler", count, devices, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        with _COMPILING, problem.precision.scope():
+            if key not in problem.programs:
+                problem.programs[key] = executables.executable(
+                    self.lowered(settings), problem.device, others=problem.other_devices
+                )
         self._program = problem.programs[key]
 
 
-def _resting(chain: Chain, until: int) -> Any:
+def _resting(chain: Chain, until: Any) -> Any:
     return (
         (np.asarray(chain.draws) >= until)
         & (np.asarray(chain.phase) == kernel.BEGIN)
@@ -96,50 +97,68 @@ def _resting(chain: Chain, until: int) -> Any:
 
 
 class Threaded(Driver):
-    """Each chain on a thread of its own, with real branches. Compiled calls release the GIL."""
+    """Chains on threads, with real branches. Compiled calls release the GIL."""
 
     def __init__(self, problem: Problem, chains: Sequence[Chain], threads: int) -> None:
         super().__init__(problem, chains)
         self._threads = threads
         self._paces = [Pace(problem.work) for _ in chains]
 
-    def _function(self) -> Callable[..., Any]:
-        target, capacity = self.problem.target, self.capacity
+    def lowered(self, settings: Sequence[Settings]) -> Any:
+        problem, capacity = self.problem, self.capacity
 
         def advance(arguments: Any, chain: Chain, settings: Settings, steps: Any) -> Any:
-            return kernel.advance_branching(target(arguments), chain, settings, steps, capacity)
+            target = problem.target(arguments)
+            return kernel.advance_branching(target, chain, settings, steps, capacity)
 
-        return advance
-
-    def _operands(self, settings: Sequence[Settings]) -> tuple[Chain, Settings]:
-        return self.chains[0], settings[0]
+        operands = (problem.arguments, self.chains[0], settings[0], np.int32(1))
+        return executables.lower(advance, operands, problem.device)
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
-        stop = threading.Event()
+        until, stop, lock = int(settings[0].until), threading.Event(), threading.Lock()
+        waiting = {i: int(c.draws) for i, c in enumerate(self.chains) if not _resting(c, until)}
+        with self.problem.precision.scope():
+            directions = jax.device_put(settings[0].metric.directions, self.problem.device)
+        settings = [s._replace(metric=s.metric._replace(directions=directions)) for s in settings]
+
+        # The chain furthest behind goes next, so all have about as many draws at any moment.
+        def work(tick: Callable[[], None] = lambda: None) -> None:
+            with self.problem.precision.scope():
+                while not stop.is_set():
+                    with lock:
+                        if not waiting:
+                            return
+                        number = min(waiting, key=waiting.__getitem__)
+                        del waiting[number]
+                    self._chunk(number, settings[number], sink)
+                    if not _resting(self.chains[number], until):
+                        with lock:
+                            waiting[number] = int(self.chains[number].draws)
+                    tick()
+
+        if self._threads == 1:
+            return work(tick)
         with ThreadPoolExecutor(self._threads, "leapjet-chain") as pool:
             try:
-                running = {pool.submit(self._run, i, s, sink, stop) for i, s in enumerate(settings)}
+                running = {pool.submit(work) for _ in range(self._threads)}
                 while running:
                     done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
                     for future in done:
                         future.result()
-                    tick()
+                    if running:
+                        tick()
             finally:
                 stop.set()
 
-    def _run(self, number: int, settings: Settings, sink: Sink, stop: threading.Event) -> None:
-        chain, pace, until = self.chains[number], self._paces[number], int(settings.until)
-        with self.problem.precision.scope():
-            while not (stop.is_set() or _resting(chain, until)):
-                before, started = int(chain.draws), time.perf_counter()
-                chain, record = self._program(
-                    self.problem.arguments, chain, settings, np.int32(pace.steps)
-                )
-                made = int(chain.draws) - before
-                if made < min(self.capacity, until - before):
-                    pace.observe(time.perf_counter() - started)
-                sink(number, jax.tree.map(lambda rows, n=made: np.asarray(rows)[:n], record))
+    def _chunk(self, number: int, settings: Settings, sink: Sink) -> None:
+        chain, pace = self.chains[number], self._paces[number]
+        before, started = int(chain.draws), time.perf_counter()
+        chain, record = self._program(self.problem.arguments, chain, settings, np.int32(pace.steps))
+        made = int(chain.draws) - before
+        if made < min(self.capacity, int(settings.until) - before):
+            pace.observe(time.perf_counter() - started)
         self.chains[number] = chain
+        sink(number, jax.tree.map(lambda rows: np.asarray(rows)[:made], record))
 
 
 class Vectorised(Driver):
@@ -148,13 +167,36 @@ class Vectorised(Driver):
     _AXES = Settings(Metric(0, None, 0, None), None, None, None, None)
 
     def __init__(self, problem: Problem, chains: Sequence[Chain]) -> None:
-        self._count = len(chains)
         super().__init__(problem, chains)
+        self.capacity = max(min(self.capacity, 256, 64 * self.capacity // len(chains)), 1)
         self._pace = Pace(problem.work * len(chains))
         self._steps_per_draw = 1.0
+        devices = [problem.device, *problem.other_devices]
+        self._mesh = Mesh(devices, ("chain",)) if problem.other_devices else None
+        # Devices take equal shares, so copies of chains make up the number.
+        self._rows = np.arange(-(-len(chains) // len(devices)) * len(devices)) % len(chains)
+        with problem.precision.scope():
+            self._arguments = jax.device_put(problem.arguments, self._place(None))
 
-    def _together(self) -> int:
-        return self._count
+    def _place(self, axis: int | None) -> jax.sharding.Sharding:
+        if self._mesh is None:
+            return SingleDeviceSharding(self.problem.device)
+        return NamedSharding(self._mesh, _specification(axis))
+
+    def _shared(self, settings: Sequence[Settings]) -> Settings:
+        scale, stretch = (
+            [getattr(s.metric, name) for s in settings] for name in ("scale", "stretch")
+        )
+        metric = settings[0].metric._replace(scale=np.stack(scale), stretch=np.stack(stretch))
+        return settings[0]._replace(metric=metric)
+
+    def _operands(self, settings: Sequence[Settings]) -> tuple[Chain, Settings]:
+        chains = jax.tree.map(lambda *xs: np.stack(xs), *(self.chains[row] for row in self._rows))
+        shared = self._shared([settings[row] for row in self._rows])
+        return jax.device_put((chains, shared), (self._place(0), self._each_axis(self._place)))
+
+    def _each_axis(self, function: Callable[[int | None], Any]) -> Settings:
+        return jax.tree.map(function, self._AXES, is_leaf=lambda axis: axis is None)
 
     def _function(self) -> Callable[..., Any]:
         target, capacity, axes = self.problem.target, self.capacity, self._AXES
@@ -167,40 +209,44 @@ class Vectorised(Driver):
 
         return advance
 
-    def _operands(self, settings: Sequence[Settings]) -> tuple[Chain, Settings]:
-        scale = np.stack([each.metric.scale for each in settings])
-        stretch = np.stack([each.metric.stretch for each in settings])
-        metric = settings[0].metric._replace(scale=scale, stretch=stretch)
-        return jax.tree.map(lambda *xs: np.stack(xs), *self.chains), settings[0]._replace(
-            metric=metric
-        )
+    def lowered(self, settings: Sequence[Settings]) -> Any:
+        function = self._function()
+        if self._mesh is not None:
+            whole, split = _specification(None), _specification(0)
+            inputs = (whole, split, self._each_axis(_specification), whole)
+            function = jax.shard_map(
+                function, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
+            )
+        return jax.jit(function).lower(self._arguments, *self._operands(settings), np.int32(1))
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
-        until = int(settings[0].until)
+        until, count = np.array([settings[row].until for row in self._rows]), len(self.chains)
         with self.problem.precision.scope():
-            chains, shared = jax.device_put(self._operands(settings), self.problem.device)
+            chains, shared = self._operands(settings)
             while not _resting(chains, until).all():
                 before, started = np.asarray(chains.draws), time.perf_counter()
                 # Steps after the last chain has come to rest are wasted, so aim a little short.
-                wanted = min(until - before.min(), self.capacity)
+                wanted = min((until - before).max(), self.capacity)
                 steps = int(np.clip(0.8 * wanted * self._steps_per_draw, 1, self._pace.steps))
-                chains, record = self._program(
-                    self.problem.arguments, chains, shared, np.int32(steps)
-                )
+                chains, record = self._program(self._arguments, chains, shared, np.int32(steps))
                 made = np.asarray(chains.draws) - before
                 if steps == self._pace.steps:
                     self._pace.observe(time.perf_counter() - started)
-                slowest = made[before.argmin()]
-                self._steps_per_draw = steps / slowest if slowest else self._steps_per_draw * 1.5
+                slowest = made[(until - before).argmax()]
+                guess = steps / slowest if slowest else self._steps_per_draw * 1.5
+                self._steps_per_draw = min(guess, 2.0**30)
                 if made.any():
                     record = jax.device_get(record)
-                    for number in np.flatnonzero(made):
-                        sink(
-                            number,
-                            jax.tree.map(lambda rows, i=number, n=made: rows[i, : n[i]], record),
-                        )
+                    for number in np.flatnonzero(made[:count]).tolist():
+                        sink(number, _part(record, (number, slice(made[number]))))
                 tick()
-        leaves, structure = jax.tree.flatten(jax.device_get(chains))
-        self.chains = [
-            structure.unflatten([leaf[i, ...] for leaf in leaves]) for i in range(self._count)
-        ]
+        chains = jax.device_get(chains)
+        self.chains = [_part(chains, (number, ...)) for number in range(count)]
+
+
+def _specification(axis: int | None) -> PartitionSpec:
+    return PartitionSpec() if axis is None else PartitionSpec("chain")
+
+
+def _part[T](tree: T, index: tuple[Any, ...]) -> T:
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from leapjet.engines.drivers import Problem
-from leapjet.engines.run import NoStart, Options, Outcome, Run, Start, Status
-from leapjet.errors import ArgumentError, ModelError, quoted
+from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
+from leapjet.errors import ArgumentError, LeapjetError, ModelError, quoted
 from leapjet.mcmc.chain import Latent, Target
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.flat import Layout, flat_density, sampled_density
+from leapjet.model.gaps import refuse_nan
 from leapjet.model.graphs import Graphs
 from leapjet.model.outputs import Outputs
 from leapjet.model.starts import draw_start, read_initvals, start_graph
@@ -31,6 +32,7 @@ class Fitting:
         names: Sequence[str],
         device: jax.Device,
         precision: Precision,
+        other_devices: Sequence[jax.Device] = (),
     ) -> None:
         if graphs.discrete:
             raise ModelError(
@@ -39,17 +41,22 @@ class Fitting:
             )
         self._graphs, self._options = graphs, options
         self._starts = [start_graph(graphs, jitter, given) for given in self._each_chain(initvals)]
+        # Starts may be drawn again during the run, when the model may hold other data.
+        inputs = {variable for graph in self._starts for variable in graph.inputs}
+        self._start_data = {v: v.get_value(borrow=True) for v in inputs}
         example = draw_start(graphs, self._starts[0], np.random.default_rng(0))
-        self._layout = layout = Layout.of(graphs, example, precision)
+        self.layout = layout = Layout.of(graphs, example, precision)
         bound = sampled_density(graphs, layout, example, precision, device.platform)
+        refuse_nan(graphs, {})
         trace = bound.trace
-        self._problem = Problem(
+        self.problem = Problem(
             lambda arguments: Target(partial(flat_density, trace, layout, arguments)),
             bound.on(device),
             trace.programs,
             trace.work,
             device,
             precision,
+            tuple(other_devices),
         )
         self.outputs = Outputs(graphs, layout, names, precision, device)
 
@@ -65,8 +72,8 @@ class Fitting:
         return [read_initvals(self._graphs, each) for each in initvals]
 
     def _start(self, chain: int, generator: np.random.Generator) -> Start:
-        position, discrete = self._layout.flatten(
-            draw_start(self._graphs, self._starts[chain], generator)
+        position, discrete = self.layout.flatten(
+            draw_start(self._graphs, self._starts[chain], generator, self._start_data)
         )
         return Start(position, Latent(discrete, ()))
 
@@ -74,19 +81,17 @@ class Fitting:
         self,
         seed: np.random.SeedSequence,
         report: Callable[[Status], None],
-        engine: Callable[..., Any] = Run,
+        engine: Callable[..., Any],
     ) -> Outcome:
         # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
         with ThreadPoolExecutor(1, "leapjet-compile") as pool:
             compiling = pool.submit(self.outputs.compile)
-            try:
-                outcome = engine(self._problem, self._options, self._start, seed, report).finish()
-            except NoStart as failure:
-                start: Start = failure.args[0]
-                values = self._layout.unflatten(
-                    np.asarray(start.position, float), start.latent.values
-                )
-                point = dict(zip(self._layout.names, map(np.asarray, values), strict=True))
-                raise diagnose(self._graphs, point) from None
+            outcome = engine(self.problem, self._options, self._start, seed, report).finish()
             compiling.result()
         return outcome
+
+    def explain(self, failure: NoStart) -> LeapjetError:
+        start: Start = failure.args[0]
+        values = self.layout.unflatten(np.asarray(start.position, float), start.latent.values)
+        point = dict(zip(self.layout.names, map(np.asarray, values), strict=True))
+        return diagnose(self._graphs, point)

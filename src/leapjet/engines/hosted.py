@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from threadpoolctl import threadpool_limits
 
 from leapjet import executables
+from leapjet.engines.blas import one_blas_thread
 from leapjet.engines.drivers import CHUNK_SECONDS, RECORD_ENTRIES, Pace, Problem
-from leapjet.engines.run import NoStart, Options, Outcome, Start, Status
+from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
 from leapjet.errors import ArgumentError, ModelError, also, quoted
 from leapjet.lowering.boundary import as_threefry
 from leapjet.mcmc.chain import STATISTICS, Record
@@ -164,8 +164,7 @@ class HostedRun:
         with self._problem.precision.scope():
             with self._timed("compiling"):
                 self._begin, self._advance = self._compile()
-            # BLAS threads would fight the chains for the cores.
-            with threadpool_limits(1):
+            with one_blas_thread():
                 with self._timed("tuning"):
                     self._states = [*map(self._first_states, self._groups)]
                     warmup = self._collect(self._tune, self._options.keep_warmup)

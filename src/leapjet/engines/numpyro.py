@@ -9,7 +9,7 @@ from jax import Array, lax
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
-from leapjet.engines.run import Options
+from leapjet.engines.interface import Options
 
 
 class Nuts:

@@ -4,81 +4,37 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import numpy as np
-import scipy.linalg  # noqa: F401  XLA calls its LAPACK, which must be loaded to be limited.
-from threadpoolctl import ThreadpoolController
 
-from leapjet.engines.drivers import Driver, Problem, Threaded, Vectorised
-from leapjet.mcmc.chain import STATISTICS, Chain, Latent, Record, Settings, new_chain
-from leapjet.mcmc.estimation import Correction
-from leapjet.mcmc.metric import Metric
+from leapjet.engines import checkpoints, metrics
+from leapjet.engines.blas import one_blas_thread
+from leapjet.engines.drivers import Driver, Problem, Sink, Threaded, Vectorised
+from leapjet.engines.interface import (
+    Keeper,
+    NoStart,
+    Options,
+    Outcome,
+    Start,
+    State,
+    Status,
+    Tuned,
+    between,
+)
+from leapjet.errors import StoreError, also
+from leapjet.mcmc.chain import STATISTICS, UPDATE, Chain, Record, Settings, new_chain
 from leapjet.mcmc.step_size import StepSize
-from leapjet.mcmc.warmup import Warmup
+from leapjet.mcmc.warmup import STEP_SIZE, Estimate, Warmup
 
-DIVERGING, STEP_SIZE = (list(STATISTICS).index(name) for name in ("diverging", "step_size"))
+DIVERGING = list(STATISTICS).index("diverging")
 
-# The sampler's own work on one coordinate in one step, in the units of `Problem.work`.
-KERNEL_WORK = 25
-LARGEST_RANK = 128
-LARGEST_METRIC_ENTRIES = 2**22
-BLOCK_WIDTH = 8
-
-
-@dataclass(frozen=True)
-class Options:
-    draws: int
-    tune: int | None
-    """None ends the warm-up when the metric has settled."""
-    chains: int
-    target_accept: float = 0.8
-    max_treedepth: int = 10
-    metric: str = "auto"
-    vectorised: bool = False
-    threads: int = 4
-    start_attempts: int = 11
-    keep_warmup: bool = False
-
-
-class Start(NamedTuple):
-    position: np.ndarray
-    latent: Latent = Latent((), ())
-
-
-class NoStart(Exception):
-    """Every attempt gave a density or gradient that is not finite. The argument is the last one."""
-
-
-@dataclass
-class Status:
-    """What a progress display shows. Arrays have an entry for each chain."""
-
-    phase: str
-    total: int
-    draws: np.ndarray
-    divergences: np.ndarray
-    step_sizes: np.ndarray
-
-
-@dataclass
-class Outcome:
-    """Records are (chain, draw, ...), without gradients."""
-
-    draws: Record
-    warmup: Record | None
-    tuning_steps: int
-    tuning_gradients: int
-    rank: int
-    seconds: dict[str, float] = field(default_factory=dict)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
+# The most that the draws may take on their way to the keeper.
+BUFFER_BYTES = 128 * 2**20
+# How often the keeper gets them, and how long it may take over them after Ctrl-C.
+KEEP_SECONDS = 1.0
+PARTING_SECONDS = 0.5
 
 
 class Run:
@@ -88,158 +44,197 @@ class Run:
         options: Options,
         start: Callable[[int, np.random.Generator], Start],
         seed: np.random.SeedSequence,
-        report: Callable[[Status], None] = lambda status: None,
+        report: Callable[[Status], None],
+        keeper: Keeper,
+        earlier: Tuned | None = None,
+        driver: Callable[[Problem, list[Chain]], Driver] | None = None,
     ) -> None:
-        self._problem, self._options, self._start, self._report = problem, options, start, report
+        self._problem, self._options, self._start = problem, options, start
+        self._report, self._keeper, self._earlier = report, keeper, earlier
         self._generators = [np.random.default_rng(child) for child in seed.spawn(options.chains)]
         self._real = problem.precision.real
+        # Room for the default depth at least, so that a lower limit compiles nothing.
+        self._depth = max(options.max_treedepth, Options.max_treedepth)
         counts = np.zeros((2, options.chains), int)
         self._status = Status("compiling", options.draws, *counts, np.full(options.chains, np.nan))
-        self.seconds: dict[str, float] = {}
-        chains = [self._new_chain(number) for number in range(options.chains)]
+        self._seconds = dict.fromkeys(("compiling", "tuning", "sampling", "keeping"), 0.0)
+        self._kept_at = time.monotonic()
+        self._state: State = {}
+        chains = [
+            checkpoints.restored(keeper.saved, number, self._depth)
+            if keeper.saved
+            else self._new_chain(number, earlier)
+            for number in range(options.chains)
+        ]
         self._size = len(chains[0].tree.sample.position)
-        self._driver: Driver = (
-            Vectorised(problem, chains)
-            if options.vectorised
-            else Threaded(problem, chains, options.threads)
-        )
+        own = Vectorised if options.vectorised else partial(Threaded, threads=options.threads)
+        self._driver = (driver or own)(problem, chains)
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:
         self._status.phase, started = phase, time.perf_counter()
         self._report(self._status)
-        yield
-        self.seconds[phase] = time.perf_counter() - started
+        try:
+            yield
+        finally:
+            self._seconds[phase] = time.perf_counter() - started
 
     def finish(self) -> Outcome:
-        options = self._options
-        nothing = Correction(np.zeros((0, self._size)), np.zeros(0))
-        unit = self._metrics(
-            np.ones((options.chains, self._size)), nothing, np.zeros(options.chains)
+        at_rest = self._settings(Estimate.unit(self._options.chains, self._size), until=0)
+        warmup, interrupted = None, False
+        try:
+            with self._timed("compiling"):
+                self._driver.compile(at_rest)
+            with one_blas_thread():
+                with self._timed("tuning"):
+                    warmup = self._warm_up(at_rest)
+                with self._timed("sampling"):
+                    self._sample(warmup)
+        except KeyboardInterrupt:
+            if warmup is None or not self._keeper.draws:
+                raise also(KeyboardInterrupt)(
+                    "Sampling was interrupted during warm-up, so there are no draws to return."
+                ) from None
+            interrupted = True
+        self._seconds["sampling"] -= self._seconds["keeping"]
+        tuned = checkpoints.tuned(self._state)
+        rank = len(tuned.estimate.correction.variances)
+        return Outcome(
+            None, None, warmup.draws, warmup.gradients, rank, self._seconds, tuned, interrupted
         )
-        with self._timed("compiling"):
-            self._driver.compile(self._settings(unit, until=0))
-        # BLAS threads would fight the chains for the cores.
-        with _thread_pools().limit(limits=1):
-            with self._timed("tuning"):
-                warmup, kept, gradients = self._warm_up(self._find_starts(unit))
-            with self._timed("sampling"):
-                self._status.divergences[:] = 0
-                self._status.total = warmup.draws + options.draws
-                self._set_step_sizes(warmup.step_sizes)
-                metrics = self._metrics(warmup.scales, warmup.correction, warmup.pooled)
-                draws = self._collect(self._settings(metrics, self._status.total), options.draws)
-        history = (
-            jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *kept) if kept else None
-        )
-        rank = len(warmup.correction.variances)
-        return Outcome(draws, history, warmup.draws, gradients, rank, self.seconds)
 
-    def _new_chain(self, number: int) -> Chain:
+    def _new_chain(self, number: int, earlier: Tuned | None = None) -> Chain:
         generator = self._generators[number]
-        start = self._start(number, generator)
+        position, latent = self._start(number, generator)
+        if earlier:
+            row = number % len(earlier.positions)
+            position = earlier.positions[row]
+            pairs = zip(earlier.discrete, latent.values, strict=True)
+            latent = latent._replace(values=tuple(np.asarray(a[row], b.dtype) for a, b in pairs))
         key = generator.integers(2**32, size=2, dtype=np.uint32)
-        # Room for the default depth at least, so that a lower limit compiles nothing.
-        depth = max(self._options.max_treedepth, Options.max_treedepth)
-        return new_chain(key, start.position.astype(self._real), start.latent, 1.0, depth)
+        return new_chain(key, position.astype(self._real), latent, 1.0, self._depth)
 
-    def _find_starts(self, unit: list[Metric]) -> np.ndarray:
+    def _evaluate(self, at_rest: list[Settings]) -> tuple[np.ndarray, ...]:
+        """Each chain's position, with the gradient and the log density there."""
+        self._driver.advance(at_rest, lambda *_: None, lambda: None)
+        points = [chain.tree.sample[:3] for chain in self._driver.chains]
+        return tuple(np.array(part, float) for part in zip(*points, strict=True))
+
+    def _find_starts(self, at_rest: list[Settings]) -> np.ndarray:
         """Draw each start again until it is usable, and give the gradients there."""
-        driver, attempts = self._driver, 0
+        attempts = 0
         while True:
-            driver.advance(self._settings(unit, until=0), lambda *_: None, lambda: None)
-            points = [jax.device_get(chain.tree.sample) for chain in driver.chains]
-            failed = [
-                i
-                for i, p in enumerate(points)
-                if not all(np.isfinite(part).all() for part in p[:3])
-            ]
+            positions, gradients, logps = self._evaluate(at_rest)
+            usable = np.isfinite(np.column_stack([positions, gradients, logps])).all(axis=1)
             attempts += 1
-            if not failed:
-                return np.array([point.gradient for point in points], float)
+            if usable.all():
+                return gradients
             if attempts >= self._options.start_attempts:
-                raise NoStart(Start(points[failed[0]].position, driver.chains[failed[0]].latent))
-            for number in failed:
-                driver.chains[number] = self._new_chain(number)
+                failed = int(usable.argmin())
+                raise NoStart(Start(positions[failed], self._driver.chains[failed].latent))
+            for number in np.flatnonzero(~usable).tolist():
+                self._driver.chains[number] = self._new_chain(number)
 
-    def _warm_up(self, gradients: np.ndarray) -> tuple[Warmup, list[Record], int]:
-        options = self._options
+    def _resume(self, at_rest: list[Settings], saved: State) -> np.ndarray:
+        _, gradients, logps = self._evaluate(at_rest)
+        tolerance = 1e-9 if self._problem.precision.name == "float64" else 1e-4
+        if not np.allclose(logps, saved["lp"], tolerance, tolerance):
+            raise StoreError(
+                f"The store holds a run of another model: the log density of its last draw was "
+                f"{saved['lp'][0]:.10g}, and is {logps[0]:.10g} now. Give store= a new path."
+            )
+        for number in np.flatnonzero(~saved["updated"]):
+            self._driver.chains[number] = self._driver.chains[number]._replace(phase=UPDATE)
+        self._status.draws[:] = saved["draws"]
+        return gradients
+
+    def _warm_up(self, at_rest: list[Settings]) -> Warmup:
+        options, saved = self._options, self._keeper.saved
         warmup = Warmup(
-            gradients,
+            self._resume(at_rest, saved) if saved else self._find_starts(at_rest),
             tune=options.tune,
             depth_limit=options.max_treedepth,
-            largest_rank=self._largest_rank,
-            step_cost=self._step_cost(),
+            largest_rank=metrics.largest_rank(options, self._size),
+            step_cost=metrics.step_cost(self._problem, options, self._size),
+            earlier=self._earlier.estimate if self._earlier else None,
         )
-        kept, steps = [], 0
+        if saved:
+            warmup.restore(checkpoints.warmup_part(saved))
         while window := warmup.window:
             self._status.total = warmup.expected_draws + options.draws
-            self._set_step_sizes(warmup.step_sizes)
-            metrics = self._metrics(warmup.scales, warmup.correction, warmup.pooled)
-            settings = self._settings(metrics, warmup.draws + window.length, window.depth_limit)
-            record = self._collect(settings, window.length)
+            self._set_step_sizes(warmup.estimate.step_sizes)
+            settings = self._settings(
+                warmup.estimate, warmup.draws + window.length, window.depth_limit
+            )
+            record, sink = self._buffer(warmup.draws, window.length, gradients=True)
+            self._driver.advance(settings, sink, lambda: self._report(self._status))
             warmup.learn(record, np.array([float(c.step_size.value) for c in self._driver.chains]))
-            steps += int(record.statistics[..., list(STATISTICS).index("n_steps")].sum())
-            if __import__("os").environ.get("LJ_DEBUG"):
-                print(
-                    warmup.draws,
-                    record.statistics[..., 4].mean(1).round(),
-                    record.statistics[..., 0].mean(1).round(),
-                    warmup.step_sizes.round(3),
-                    warmup.pooled * 1,
-                    len(warmup.correction.variances),
-                    warmup.correction.variances[:4].round(3),
-                    getattr(warmup, "debug", 0),
-                )
             if options.keep_warmup:
-                kept.append(record._replace(gradient=None))
-        return warmup, kept, steps
+                for start in range(0, window.length, self._keeper.rows):
+                    self._keeper.keep(between(record, start, start + self._keeper.rows), True)
+            if self._is_time_to_keep():
+                self._keeper.keep(None, True, partial(self._state_at_rest, warmup))
+                self._kept_at = time.monotonic()
+        return warmup
 
-    @property
-    def _largest_rank(self) -> int:
-        if self._options.metric == "diag" or self._size < 2:
-            return 0
-        return min(self._size, LARGEST_RANK, max(LARGEST_METRIC_ENTRIES // self._size, BLOCK_WIDTH))
+    def _state_at_rest(self, warmup: Warmup) -> State:
+        return checkpoints.of_chains(self._driver.chains) | checkpoints.of_warmup(warmup.arrays())
 
-    def _step_cost(self) -> float | None:
-        # Under masks every direction is paid for, used or not.
-        if self._options.metric == "low_rank" or self._options.vectorised:
-            return None
-        return self._problem.work + KERNEL_WORK * self._size + 1000
+    def _is_time_to_keep(self) -> bool:
+        return time.monotonic() - self._kept_at >= KEEP_SECONDS
 
-    def _metrics(
-        self, scales: np.ndarray, correction: Correction, pooled: np.ndarray
-    ) -> list[Metric]:
-        """The warm-up's estimate in the kernel's padded form."""
-        room, rank = self._largest_rank, len(correction.variances)
-        whole = self._options.vectorised or room <= 4 * BLOCK_WIDTH
-        width = max(room, 1) if whole else BLOCK_WIDTH
-        blocks = math.ceil(room / width)
-        directions = np.zeros((blocks * width, self._size), self._real)
-        stretch = np.zeros(blocks * width, self._real)
-        directions[:rank], stretch[:rank] = correction.directions, np.sqrt(correction.variances) - 1
-        with self._problem.precision.scope():
-            shared = jax.device_put(
-                directions.reshape(blocks, width, self._size), self._problem.device
-            )
-        used = np.int32(math.ceil(rank / width))
-        return [
-            Metric(
-                scale.astype(self._real),
-                shared,
-                stretch.reshape(blocks, width) * bool(member),
-                used,
-            )
-            for scale, member in zip(scales, pooled, strict=True)
-        ]
+    def _sample(self, warmup: Warmup) -> None:
+        options, keeper = self._options, self._keeper
+        self._status.divergences[:] = 0
+        self._status.total = warmup.draws + options.draws
+        self._set_step_sizes(warmup.estimate.step_sizes)
+        self._state = self._state_at_rest(warmup)
+        if not options.draws and not keeper.draws:
+            keeper.keep(None, False, lambda: self._state)
+        entries = self._size + sum(v.size for v in self._driver.chains[0].latent.values)
+        most = max(BUFFER_BYTES // (8 * options.chains * (entries + len(STATISTICS))), 1)
+        while keeper.draws < options.draws:
+            self._sample_some(warmup, min(options.draws - keeper.draws, most))
+
+    def _sample_some(self, warmup: Warmup, count: int) -> None:
+        keeper, before = self._keeper, self._keeper.draws
+        first = warmup.draws + before
+        record, sink = self._buffer(first, count, gradients=False)
+
+        def hand_over(seconds: float = math.inf) -> None:
+            ready, started = self._status.draws.min() - first, time.monotonic()
+            while (start := keeper.draws - before) < ready and time.monotonic() - started < seconds:
+                stop = min(start + keeper.rows, ready)
+                part = between(record, start, stop)
+                self._state = checkpoints.after_draw(self._state, part, first + stop)
+                keeper.keep(part, False, lambda: self._state)
+                self._report(self._status)
+            self._kept_at = time.monotonic()
+
+        def tick() -> None:
+            self._report(self._status)
+            if self._is_time_to_keep():
+                hand_over(KEEP_SECONDS)
+
+        try:
+            self._driver.advance(self._settings(warmup.estimate, first + count), sink, tick)
+            ended = time.perf_counter()
+            hand_over()
+            self._seconds["keeping"] += time.perf_counter() - ended
+        except KeyboardInterrupt:
+            hand_over(PARTING_SECONDS)
+            raise
 
     def _settings(
-        self, metrics: list[Metric], until: int, tuning_depth: int | None = None
+        self, estimate: Estimate, until: int, tuning_depth: int | None = None
     ) -> list[Settings]:
         target = self._real.type(self._options.target_accept)
         depth = np.int32(tuning_depth or self._options.max_treedepth)
         adapting = np.bool_(tuning_depth is not None)
-        return [Settings(metric, target, depth, adapting, np.int32(until)) for metric in metrics]
+        return [
+            Settings(metric, target, depth, adapting, np.int32(until))
+            for metric in metrics.padded(estimate, self._options, self._real)
+        ]
 
     def _set_step_sizes(self, values: np.ndarray) -> None:
         """A new metric also restores some of the adaptation's gain."""
@@ -251,28 +246,25 @@ class Run:
             )
             chains[number] = chain._replace(step_size=step)
 
-    def _collect(self, settings: list[Settings], count: int) -> Record:
-        """The next `count` draws of every chain. Gradients are kept only while adapting."""
-        status, first = self._status, self._driver.chains[0]
-        offset = int(settings[0].until) - count
-        row = first.tree.sample.position
+    def _buffer(self, first: int, count: int, gradients: bool) -> tuple[Record, Sink]:
+        """Room for `count` draws of every chain from number `first` on, and what fills it."""
+        status, example = self._status, self._driver.chains[0]
+        row = example.tree.sample.position
         forms = Record(
-            row,
-            row if settings[0].adapting else None,
-            first.latent.values,
-            np.zeros(len(STATISTICS)),
+            row, row if gradients else None, example.latent.values, np.zeros(len(STATISTICS))
         )
-        record = jax.tree.map(lambda a: np.empty((len(settings), count, *a.shape), a.dtype), forms)
+        shape = (self._options.chains, count)
+        record = jax.tree.map(lambda form: np.empty(shape + form.shape, form.dtype), forms)
+        wholes = jax.tree.leaves(record)
 
         def sink(number: int, new: Record) -> None:
             if made := len(new.position):
-                at = status.draws[number] - offset
-                new = new if settings[0].adapting else new._replace(gradient=None)
-                for whole, part in zip(jax.tree.leaves(record), jax.tree.leaves(new), strict=True):
+                at = status.draws[number] - first
+                parts = jax.tree.leaves(new if gradients else new._replace(gradient=None))
+                for whole, part in zip(wholes, parts, strict=True):
                     whole[number, at : at + made] = part
                 status.divergences[number] += new.statistics[:, DIVERGING].sum()
                 status.step_sizes[number] = new.statistics[-1, STEP_SIZE]
                 status.draws[number] += made
 
-        self._driver.advance(settings, sink, lambda: self._report(status))
-        return record
+        return record, sink

@@ -171,7 +171,7 @@ def _write(record: Record, chain: Chain, row: Array) -> Record:
     )
 
 
-def _has_work(chain: Chain, until: Array) -> Array:
+def has_work(chain: Chain, until: Array) -> Array:
     return (chain.phase != BEGIN) | chain.stale | (chain.draws < until)
 
 
@@ -211,7 +211,7 @@ def advance_branching(
         return chain, record, left
 
     chain, record, _ = lax.while_loop(
-        lambda carry: (carry[2] > 0) & _has_work(carry[0], until),
+        lambda carry: (carry[2] > 0) & has_work(carry[0], until),
         subtree,
         (chain, _blank_record(chain, capacity), steps),
     )
@@ -231,7 +231,7 @@ def advance_masked(
 
     def step(_: Any, carry: tuple[Chain, Record]) -> tuple[Chain, Record]:
         chain, record = carry
-        starting = (chain.phase == BEGIN) & _has_work(chain, until)
+        starting = (chain.phase == BEGIN) & has_work(chain, until)
         chain = select(starting, _begin(chain, settings), chain)
         # A resting chain leaps on the spot. That overwrites only what `_begin` sets afresh, and
         # spares a masked copy of the checkpoints.

@@ -22,9 +22,13 @@ class Correction(NamedTuple):
     directions: np.ndarray
     variances: np.ndarray
 
+    @classmethod
+    def none(cls, size: int) -> "Correction":
+        return cls(np.zeros((0, size)), np.zeros(0))
+
 
 def centred(draws: np.ndarray) -> np.ndarray:
-    """(chain, draw, size) about each chain's own mean, so that distance between chains is no spread."""
+    """(chain, draw, size) about each chain's own mean, so that their distance is no spread."""
     return draws - draws.mean(axis=1, keepdims=True)
 
 
@@ -63,7 +67,7 @@ def low_rank(positions: np.ndarray, gradients: np.ndarray, largest_rank: int) ->
         rows = np.linspace(0, len(positions) - 1, MOST_ROWS).astype(int)
         positions, gradients = positions[rows], gradients[rows]
     count = min(size, largest_rank, len(positions) // 3)
-    nothing = Correction(np.zeros((0, size)), np.zeros(0))
+    nothing = Correction.none(size)
     if count == 0 or not np.isfinite(np.vdot(positions, positions) + np.vdot(gradients, gradients)):
         return nothing
     span = _leading_directions(positions + gradients, count)

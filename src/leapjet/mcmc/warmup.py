@@ -4,16 +4,18 @@ Chains meet at draw counts, never at wall times, so a seed repeats a run.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from leapjet.mcmc import estimation
+from leapjet.mcmc import agreement, estimation
+from leapjet.mcmc.agreement import Draws
 from leapjet.mcmc.chain import STATISTICS, Record
 from leapjet.mcmc.estimation import Correction
 
-LP, STEP_SIZE = list(STATISTICS).index("lp"), list(STATISTICS).index("step_size")
+LP, STEP_SIZE, N_STEPS = (list(STATISTICS).index(name) for name in ("lp", "step_size", "n_steps"))
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,14 @@ class Schedule:
     short_windows: int = 3
     growth: float = 1.5
     longest_window: int = 200
+    window_entries: int = 2**24
+    """With very many parameters, windows are cut to hold at most this many numbers."""
     final_share: float = 0.15
     """Of a warm-up of given length, the part in which only the step size adapts."""
     final_window: int = 40
     """The same for a warm-up that ends by itself."""
+    trial_window: int = 25
+    """Shows whether an earlier fit's metric still serves. If so, it is the whole warm-up."""
     shortest: int = 100
     longest: int = 800
     settled_rhat: float = 1.15
@@ -37,9 +43,37 @@ class Schedule:
     """Long trajectories under a poor metric teach little for their cost. Each window adds one."""
 
 
+SCHEDULE = Schedule()
+
+
 class Window(NamedTuple):
     length: int
     depth_limit: int
+    final: bool = False
+
+
+class Estimate(NamedTuple):
+    """A metric and a step size for each chain."""
+
+    scales: np.ndarray
+    correction: Correction
+    pooled: np.ndarray
+    """The chains that share a metric. Any other has a diagonal one of its own."""
+    step_sizes: np.ndarray
+
+    @classmethod
+    def unit(cls, chains: int, size: int) -> "Estimate":
+        steps = np.full(chains, 0.5 / max(size, 1) ** 0.25)
+        return cls(np.ones((chains, size)), Correction.none(size), np.ones(chains, bool), steps)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        own = {name: getattr(self, name) for name in ("scales", "pooled", "step_sizes")}
+        return own | self.correction._asdict()
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Estimate":
+        correction = Correction(arrays["directions"], arrays["variances"])
+        return cls(arrays["scales"], correction, arrays["pooled"], arrays["step_sizes"])
 
 
 class Warmup:
@@ -53,22 +87,48 @@ class Warmup:
         depth_limit: int,
         largest_rank: int,
         step_cost: float | None,
-        schedule: Schedule = Schedule(),
+        earlier: Estimate | None = None,
+        schedule: Schedule = SCHEDULE,
     ) -> None:
         """`gradients` are those at the starts. Without `step_cost`, no direction is too dear."""
         chains, size = gradients.shape
         self._tune, self._depth_limit, self._schedule = tune, depth_limit, schedule
         self._largest_rank, self._step_cost = largest_rank, step_cost
-        self._windows, self._previous, self._final = 0, None, False
-        self.draws = 0
-        with np.errstate(divide="ignore"):
-            scale = np.median(np.abs(gradients), axis=0) ** -0.5
-        self.scales = np.tile(np.where(np.isfinite(scale), scale, 1.0), (chains, 1))
-        self.correction = Correction(np.zeros((0, size)), np.zeros(0))
-        self.pooled = np.ones(chains, bool)
-        """The chains that share a metric. Any other has a diagonal one of its own."""
-        self.step_sizes = np.full(chains, 0.5 / max(size, 1) ** 0.25)
+        room = max(schedule.window_entries // max(chains * size, 1), 2 * schedule.first_window)
+        self._longest_window = min(schedule.longest_window, room)
+        self._previous: Draws | None = None
+        self._inherited = earlier is not None
+        self._windows = self.draws = self.gradients = 0
+        if earlier is None:
+            with np.errstate(divide="ignore"):
+                scale = np.median(np.abs(gradients), axis=0) ** -0.5
+            scales = np.tile(np.where(np.isfinite(scale), scale, 1.0), (chains, 1))
+            self.estimate = Estimate.unit(chains, size)._replace(scales=scales)
+        else:
+            rows = np.arange(chains) % len(earlier.scales)
+            correction = Correction(*(part[:largest_rank] for part in earlier.correction))
+            self.estimate = Estimate(
+                earlier.scales[rows], correction, earlier.pooled[rows], earlier.step_sizes[rows]
+            )
         self.window = self._next_window(settled=False)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The state between two windows."""
+        counts = [self.draws, self.gradients, self._windows, self._inherited]
+        previous = self._previous._asdict() if self._previous else {}
+        return {
+            **self.estimate.arrays(),
+            "counts": np.array(counts, np.int64),
+            "window": np.array(self.window or (), np.int64),
+            **{f"previous_{name}": values for name, values in previous.items()},
+        }
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self.estimate = Estimate.from_arrays(arrays)
+        self.draws, self.gradients, self._windows, self._inherited = arrays["counts"].tolist()
+        self.window = Window(*arrays["window"].tolist()) if arrays["window"].size else None
+        if "previous_lp" in arrays:
+            self._previous = Draws(*(arrays[f"previous_{name}"] for name in Draws._fields))
 
     @property
     def expected_draws(self) -> int:
@@ -76,118 +136,87 @@ class Warmup:
         if self._tune is not None or self.window is None:
             return self.draws if self._tune is None else self._tune
         end = self.draws + self.window.length
-        return (
-            end if self._final else max(end, self._schedule.shortest) + self._schedule.final_window
-        )
+        if self.window.final or self._inherited:
+            return end
+        return max(end, self._schedule.shortest) + self._schedule.final_window
 
     def learn(self, record: Record, step_sizes: np.ndarray) -> None:
         """Take the window's draws, as (chain, draw, ...), and the step sizes that it ended on."""
-        self.draws += record.position.shape[1]
+        assert self.window is not None
+        parts = (record.position, record.gradient, record.statistics[..., LP])
+        draws, final = Draws(*(np.asarray(part, float) for part in parts)), self.window.final
+        self.draws += draws.lp.shape[1]
+        self.gradients += int(record.statistics[..., N_STEPS].sum())
         self._windows += 1
-        if self._final:
+        if self._inherited and not final:
+            self._inherited = agreement.still_serves(draws, *self.estimate[:3])
+            final = self._inherited and self._tune is None
+        if final:
             used = np.column_stack([record.statistics[..., STEP_SIZE], step_sizes])
-            self.step_sizes, self.window = self._final_step_sizes(used), None
+            self.estimate = self.estimate._replace(step_sizes=self._final_step_sizes(used))
+            self._previous = None
+            more = self._tune is not None and self.draws < self._tune
+            self.window = self._final_window(self._tune - self.draws) if more else None  # type: ignore[operator]
             return
-        before = self.scales
-        recent = self._with_previous(record)
-        self._estimate(recent)
-        self.step_sizes = step_sizes
-        self.window = self._next_window(self._has_settled(recent, before))
+        before, settled = self.estimate.scales, False
+        self.estimate = self.estimate._replace(step_sizes=step_sizes)
+        if not self._inherited:
+            recent = agreement.with_previous(draws, self._previous)
+            self._previous = draws
+            self._estimate(recent)
+            settled = self._has_settled(recent, before)
+        self.window = self._next_window(settled)
+
+    def _final_window(self, length: int) -> Window | None:
+        length = length if length < 2 * self._longest_window else self._longest_window
+        return Window(length, self._depth_limit, True) if length else None
 
     def _next_window(self, settled: bool) -> Window | None:
         schedule = self._schedule
-        grown = schedule.growth ** max(self._windows + 1 - schedule.short_windows, 0)
-        length = min(round(schedule.first_window * grown), schedule.longest_window)
+        growths = min(max(self._windows + 1 - schedule.short_windows, 0), 100)
+        length = min(round(schedule.first_window * schedule.growth**growths), self._longest_window)
+        depth = min(schedule.first_depth + self._windows, self._depth_limit)
+        if self._inherited:
+            length, depth = max(length, schedule.trial_window), self._depth_limit
         if self._tune is None:
-            final = schedule.final_window
-            self._final = (
-                settled and self.draws >= schedule.shortest
-            ) or self.draws >= schedule.longest
-        else:
-            final = max(math.ceil(schedule.final_share * self._tune), schedule.first_window)
-            room = self._tune - final - self.draws
-            self._final = room < schedule.first_window
-            final = self._tune - self.draws
-            length = room if room < 2 * length else length
-        if self._final:
-            return Window(final, self._depth_limit) if final else None
-        return Window(length, min(schedule.first_depth + self._windows, self._depth_limit))
+            if self.draws >= (schedule.shortest if settled else schedule.longest):
+                return self._final_window(schedule.final_window)
+            return Window(length, depth)
+        final = max(math.ceil(schedule.final_share * self._tune), schedule.first_window)
+        room = self._tune - final - self.draws
+        if room < schedule.first_window:
+            return self._final_window(self._tune - self.draws)
+        return Window(room if room < 2 * length else length, depth)
 
-    def _with_previous(self, record: Record) -> Record:
-        """The window, and the one before it if the chains had arrived by then."""
-        previous, self._previous = self._previous, record
-        if previous is None:
-            return record
-        lp = record.statistics[..., LP]
-        shift = np.abs(previous.statistics[..., LP] - lp.mean(axis=1, keepdims=True)).max(axis=1)
-        if np.median(shift) > _lp_tolerance(lp):
-            return record
-        position, gradient, statistics = (
-            np.concatenate([getattr(previous, part), getattr(record, part)], axis=1)
-            for part in ("position", "gradient", "statistics")
-        )
-        return Record(position, gradient, (), statistics)
-
-    def _estimate(self, record: Record) -> None:
-        x = estimation.centred(np.asarray(record.position, float))
-        g = estimation.centred(np.asarray(record.gradient, float))
+    def _estimate(self, draws: Draws) -> None:
+        x, g = estimation.centred(draws.position), estimation.centred(draws.gradient)
         size = x.shape[-1]
         if size == 0:
             return
-        own = estimation.diagonal(x, g, self.scales)
-        self.pooled = _alike(record, own)
-        self.correction = Correction(np.zeros((0, size)), np.zeros(0))
-        if not self.pooled.any():
-            self.scales = own
-            return
-        x, g = (rows[self.pooled].reshape(-1, size) for rows in (x, g))
-        scale = estimation.diagonal(x, g, np.median(own[self.pooled], axis=0))
-        self.scales = np.where(self.pooled[:, None], scale, own)
-        self.correction = estimation.low_rank(x / scale, g * scale, self._largest_rank)
-        if self._step_cost is not None:
-            self.correction = estimation.worthwhile(self.correction, self._step_cost, size)
+        scales = estimation.diagonal(x, g, self.estimate.scales)
+        pooled, correction = agreement.alike(draws, scales), Correction.none(size)
+        if pooled.any():
+            x, g = (rows[pooled].reshape(-1, size) for rows in (x, g))
+            scale = estimation.diagonal(x, g, np.median(scales[pooled], axis=0))
+            scales = np.where(pooled[:, None], scale, scales)
+            correction = estimation.low_rank(x / scale, g * scale, self._largest_rank)
+            if self._step_cost is not None:
+                correction = estimation.worthwhile(correction, self._step_cost, size)
+        self.estimate = self.estimate._replace(scales=scales, correction=correction, pooled=pooled)
 
-    def _has_settled(self, record: Record, before: np.ndarray) -> bool:
-        watched = np.concatenate([record.position, record.statistics[..., [LP]]], axis=-1)
-        change = np.sqrt(np.mean(np.log(self.scales / before) ** 2)) if before.size else 0
-        self.debug = (round(change, 3), round(_split_rhat(watched).max(), 3))
+    def _has_settled(self, draws: Draws, before: np.ndarray) -> bool:
+        scales = self.estimate.scales
+        change = np.sqrt(np.mean(np.log(scales / before) ** 2)) if before.size else 0
         return bool(
-            self.pooled.all()
+            self.estimate.pooled.all()
             and change < self._schedule.settled_change
-            and _split_rhat(watched).max() < self._schedule.settled_rhat
+            and agreement.largest_rhat(draws) < self._schedule.settled_rhat
         )
 
     def _final_step_sizes(self, used: np.ndarray) -> np.ndarray:
         """The mean over the window's later part, shared by the chains that roughly agree."""
         logs = np.log(used[:, used.shape[1] // 4 :]).mean(axis=1)
-        agreeing = self.pooled & (np.abs(logs - np.median(logs)) < np.log(2))
+        agreeing = self.estimate.pooled & (np.abs(logs - np.median(logs)) < np.log(2))
         if agreeing.any():
             logs[agreeing] = logs[agreeing].mean()
         return np.exp(logs)
-
-
-def _lp_tolerance(lp: np.ndarray) -> float:
-    """How far apart two log densities in the same region of the posterior may plausibly lie."""
-    return float(5 + 5 * np.median(lp.std(axis=1)))
-
-
-def _alike(record: Record, scales: np.ndarray) -> np.ndarray:
-    """The chains that move, at the typical log density and with the typical scales."""
-    lp = record.statistics[..., LP]
-    level = lp.mean(axis=1)
-    moving = (record.position[:, 1:] != record.position[:, :-1]).any(axis=-1).sum(axis=1) >= 2
-    if not moving.any():
-        return moving
-    typical = np.sort(level[moving])[moving.sum() // 2]
-    near = moving & (np.abs(level - typical) <= _lp_tolerance(lp[moving]))
-    logs = np.log(scales)
-    return near & (np.sqrt(np.mean((logs - np.median(logs[near], axis=0)) ** 2, axis=1)) < 1)
-
-
-def _split_rhat(draws: np.ndarray) -> np.ndarray:
-    half = draws.shape[1] // 2
-    halves = np.concatenate([draws[:, :half], draws[:, -half:]])
-    within = halves.var(axis=1, ddof=1).mean(axis=0)
-    between = halves.mean(axis=1).var(axis=0, ddof=1)
-    with np.errstate(all="ignore"):
-        return np.sqrt(np.nan_to_num(between / within) + (half - 1) / half)

@@ -19,6 +19,8 @@ CACHE_BYTES = 8 * 2**20
 LARGEST_BATCH = 500
 # Calls back to Python gain nothing from a batch, and the padding of the last one costs time.
 LARGEST_PYTHON_BATCH = 10
+# Batches are long loops of arithmetic, which gain a third from the widest vectors a CPU has.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Batches:
@@ -62,7 +64,9 @@ class Batches:
             )
             with bound.precision.scope():
                 lowered = executables.lower(batch, operands, self._device)
-                bound.trace.programs[key] = executables.executable(lowered, self._device)
+                bound.trace.programs[key] = executables.executable(
+                    lowered, self._device, _CPU_OPTIONS
+                )
         return bound.trace.programs[key]
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
@@ -77,10 +81,13 @@ class Batches:
         values: Sequence[np.ndarray],
         shape: tuple[int, ...],
         seed: np.ndarray,
+        first: int = 0,
     ) -> Generator[np.ndarray]:
         """Write the outputs into `results`. After each batch, in order, give its draws' faults.
 
         The leading axes of `values` and of `results`, which must be contiguous, are `shape`.
+        Draws are numbered from `first`. Each takes the same place in its batch however they are
+        split over calls, so that not even its rounding depends on that.
         """
         count = math.prod(shape)
         if count == 0:
@@ -89,27 +96,28 @@ class Batches:
         flat = [result.reshape(count, *result.shape[len(shape) :]) for result in results]
 
         def run(start: int) -> np.ndarray:
-            length = min(self.size, count - start)
-            numbers = np.minimum(np.arange(start, start + self.size), count - 1)
+            own = slice(max(-start, 0), min(self.size, count - start))
+            numbers = np.arange(start, start + self.size).clip(0, count - 1)
             places = np.unravel_index(numbers, shape)
             rows = [
                 np.asarray(v[places], f.dtype) for v, f in zip(values, self._forms, strict=True)
             ]
             with self.bound.precision.scope():
-                outputs, faults = program(arguments, self._words(seed, start), *rows)
+                outputs, faults = program(arguments, self._words(seed, first + start), *rows)
                 for result, output in zip(flat, outputs, strict=True):
-                    result[start : start + length] = np.asarray(output)[:length]
-            return np.zeros(length, np.int32) if faults is None else np.asarray(faults)[:length]
+                    result[start + own.start : start + own.stop] = np.asarray(output)[own]
+            return (np.zeros(self.size, np.int32) if faults is None else np.asarray(faults))[own]
 
         threads = self._threads if count > self.size else 1
-        yield from _in_order(run, range(0, count, self.size), threads)
+        yield from _in_order(run, range(-(first % self.size), count, self.size), threads)
 
     def whole(
-        self, values: Sequence[np.ndarray], shape: tuple[int, ...], seed: np.ndarray
+        self, values: Sequence[np.ndarray], shape: tuple[int, ...], seed: np.ndarray, first: int = 0
     ) -> tuple[list[np.ndarray], np.ndarray]:
         """The outputs and faults for values whose leading axes are `shape`."""
         results = [np.empty(shape + form.shape, form.dtype) for form in self.bound.trace.outputs]
-        faults = np.concatenate([np.zeros(0, np.int32), *self.fill(results, values, shape, seed)])
+        batches = self.fill(results, values, shape, seed, first)
+        faults = np.concatenate([np.zeros(0, np.int32), *batches])
         return results, faults.reshape(shape)
 
 

@@ -76,12 +76,16 @@ def sampled_density(
 
     def shapes(variables: Sequence[Variable]) -> list[tuple[int, ...]]:
         lengths = [variable.shape for variable in variables]
-        graph = FunctionGraph([*graphs.unknowns, *shared_inputs(lengths)], lengths, copy_inputs=False)
+        graph = FunctionGraph(
+            [*graphs.unknowns, *shared_inputs(lengths)], lengths, copy_inputs=False
+        )
         return [tuple(shape.tolist()) for shape in evaluate(graph, point)]
 
     # The plain graph serves any data, and its errors name the user's variables.
     with contextlib.suppress(LeapjetError):
-        logp = graphs.cached("summarised", lambda: summarised(graphs.logp(), graphs.unknowns, shapes))
+        logp = graphs.cached(
+            "summarised", lambda: summarised(graphs.logp(), graphs.unknowns, shapes)
+        )
         if logp is not None:
             return graphs.bind(graphs.density(True, logp), layout.forms, precision, platform)
     return graphs.bind(graphs.density(True), layout.forms, precision, platform)

@@ -1,6 +1,6 @@
 """From the sampler's draws to the variables that the user asked for."""
 
-import warnings
+import threading
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +11,8 @@ from leapjet.model.batches import Batches
 from leapjet.model.flat import Layout
 from leapjet.model.graphs import Graphs
 from leapjet.precision import Precision
+
+_COMPILING = threading.Lock()
 
 
 def chosen_names(graphs: Graphs, var_names: Sequence[str] | str | None) -> list[str]:
@@ -59,26 +61,29 @@ class Outputs:
 
     def compile(self) -> None:
         if self._batches:
-            self._batches.compile()
+            with _COMPILING:
+                self._batches.compile()
 
     def of(
-        self, position: np.ndarray, discrete: Sequence[np.ndarray], seed: np.ndarray
-    ) -> dict[str, np.ndarray]:
+        self, position: np.ndarray, discrete: Sequence[np.ndarray], seed: np.ndarray, first: int
+    ) -> tuple[dict[str, np.ndarray], int, Exception | None]:
+        """For (chain, draw, ...) from draw `first` on. Also how many draws failed a check, and why.
+
+        Their Deterministics are NaN, since raising would cost the user the whole run.
+        """
         values = self._layout.unflatten(position, discrete)
         found = dict(zip(self._layout.names, values, strict=True))
+        count, error = 0, None
         if self._batches:
-            results, faults = self._batches.whole(values, position.shape[:-1], seed)
-            found.update(zip(self._computed, results, strict=True))
-            if faults.any():
-                self._blank(found, faults, self._batches.bound.trace.errors[faults.max() - 1])
-        return {name: found[name] for name in self._names}
-
-    def _blank(self, found: dict[str, np.ndarray], faults: np.ndarray, error: Exception) -> None:
-        """Raising here would cost the user the whole run."""
-        for name in self._deterministics & found.keys():
-            found[name] = found[name].astype(np.result_type(found[name], float), copy=False)
-            found[name][faults > 0] = np.nan
-        warnings.warn(
-            f"The Deterministics are NaN in {np.count_nonzero(faults)} draws, where a check failed: {error}",
-            stacklevel=2,
-        )
+            self.compile()
+            chains, draws = position.shape[:2]
+            by_draw = [value.swapaxes(0, 1) for value in values]
+            results, faults = self._batches.whole(by_draw, (draws, chains), seed, first * chains)
+            if count := np.count_nonzero(faults):
+                error = self._batches.bound.trace.errors[faults.max() - 1]
+            for name, result in zip(self._computed, results, strict=True):
+                if count and name in self._deterministics:
+                    result = result if result.dtype.kind in "fc" else result.astype(float)
+                    result[faults > 0] = np.nan
+                found[name] = result.swapaxes(0, 1)
+        return {name: found[name] for name in self._names}, int(count), error

@@ -30,7 +30,9 @@ def _surface(console: Console, stack: ExitStack) -> Callable[[RenderableType], N
 
 
 @contextmanager
-def tally(label: str, total: int, console: Console | None) -> Iterator[Callable[[int], None]]:
+def tally(
+    label: str, total: int, console: Console | None, unit: str = "draws"
+) -> Iterator[Callable[[int], None]]:
     """Gives the function that counts finished draws. Without a console, nothing is shown."""
     if console is None:
         yield lambda count: None
@@ -40,7 +42,7 @@ def tally(label: str, total: int, console: Console | None) -> Iterator[Callable[
 
     def show() -> None:
         seconds = time.monotonic() - started
-        state = f"{done}/{total} draws"
+        state = f"{done}/{total} {unit}"
         if done == total:
             state += f" in {seconds:.1f} s"
         elif done:

@@ -18,7 +18,9 @@ def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
 def sigmoid_is_bounded(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     """A probability from a logit is in [0, 1]; only NaN fails, and the logit shows that."""
     value, bound = node.inputs
-    if not (is_elementwise(value, ps.Sigmoid) and isinstance(bound, Constant) and bound.data.size == 1):
+    if not (
+        is_elementwise(value, ps.Sigmoid) and isinstance(bound, Constant) and bound.data.size == 1
+    ):
         return None
     always = bound.data.item() >= 1 if node.op == pt.le else bound.data.item() <= 0
     return [pt.invert(pt.isnan(value.owner.inputs[0]))] if always else None
@@ -57,4 +59,8 @@ def _as_unary(variable: Variable) -> tuple[Elemwise, Variable] | None:
         return variable.owner.op, first
     # Canonical form writes -x as -1 * x.
     negates = isinstance(first, Constant) and first.data.size == 1 and np.all(first.data == -1)
-    return (pt.neg, rest[0]) if is_elementwise(variable, ps.Mul) and negates and len(rest) == 1 else None
+    return (
+        (pt.neg, rest[0])
+        if is_elementwise(variable, ps.Mul) and negates and len(rest) == 1
+        else None
+    )

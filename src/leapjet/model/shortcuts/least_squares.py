@@ -123,7 +123,9 @@ class _Totals:
             is_elementwise(vector, ps.TrueDiv) and by_row == [0]
         ):
             return op(*(self.of(x, rows) if i in by_row else x[0] for i, x in enumerate(inputs)))
-        if is_elementwise(vector, ps.Sqr) or (is_elementwise(vector, ps.Pow) and _is_two(inputs[1])):
+        if is_elementwise(vector, ps.Sqr) or (
+            is_elementwise(vector, ps.Pow) and _is_two(inputs[1])
+        ):
             return self._sum_of_squares(self._reader.terms(inputs[0]), rows)
         raise NotLinear
 
@@ -165,7 +167,9 @@ class _Totals:
         for term, (_, count) in zip(terms, sizes, strict=True):
             weights = pt.specify_shape(term.weights, (None, count))
             for i in range(count):
-                weight = pt.switch(seen, weights[:, i], 0) if term.index is not None else weights[0, i]
+                weight = (
+                    pt.switch(seen, weights[:, i], 0) if term.index is not None else weights[0, i]
+                )
                 residuals = residuals + columns[start + i] * weight
             start += count
         return pt.sqr(residuals).sum()

@@ -1,0 +1,71 @@
+"""Digests of a model and of its data that are the same in every process."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from pymc.backends.arviz import find_observations
+from pymc.model.core import BaseModel
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.random.type import RandomType
+
+
+def digest(*parts: Any) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        if scipy.sparse.issparse(part):
+            matrix = part.tocsr()
+            part = digest(matrix.shape, matrix.data, matrix.indices, matrix.indptr)
+        if isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "biufc":
+            # The same numbers as integers or as floats are the same data.
+            kind = "<c16" if part.dtype.kind == "c" else "<f8"
+            total.update(repr(part.shape).encode())
+            total.update(np.ascontiguousarray(part, kind).ravel().view(np.uint8).data)
+        else:
+            total.update(re.sub(r"0x[0-9a-f]{6,}", "", repr(part)).encode())
+        total.update(b"\0")
+    return total.hexdigest()[:32]
+
+
+def data_digests(model: BaseModel) -> dict[str, str]:
+    shared = {v.name: v.get_value(borrow=True) for v in model.data_vars if hasattr(v, "get_value")}
+    return {name: digest(value) for name, value in (find_observations(model) | shared).items()}
+
+
+def coords_digests(model: BaseModel) -> dict[str, str]:
+    return {dim: digest([*map(str, labels or ())]) for dim, labels in model.coords.items()}
+
+
+def structure_digest(model: BaseModel) -> str:
+    """Of the graph as the user wrote it. Another version of PyMC may build it differently."""
+    variables = [*model.basic_RVs, *model.potentials, *model.deterministics]
+    transforms = [type(model.rvs_to_transforms.get(rv)).__name__ for rv in model.free_RVs]
+    names = [variable.name for variable in variables]
+    return digest(graph_digest(variables), names, transforms, bool(model.check_bounds))
+
+
+def graph_digest(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> str:
+    found = {variable: f"input {i}" for i, variable in enumerate(inputs)}
+
+    def of(variable: Variable) -> str:
+        if variable not in found:
+            if isinstance(variable, Constant):
+                found[variable] = digest(variable.data)
+            elif isinstance(variable, SharedVariable) and not isinstance(variable.type, RandomType):
+                found[variable] = digest(variable.get_value(borrow=True))
+            else:
+                found[variable] = type(variable.type).__name__
+        return found[variable]
+
+    for node in toposort(outputs, inputs):
+        op = node.op
+        inner = isinstance(op, HasInnerGraph) and graph_digest(op.fgraph.outputs, op.fgraph.inputs)
+        own = digest(type(op).__name__, inner or str(op), *map(of, node.inputs))
+        found.update({output: f"{own} {i}" for i, output in enumerate(node.outputs)})
+    return digest(*map(of, outputs))

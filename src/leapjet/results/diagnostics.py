@@ -1,0 +1,91 @@
+"""R-hat and effective sample size of many entries at once, each given as (entry, chain, draw)."""
+
+import numpy as np
+import scipy.fft
+import scipy.special
+
+BATCHES = 10
+
+
+def suspicion(entries: np.ndarray) -> np.ndarray:
+    """Three rough scores for each entry, without a sort: large where R-hat is large or ESS small.
+
+    Clipping stands in for ranks, and the variance of batch means for the autocorrelations.
+    """
+    count, chains, draws = entries.shape
+    length = draws // (2 * BATCHES)
+    few = np.sort(entries[..., :: max(draws // 32, 1)].reshape(count, -1).astype(float), axis=1)
+    low, middle, high = (few[:, few.shape[1] * i // 6, None, None] for i in (1, 3, 5))
+    spread = np.where(high > low, high - low, 1)
+    rows = entries[..., draws - 2 * BATCHES * length :]
+    with np.errstate(all="ignore"):
+        scores = np.subtract(rows, middle, out=np.empty_like(rows, np.float32), casting="unsafe")
+        scores *= (1 / spread).astype(np.float32)
+        scores = scores.clip(-1.5, 1.5, out=scores).reshape(count, 2 * chains, BATCHES, length)
+        squares = np.einsum("ijkl,ijkl->i", scores, scores) / (2 * chains * BATCHES * length)
+        bulk, tails = scores.mean(axis=-1), np.abs(scores, out=scores).mean(axis=-1)
+        variances = [squares - means.mean(axis=(1, 2)) ** 2 for means in (bulk, tails)]
+        return np.nan_to_num(
+            [
+                bulk.mean(axis=2).var(axis=1) / variances[0],
+                tails.mean(axis=2).var(axis=1) / variances[1],
+                bulk.var(axis=(1, 2)) / variances[0],
+            ]
+        )
+
+
+def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rank-normalised split R-hat and bulk ESS (Vehtari et al., 2021)."""
+    count, chains, draws = entries.shape
+    half = draws // 2
+    rows = np.concatenate([entries[..., :half], entries[..., -half:]], axis=1).reshape(count, -1)
+    bulk, ordered = _normal_scores(rows)
+    median = ordered[:, rows.shape[1] // 2 - 1 :][:, :2].mean(axis=1, keepdims=True)
+    tails, _ = _normal_scores(np.abs(rows - median))
+    bulk, tails = (scores.reshape(count, 2 * chains, half) for scores in (bulk, tails))
+    with np.errstate(all="ignore"):
+        # An entry that never varies has neither.
+        rhat = np.nan_to_num(np.fmax(_rhat(bulk), _rhat(tails)), nan=1.0)
+        return rhat, np.nan_to_num(_ess(bulk), nan=np.inf)
+
+
+def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's normal quantile by rank, ties sharing their mean rank; and the sorted rows."""
+    length = rows.shape[1]
+    order = rows.argsort(axis=1) + length * np.arange(len(rows))[:, None]
+    ordered = rows.ravel()[order]
+    new = np.ones(rows.shape, bool)
+    new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    starts = np.flatnonzero(new)
+    runs = np.diff(starts, append=rows.size)
+    ranks = 1 + np.arange(2 * length - 1) / 2
+    table = scipy.special.ndtri((ranks - 3 / 8) / (length + 1 / 4)).astype(np.float32)
+    scores = np.empty(rows.size, np.float32)
+    scores[order.ravel()] = np.repeat(table[2 * (starts % length) + runs - 1], runs)
+    return scores.reshape(rows.shape), ordered
+
+
+def _variances(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    length = scores.shape[-1]
+    within = scores.var(axis=-1, ddof=1).mean(axis=-1)
+    return within, within * (length - 1) / length + scores.mean(axis=-1).var(axis=-1, ddof=1)
+
+
+def _rhat(scores: np.ndarray) -> np.ndarray:
+    within, total = _variances(scores)
+    return np.sqrt(total / within)
+
+
+def _ess(scores: np.ndarray) -> np.ndarray:
+    """By Geyer's initial monotone sequence."""
+    _, chains, length = scores.shape
+    padded = scipy.fft.next_fast_len(2 * length, real=True)
+    spectrum = scipy.fft.rfft(scores - scores.mean(axis=-1, keepdims=True), padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
+    covariance = scipy.fft.irfft(power, padded)[:, : length - length % 2] / length
+    within, total = _variances(scores)
+    correlation = 1 - (within[:, None] - covariance) / total[:, None]
+    correlation[:, 0] = 1
+    pairs = np.minimum.accumulate(correlation[:, ::2] + correlation[:, 1::2], axis=1)
+    time = 2 * np.maximum(pairs, 0).sum(axis=1) - 1
+    return chains * length / np.maximum(time, 1 / np.log10(chains * length))
