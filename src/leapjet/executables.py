@@ -34,11 +34,9 @@ def cache_folder() -> Path | None:
 
 
 def lower(function: Callable[..., Any], arguments: Sequence[Any], device: jax.Device) -> Any:
-    place = jax.sharding.SingleDeviceSharding(device)
-    forms = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=place), arguments
-    )
-    return jax.jit(function).lower(*forms)
+    forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
+    with jax.default_device(device):
+        return jax.jit(function, keep_unused=True).lower(*forms)
 
 
 def executable(
@@ -52,6 +50,8 @@ def executable(
     # A program that calls back holds the address of a Python function in this process.
     if folder is None or "callback" in text:
         return lowered.compile(options)
+    # Two programs may read alike and still take other arguments.
+    text += repr((lowered.in_tree, lowered.out_tree, lowered.in_avals))
     path = folder / f"{_key(text, device, others, options)}.xla"
     if (stored := _read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.

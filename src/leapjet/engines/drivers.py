@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from leapjet import executables
 from leapjet.mcmc import chain as kernel
@@ -178,9 +178,9 @@ class Vectorised(Driver):
         with problem.precision.scope():
             self._arguments = jax.device_put(problem.arguments, self._place(None))
 
-    def _place(self, axis: int | None) -> jax.sharding.Sharding:
+    def _place(self, axis: int | None) -> Any:
         if self._mesh is None:
-            return SingleDeviceSharding(self.problem.device)
+            return self.problem.device
         return NamedSharding(self._mesh, _specification(axis))
 
     def _shared(self, settings: Sequence[Settings]) -> Settings:
@@ -217,7 +217,8 @@ class Vectorised(Driver):
             function = jax.shard_map(
                 function, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
             )
-        return jax.jit(function).lower(self._arguments, *self._operands(settings), np.int32(1))
+        operands = (self._arguments, *self._operands(settings), np.int32(1))
+        return jax.jit(function, keep_unused=True).lower(*operands)
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
         until, count = np.array([settings[row].until for row in self._rows]), len(self.chains)
