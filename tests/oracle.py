@@ -16,8 +16,13 @@ from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.walk import Walk
 
 # The default rewrites and each Op's reference implementation, without seconds of Numba for each
-# graph. `make test-all` also compares with Numba itself.
+# graph. The exhaustive tests also compare with Numba itself.
 QUICK = Mode(linker="py", optimizer="fast_run").excluding("fusion", "inplace", "BlasOpt")
+
+
+def without_compilers():
+    """Inner graphs and initial points ignore the mode, and would wait for a C compiler or Numba."""
+    return pytensor.config.change_flags(cxx="", mode="FAST_COMPILE")
 
 
 def reference(model, mode=QUICK):
@@ -25,9 +30,10 @@ def reference(model, mode=QUICK):
     logp = rewrite_pregrad(model.logp())
     wrt = model.continuous_value_vars
     gradients = pytensor.grad(logp, wrt, disconnected_inputs="ignore") if wrt else []
-    function = model.compile_fn(
-        [logp, *gradients], inputs=model.value_vars, mode=mode, on_unused_input="ignore"
-    )
+    with without_compilers():
+        function = model.compile_fn(
+            [logp, *gradients], inputs=model.value_vars, mode=mode, on_unused_input="ignore"
+        )
 
     def evaluate(point):
         value, *slopes = function(point)
@@ -38,7 +44,8 @@ def reference(model, mode=QUICK):
 
 def points(model, count=3):
     """The initial point, then jittered ones."""
-    rng, start = np.random.default_rng(0), model.initial_point(random_seed=0)
+    with without_compilers():
+        rng, start = np.random.default_rng(0), model.initial_point(random_seed=0)
     yield start
     for _ in range(count - 1):
         yield {
@@ -63,7 +70,8 @@ def assert_matches(model, mode=QUICK):
 
 def assert_same_function(inputs, outputs, values, rtol=1e-9, atol=1e-11):
     """Under `jit`, so that the device computes it, and with the inputs as data, on the host."""
-    expected = pytensor.function(inputs, outputs, mode=QUICK, on_unused_input="ignore")(*values)
+    with without_compilers():
+        expected = pytensor.function(inputs, outputs, mode=QUICK, on_unused_input="ignore")(*values)
     with jax.enable_x64(True):
         on_device = jax.jit(lj.function(inputs, outputs))(*values)
     graph = rewritten(inputs, outputs)

@@ -60,6 +60,18 @@ def call_back(walk: "Walk", node: Apply, *values: Value) -> list[jax.Array]:
 CALLBACK = Rule(call_back, raw=True)
 
 
+def warn_of(callbacks: Sequence[str], warned: set[str]) -> None:
+    """One warning for all the Ops that have not had one, such as an Op and its gradient."""
+    if names := [name for name in callbacks if name not in warned]:
+        warned.update(names)
+        warnings.warn(
+            f"{' and '.join(names)} {'have' if names[1:] else 'has'} only a Python implementation, "
+            "so every evaluation calls back to the host, which is slow. Write it with PyTensor "
+            "operations, or register it with pytensor.link.jax.dispatch.jax_funcify.",
+            stacklevel=2,
+        )
+
+
 def through_python(
     walk: "Walk",
     op: object,
@@ -70,12 +82,6 @@ def through_python(
     name = str(op).partition("\n")[0]
     if name not in walk.callbacks:
         walk.callbacks.append(name)
-        warnings.warn(
-            f"{name} has only a Python implementation, so every evaluation calls back to the "
-            "host, which is slow. Write it with PyTensor operations, or register it with "
-            "pytensor.link.jax.dispatch.jax_funcify.",
-            stacklevel=2,
-        )
     arrays = [walk.array(value) for value in values]
     sent = {i: array for i, array in enumerate(arrays) if isinstance(array, jax.Array)}
     kept = [None if i in sent else array for i, array in enumerate(arrays)]

@@ -16,7 +16,7 @@ def is_tracer(value: Any) -> bool:
 
 
 def checked(variable: Variable, value: Any) -> Any:
-    """A NumPy array of the variable's type. JAX's tracers and sparse matrices stay what they are."""
+    """A NumPy array of the variable's type. Tracers and sparse matrices stay what they are."""
     name = variable.name or str(variable.type)
     if not (is_tracer(value) or scipy.sparse.issparse(value)):
         value = _numbers(name, value, widened(variable.type.dtype))

@@ -12,7 +12,7 @@ from jax.extend.core import set_current_trace, take_current_trace
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import LeapjetError
-from leapjet.lowering import host
+from leapjet.lowering import foreign, host
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.values import Datum, compact
 from leapjet.lowering.walk import Walk
@@ -64,10 +64,18 @@ class Bound:
 class Program:
     """A rewritten graph, with the traces made of it so far."""
 
-    def __init__(self, graph: FunctionGraph, precision: Precision, platform: str) -> None:
+    def __init__(
+        self,
+        graph: FunctionGraph,
+        precision: Precision,
+        platform: str,
+        warned: set[str] | None = None,
+    ) -> None:
         self.graph = graph
         self.precision = precision
         self.platform = platform
+        self._warned = set() if warned is None else warned
+        """The Python Ops that the user has been told of. The programs of one model share it."""
         self._traces: list[Trace] = []
         self._latest: Bound | None = None
         self._lock = threading.Lock()
@@ -143,6 +151,7 @@ class Program:
         with self.precision.scope():
             jax.make_jaxpr(enclosing)(np.int8(0))
         walk, closed, shapes = made
+        foreign.warn_of(walk.callbacks, self._warned)
         by_identity = {id(array): datum for datum, array in stand_ins.items()}
         used = [by_identity.get(id(constant)) for constant in closed.consts]
         literals = [None if datum else c for datum, c in zip(used, closed.consts, strict=True)]

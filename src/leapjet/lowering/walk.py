@@ -18,6 +18,7 @@ from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering import foreign, host
 from leapjet.lowering.registry import RULES, Rule, inherited
 from leapjet.lowering.tape import Tape
+from leapjet.lowering.ties import compared_at_ties
 from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
 from leapjet.precision import FLOAT64, Precision
 
@@ -43,24 +44,29 @@ class Walk:
         self.callbacks: list[str] = []
         self.work = 0
         """Array entries computed on the device: a measure of cost that no clock enters."""
+        self.conditional = False
+        """Whether the walk is inside a branch that the device may not take."""
         self._tape = tape
         self._argument = argument
         self._derived: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
         self._constants: dict[Constant, Value] = {}
-        self._orders: dict[int, tuple[FunctionGraph, list[Apply]]] = {}
+        self._orders: dict[int, tuple[FunctionGraph, list[Apply], set[Variable]]] = {}
 
     def run(self, graph: FunctionGraph, values: Sequence[Value]) -> list[Value]:
         if id(graph) not in self._orders:
-            self._orders[id(graph)] = graph, list(toposort(graph.outputs, graph.inputs))
+            nodes = list(toposort(graph.outputs, graph.inputs))
+            self._orders[id(graph)] = graph, nodes, compared_at_ties(nodes)
+        _, nodes, pinned = self._orders[id(graph)]
         found = dict(zip(graph.inputs, values, strict=True))
 
         def value(variable: Variable) -> Value:
             return found[variable] if variable in found else self._constant(variable)
 
-        for node in self._orders[id(graph)][1]:
-            found.update(
-                zip(node.outputs, self.apply(node, [*map(value, node.inputs)]), strict=True)
-            )
+        for node in nodes:
+            results = self.apply(node, [*map(value, node.inputs)])
+            for output, result in zip(node.outputs, results, strict=True):
+                once = output in pinned and isinstance(result, jax.Array)
+                found[output] = lax.optimization_barrier(result) if once else result
         return [*map(value, graph.outputs)]
 
     def apply(self, node: Apply, values: Sequence[Value]) -> list[Value]:
@@ -176,7 +182,7 @@ class Walk:
     def nested[T](
         self, function: Callable[..., T], times: int = 1
     ) -> Callable[..., tuple[T, jax.Array | None]]:
-        """`function` for use as the body of a JAX loop, branch or map: it also returns its fault."""
+        """`function` as the body of a JAX loop, branch or map: it also returns its fault."""
 
         def body(*arguments: Any) -> tuple[T, jax.Array | None]:
             fault, work = self.fault, self.work
@@ -207,8 +213,9 @@ def _needs_value(node: Apply, values: Sequence[Value]) -> NeedsValue:
     traced = [v for v, value in zip(node.inputs, values, strict=True) if is_traced(value)]
     counts = [v for v in traced if np.dtype(getattr(v.type, "dtype", float)).kind in "biu"]
     names = host.source_names(counts or traced)
+    source = f"the value of {quoted(names)}" if names else "a value"
     return NeedsValue(
-        f"The shape of {node.op} depends on {f'the value of {quoted(names)}' if names else 'a value'}"
+        f"The shape of {node.op} depends on {source}"
         " that varies on the device, and JAX programs have fixed shapes.\n"
         "Compute all entries and choose among them with pt.where, or take the size from data."
     )

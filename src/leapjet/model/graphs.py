@@ -162,8 +162,9 @@ class Graphs:
         return self.cached(("constrained", names), build)
 
     def program(self, graph: FunctionGraph, precision: Precision, platform: str) -> Program:
+        warned = self.cached("warned", set[str])
         return self.cached(
-            (graph, precision, platform), lambda: Program(graph, precision, platform)
+            (graph, precision, platform), lambda: Program(graph, precision, platform, warned)
         )
 
     def bind(

@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 from jax.extend.random import threefry_2x32
 from pytensor.tensor.random import basic as pt
+from scipy import special
 
 from leapjet.lowering.random import draw
+from leapjet.lowering.random.quantile import normal_quantile
 from leapjet.lowering.random.stream import threefry
 
 
@@ -15,6 +17,16 @@ def gamma(key, a, size=(40,)):
 def test_the_generator_is_threefry():
     key, counter = np.uint32([123, 2**32 - 5]), np.uint32([7, 2**31])
     np.testing.assert_array_equal(threefry(tuple(key), *counter), threefry_2x32(key, counter))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(np.float64, 3e-11), (np.float32, 2e-6)])
+def test_the_normal_quantile_is_accurate_for_every_uniform_number(dtype, error):
+    u = np.concatenate([np.geomspace(2.0**-65, 0.499, 5000), 1 - np.geomspace(1e-7, 0.499, 999)])
+    u = u.astype(dtype)
+    with jax.enable_x64():
+        found = np.asarray(normal_quantile(2 * u - 1, 4 * u * (1 - u)))
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, special.ndtri(u.astype(float)), rtol=error)
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])

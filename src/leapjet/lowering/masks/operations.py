@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.scalar.basic as ps
 import pytensor.tensor as pt
 from pytensor.compile.ops import DeepCopyOp, ViewOp
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Join
@@ -74,6 +75,7 @@ def dimshuffle(node: Apply, x: Form) -> Form | None:
 def shape(node: Apply, x: Form) -> Form | None:
     if not isinstance(x, Ragged):
         return None
+    x = x._replace(length=disconnected_grad(x.length))
     lengths = [length_of(x, axis) for axis in range(x.padded.ndim)]
     if isinstance(node.op, Shape):
         return Bounded(pt.stack(lengths), x.padded.shape)

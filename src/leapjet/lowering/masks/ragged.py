@@ -99,7 +99,7 @@ def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None] | Non
 
 
 def true_positions(mask: Variable) -> Ragged:
-    """Where a vector is true. For [F, T, F, T], ranks [4, 0, 4, 1] give [1, 3, 0, 0] of length 2."""
+    """Where a vector is true: [F, T, F, T] has ranks [4, 0, 4, 1], giving [1, 3, 0, 0] cut to 2."""
     size, counts = mask.shape[0], mask.astype("int64")
     ranks = pt.switch(mask, counts.cumsum() - 1, size)
     return Ragged(pt.zeros(size + 1, "int64")[ranks].set(pt.arange(size))[:-1], 0, counts.sum())

@@ -20,7 +20,7 @@ def like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable], info
 
 
 def full_length(op: Scan, forms: list[Form]) -> list[Form] | None:
-    """Steps past the end repeat the first step's work, whose values and checks are known to be good.
+    """Steps past the end repeat the first step's work, whose values and checks are good.
 
     Their results are padding, so no gradient comes from them.
     """
@@ -45,7 +45,7 @@ def full_length(op: Scan, forms: list[Form]) -> list[Form] | None:
     body = op.fgraph.unfreeze()
     fresh = [variable.type() for variable in body.inputs]
     within, going = pt.scalar(dtype="int8"), pt.scalar(dtype="int8")
-    live = within & going
+    live = pt.neq(within & going, 0)
     stand_ins = [variable.type() for variable in fresh[: len(firsts)]]
     given = list(fresh)
     for i, stand_in in enumerate(stand_ins):
@@ -94,7 +94,7 @@ def full_length(op: Scan, forms: list[Form]) -> list[Form] | None:
 def _keep_two_way(
     op: Scan, live: Variable, inputs: list[Variable], outputs: list[Variable]
 ) -> bool:
-    """Make idle steps write back what they read from mit-mot buffers, if they read all they write."""
+    """Make idle steps write back what they read from mit-mots, if they read all they write."""
     read, written = op.info.n_seqs, 0
     for reads, writes in zip(op.info.mit_mot_in_slices, op.info.mit_mot_out_slices, strict=True):
         for tap in writes:

@@ -7,11 +7,14 @@ from jax import Array
 from pymc.distributions import continuous as pm
 from pytensor.tensor.random import basic as pt
 
+from leapjet.lowering.random.quantile import polynomial
 from leapjet.lowering.random.registry import sampler
 from leapjet.lowering.random.rejection import rejection_sample
 from leapjet.lowering.random.stream import Shape, Stream
 
 _SCALE = "the scale must be 0 or more"
+# Exact to rounding up to a right angle. XLA's own sine keeps a loop from being vectorised.
+_SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
 
 
 @sampler(
@@ -63,6 +66,21 @@ def skew_normal(stream: Stream, shape: Shape, loc: Array, scale: Array, skew: Ar
 @sampler(pm.RiceRV, "b and the scale must be 0 or more", lambda b, scale: (b >= 0) & (scale >= 0))
 def rice(stream: Stream, shape: Shape, b: Array, scale: Array) -> Array:
     return scale * jnp.hypot(b + stream.normal(shape), stream.normal(shape))
+
+
+@sampler(
+    pt.StudentTRV,
+    f"the degrees of freedom must be positive and {_SCALE}",
+    lambda df, _, scale: (df > 0) & (scale >= 0),
+)
+def student_t(stream: Stream, shape: Shape, df: Array, loc: Array, scale: Array) -> Array:
+    """One coordinate of a bivariate t, whose radius has a quantile in closed form (Bailey 1994)."""
+    # From here on it is a normal to every digit, and infinity would give NaN.
+    df = jnp.minimum(df, 1e20)
+    power = stream.exponential(shape) / df
+    radius = jnp.exp(power) * jnp.sqrt(-df * jnp.expm1(-2 * power))
+    angle = math.pi * (stream.uniform(shape) - 0.5)
+    return loc + scale * radius * angle * polynomial(angle * angle, _SINE)
 
 
 @sampler(pm.MoyalRV, _SCALE, lambda _, scale: scale >= 0)

@@ -11,6 +11,7 @@ from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pytensor.tensor.random import basic as pt
 from pytensor.tensor.random.op import RandomVariable
 
+from leapjet.lowering.random.quantile import polynomial
 from leapjet.lowering.random.registry import as_real, sampler
 from leapjet.lowering.random.rejection import rejection_sample
 from leapjet.lowering.random.stream import Shape, Stream
@@ -24,16 +25,9 @@ def log_gamma_over_mean(stream: Stream, shape: Shape, a: Array) -> Array:
 def _propose_log_ratio(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
     """Cheng's (1977) logistic proposal for the density `exp(-a * (exp(x) - 1 - x))`."""
     x = jnp.log(u / (1 - u)) / jnp.where(a < 1, a, jnp.sqrt(2 * a - 1))
-    series = x * x * _polynomial(x, [1 / math.factorial(k) for k in range(2, 10)])
+    series = x * x * polynomial(x, [1 / math.factorial(k) for k in range(2, 10)])
     excess = jnp.where(jnp.abs(x) < 0.1, series, jnp.exp(x) - 1 - x)
     return x, 4 * u * (1 - u) * v > jnp.exp(-a * excess)
-
-
-def _polynomial(x: Array, coefficients: list[float]) -> Array:
-    total = jnp.zeros_like(x)
-    for coefficient in reversed(coefficients):
-        total = total * x + coefficient
-    return total
 
 
 def beta_log_odds(stream: Stream, shape: Shape, a: Array, b: Array) -> Array:
@@ -83,16 +77,6 @@ def clipped_beta(stream: Stream, shape: Shape, op: RandomVariable, a: Array, b: 
     value = beta(stream, shape, as_real(a), as_real(b))
     limits = np.finfo(np.float32 if op.dtype == "float32" else value.dtype)
     return jnp.clip(value, float(limits.tiny), 1 - float(limits.epsneg))
-
-
-@sampler(
-    pt.StudentTRV,
-    "the degrees of freedom must be positive and the scale 0 or more",
-    lambda df, _, scale: (df > 0) & (scale >= 0),
-)
-def student_t(stream: Stream, shape: Shape, df: Array, loc: Array, scale: Array) -> Array:
-    spread = jnp.exp(-0.5 * log_gamma_over_mean(stream, shape, df / 2))
-    return loc + scale * spread * stream.normal(shape)
 
 
 @sampler(

@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from leapjet.lowering.random.quantile import normal_quantile
+
 type Shape = tuple[int, ...]
 type Words = tuple[Array, Array]
 
@@ -104,8 +106,9 @@ class Stream:
         return -jnp.log(self.uniform(shape))
 
     def half_normal(self, shape: Shape) -> Array:
-        return math.sqrt(2) * lax.erf_inv(self.uniform(shape))
+        u = self.uniform(shape)
+        return normal_quantile(u, (1 - u) * (1 + u))
 
     def normal(self, shape: Shape) -> Array:
-        centred = jnp.maximum(2 * self.uniform(shape) - 1, np.finfo(real()).epsneg - 1)
-        return math.sqrt(2) * lax.erf_inv(centred)
+        u = self.uniform(shape)
+        return normal_quantile(2 * u - 1, 4 * u * (1 - u))

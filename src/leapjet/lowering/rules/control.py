@@ -61,10 +61,13 @@ def _branch(walk: Walk, condition: Value, yes: Any, no: Any) -> list[Value]:
             raise NeedsValue
         return results, np.int32(0) if fault is None else fault
 
-    n_checks = len(walk.errors)
-    results, fault = lax.cond(
-        walk.array(condition).astype(bool), lambda: side(yes), lambda: side(no)
-    )
+    n_checks, outer = len(walk.errors), walk.conditional
+    walk.conditional = True
+    try:
+        taken = walk.array(condition).astype(bool)
+        results, fault = lax.cond(taken, lambda: side(yes), lambda: side(no))
+    finally:
+        walk.conditional = outer
     walk.absorb(fault if len(walk.errors) > n_checks else None)
     return results
 

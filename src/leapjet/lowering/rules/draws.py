@@ -42,7 +42,12 @@ class Substream(Op):
 def substream(walk: Walk, node: Apply, rng: Value) -> Value:
     if not is_traced(rng):
         return walk.on_host(node, [rng])
-    return derived_key(rng, node.op.number) if node.op.number else rng
+    return _once(walk, derived_key(rng, node.op.number)) if node.op.number else rng
+
+
+def _once(walk: Walk, value: jax.Array) -> jax.Array:
+    """On a CPU, XLA would otherwise compile and run the generator anew inside each consumer."""
+    return jax.lax.optimization_barrier(value) if walk.platform == "cpu" else value
 
 
 def _label(node: Apply) -> str:
@@ -92,7 +97,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
             raise NeedsValue from None
     message = f"Cannot draw {_label(node)}: {random.requirement(op)}. Constrain the parameter."
     walk.require(~random.invalid(op, arrays), ModelError(message))
-    return [following, result]
+    return [following, _once(walk, result)]
 
 
 def key_data(generator: np.random.Generator) -> np.ndarray:

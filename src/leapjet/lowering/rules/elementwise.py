@@ -1,7 +1,7 @@
 """Elemwise, and the scalar Ops inside it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.scalar.basic as ps
+import scipy.special
 from jax import lax
 from pytensor.graph.basic import Apply
 from pytensor.scalar.loop import ScalarLoop
+from pytensor.scalar.math import Log1mexp, Softplus, TriGamma
 from pytensor.tensor.elemwise import Elemwise
 
 from leapjet.errors import DataError, quoted
@@ -31,6 +33,14 @@ _ON_OPERANDS = (
     ps.Imag,
     ps.Complex,
 )
+
+# These name no NumPy function, and data can be too long for a Python loop.
+_ON_HOST: dict[type, Callable[..., Any]] = {
+    ps.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    Softplus: lambda x: np.logaddexp(0, x),
+    Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    TriGamma: lambda x: scipy.special.polygamma(1, x),
+}
 
 
 def broadcast_shape(node: Apply, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
@@ -165,6 +175,8 @@ def on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
         ]
         if isinstance(op, ps.Cast | ps.Identity | ps.Second):
             return [np.broadcast_arrays(*operands)[-1]]
+        if own := inherited(_ON_HOST, op):
+            return [own(*operands)]
         if getattr(op, "nfunc_spec", None):
             path, n_inputs, _ = op.nfunc_spec
             module, _, name = path.rpartition(".")

@@ -81,11 +81,11 @@ def _indices(walk: Walk, node: Apply, x: Value, flat: Sequence[Value]) -> list[A
             indices += [
                 walk.derive(_mask_positions, mask, masked, i, holder) for i in range(len(masked))
             ]
-        elif isinstance(index, Stepwise):
+        elif isinstance(index, Stepwise) and not walk.conditional:
             series = walk.derive(checked_index, index.series, shape[axis], holder, target)
             indices.append(Stepwise(series, index.step))
-        elif isinstance(index, jax.Array):
-            signed, length = index.astype(int), shape[axis]
+        elif is_traced(index):
+            signed, length = walk.array(index).astype(int), shape[axis]
             message = f"{holder} gives an index outside {target}, which has {length} entries."
             walk.require((-length <= signed) & (signed < length), DataIndexError(message))
             indices.append(jnp.clip(jnp.where(signed < 0, signed + length, signed), 0, length - 1))

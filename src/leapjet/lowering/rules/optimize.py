@@ -1,6 +1,7 @@
 """`root` and `minimize`, solved on the device from the start or bracket that SciPy would get."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,17 +13,29 @@ from jax import Array
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FunctionGraph
-from pytensor.tensor.optimize import MinimizeOp, MinimizeScalarOp, RootOp, RootScalarOp
+from pytensor.tensor.optimize import (
+    MinimizeOp,
+    MinimizeScalarOp,
+    RootOp,
+    RootScalarOp,
+    rewrite_optimize_inner_graph,
+)
 from scipy.optimize import Bounds
 
+from leapjet.errors import LeapjetError
 from leapjet.lowering import foreign, searches
 from leapjet.lowering.registry import raw_rule
-from leapjet.lowering.rewriting import rewritten
+from leapjet.lowering.rewriting import Backend, rewritten
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 
 # Where golden-section search takes its first look into an interval.
 GOLDEN = (3 - 5**0.5) / 2
+
+
+@rewrite_optimize_inner_graph.register(Backend)
+def _leave_unrewritten(*_: Any, **__: Any) -> None:
+    """A rewritten graph may have no gradient, so `_Problem` differentiates first."""
 
 
 class _Problem:
@@ -46,8 +59,13 @@ class _Problem:
         results, fault = self.walk.nested(outputs)()
         return results if fault is None else [jnp.where(fault == 0, r, np.nan) for r in results]
 
+    @cached_property
+    def _function(self) -> FunctionGraph:
+        body = self.op.fgraph.unfreeze()
+        return rewritten(body.inputs, body.outputs[:1])
+
     def value(self, x: Array) -> Array:
-        return self._run(self.op.fgraph, x)[0]
+        return self._run(self._function, x)[0]
 
     def derivatives(self, minimising: bool) -> Callable[[Array], tuple[Array, Array, Array]]:
         """The function's value, what vanishes at a solution, and the Jacobian of that."""
@@ -119,6 +137,8 @@ def solve(walk: Walk, node: Apply, *values: Value) -> Any:
     problem = _Problem(walk, node, values)
     try:
         x, found = (_root if isinstance(op, RootOp | RootScalarOp) else _minimum)(problem)
-    except NullTypeGradError:
+    except (NullTypeGradError, NotImplementedError) as error:
+        if isinstance(error, LeapjetError):
+            raise
         return foreign.call_back(walk, node, *values)
     return x.reshape(problem.start.shape), found

@@ -24,7 +24,7 @@ def select(condition: Any, yes: Any, no: Any) -> Array:
     return lax.select(*(jnp.broadcast_to(x, shape) for x in (condition, yes, no)))
 
 
-# Both are written in terms of exp(-|x|), so that XLA computes it once for a density and its gradient.
+# Both are in terms of exp(-|x|), so that XLA computes it once for a density and its gradient.
 def _sigmoid(x: Array) -> Array:
     small = lax.exp(-lax.abs(x))
     return jnp.where(x >= 0, 1, small) / (1 + small)

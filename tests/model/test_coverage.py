@@ -1,0 +1,51 @@
+"""Every model's density and gradient equal those of PyMC's default back end, and it samples."""
+
+import importlib.util
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import leapjet as lj
+from tests.models import distributions, reports, variants, workflows
+from tests.oracle import assert_matches
+
+POSTERIORDB = Path(__file__).parents[3] / "shared" / "posteriordb" / "models.py"
+
+CASES = distributions.CASES | workflows.CASES | reports.CASES | variants.CASES
+# The only models that may call back to Python, and the Op that the warning must name.
+PYTHON_OPS = {
+    "black_box_op": "LineProfile",
+    "ode_logistic_growth": "DifferentialEquation",
+    "python_op_with_symbolic_gradient": "Dawson",
+    "python_scalar_op_in_a_scan": "Struve",
+}
+REPRESENTATIVE = {*CASES}
+
+
+def _marked(names):
+    return [
+        pytest.param(name, marks=() if name in REPRESENTATIVE else pytest.mark.exhaustive)
+        for name in names
+    ]
+
+
+@pytest.mark.parametrize("name", _marked(CASES))
+def test_density_and_gradient_match(name):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_matches(CASES[name]())
+    called_back = [str(w.message) for w in caught if "calls back" in str(w.message)]
+    assert bool(called_back) == (name in PYTHON_OPS)
+    assert all(PYTHON_OPS[name] in message for message in called_back)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not POSTERIORDB.exists(), reason="posteriordb's data is not redistributed")
+def test_posteriordb_densities_match():
+    spec = importlib.util.spec_from_file_location("posteriordb_models", POSTERIORDB)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    for build in module.CASES.values():
+        assert_matches(build())
