@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from pymc.logprob.basic import transformed_conditional_logp
+from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
@@ -13,6 +14,7 @@ from leapjet.errors import ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.model.forward.streams import separated
 from leapjet.model.graphs import Graphs, as_tensor
+from leapjet.model.shortcuts import simplified
 
 
 class Recipe(NamedTuple):
@@ -54,6 +56,7 @@ def densities(graphs: Graphs, rvs: Sequence[Variable]) -> Recipe:
             raise ModelError(
                 f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
             ) from error
+        terms = [simplified(term) for term in rewrite_pregrad([*map(as_tensor, terms)])]
         return _recipe(graphs, [*free.values()], [], rvs, terms, [])
 
     return graphs.cached(("densities", tuple(rvs)), build)

@@ -1,0 +1,79 @@
+"""The four calls against PyMC's, on every test model."""
+
+import pymc as pm
+import pytest
+import xarray as xr
+
+import leapjet as lj
+from tests.forward import REFERENCE, as_fit, assert_same_distribution, assert_same_layout
+from tests.models import core, distributions, reports, workflows
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+CASES = core.CASES | distributions.CASES | reports.CASES | workflows.CASES
+DRAWS = 200
+BY_DEFAULT = {
+    "half_normal_alone",
+    "latent_walk",
+    "Mixture_list",
+    "GaussianRandomWalk",
+    "Censored",
+    "Truncated_gamma",
+    "CustomDist_logp",
+    "CustomDist_dist",
+    "missing_outcomes_with_dims",
+    "named_dims_hierarchy",
+    "mask_depends_on_parameter",
+}
+# With each, what the error must name. PyMC cannot draw from them either.
+REFUSED = {"Flat": "y", "HalfFlat": "y", "ICAR": "y", "bym_zero_inflated": "spatial"}
+# PyMC's draws do not follow its own density: see tests/lowering/random/test_vectors.py.
+DRAWN_WRONGLY = {("CAR", "y")}
+
+
+def assert_alike(case, ours, theirs):
+    assert_same_layout(ours, theirs)
+    for group in {"prior", "prior_predictive", "posterior_predictive"} & set(theirs.children):
+        for name, expected in theirs[group].data_vars.items():
+            if (case, name) not in DRAWN_WRONGLY:
+                assert_same_distribution(ours[group][name].values, expected.values, name)
+
+
+def assert_close(ours, theirs):
+    assert_same_layout(ours, theirs)
+    # The two order their arithmetic differently, and prior draws make for poor conditioning.
+    xr.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
+        for name in CASES
+        if name not in REFUSED
+    ],
+)
+def test_the_forward_calls_agree_with_pymcs(case):
+    model = CASES[case]()
+    theirs = pm.sample_prior_predictive(DRAWS, model, random_seed=1, **REFERENCE)
+    assert_alike(case, lj.sample_prior_predictive(DRAWS, model, random_seed=1), theirs)
+
+    fit, shared = as_fit(theirs, slice(5)), {"model": model, "progressbar": False}
+    if model.deterministics:
+        expected = pm.compute_deterministics(fit, **shared, **REFERENCE)
+        assert_close(lj.compute_deterministics(fit, **shared), expected)
+    if not model.observed_RVs:
+        return
+    expected = pm.compute_log_likelihood(fit, extend_inferencedata=False, **shared, **REFERENCE)
+    assert_close(lj.compute_log_likelihood(fit, extend_inferencedata=False, **shared), expected)
+
+    # At one point the prior's spread cannot hide a parameter that is read wrongly.
+    fit = as_fit(theirs, [0] * DRAWS)
+    expected = pm.sample_posterior_predictive(fit, random_seed=2, **shared, **REFERENCE)
+    assert_alike(case, lj.sample_posterior_predictive(fit, random_seed=2, **shared), expected)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_prior_without_draws_is_refused_by_name(case):
+    with pytest.raises(lj.LeapjetError, match=f"Cannot draw '{REFUSED[case]}'"):
+        lj.sample_prior_predictive(model=CASES[case]())
