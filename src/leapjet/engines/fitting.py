@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from leapjet.engines.discrete import discrete_updates
 from leapjet.engines.drivers import Problem
 from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
-from leapjet.errors import ArgumentError, LeapjetError, ModelError, quoted
+from leapjet.errors import ArgumentError, LeapjetError
 from leapjet.mcmc.chain import Latent, Target
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.flat import Layout, flat_density, sampled_density
@@ -34,11 +35,6 @@ class Fitting:
         precision: Precision,
         other_devices: Sequence[jax.Device] = (),
     ) -> None:
-        if graphs.discrete:
-            raise ModelError(
-                f"{quoted(value.name for value in graphs.discrete)} is discrete, and NUTS needs "
-                "continuous unknowns. Sum it out of the model, or use pm.sample."
-            )
         self._graphs, self._options = graphs, options
         self._starts = [start_graph(graphs, jitter, given) for given in self._each_chain(initvals)]
         # Starts may be drawn again during the run, when the model may hold other data.
@@ -58,6 +54,10 @@ class Fitting:
             precision,
             tuple(other_devices),
         )
+        self._tuning: tuple[np.ndarray, ...] = ()
+        if graphs.discrete:
+            updates = discrete_updates(graphs, layout, example, precision, device.platform)
+            self.problem, self._tuning = updates.added_to(self.problem), updates.tuning
         self.outputs = Outputs(graphs, layout, names, precision, device)
 
     def _each_chain(self, initvals: Any) -> list[Any]:
@@ -75,7 +75,7 @@ class Fitting:
         position, discrete = self.layout.flatten(
             draw_start(self._graphs, self._starts[chain], generator, self._start_data)
         )
-        return Start(position, Latent(discrete, ()))
+        return Start(position, Latent(discrete, self._tuning))
 
     def run(
         self,

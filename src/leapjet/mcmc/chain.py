@@ -101,7 +101,9 @@ def _begin(chain: Chain, settings: Settings) -> Chain:
     step = jnp.where(chain.stale, 0, chain.step_size.value)
     point = point._replace(gradient=jnp.where(chain.stale, 0, point.gradient))
     tree = trajectory.begin(point, momentum, step, settings.metric, chain.tree.checkpoints)
-    return chain._replace(tree=tree, phase=LEAP)
+    # Without continuous unknowns there is no trajectory, and the draw is ready at once.
+    phase = LEAP if len(momentum) else jnp.where(chain.stale, LEAP, FINISH)
+    return chain._replace(tree=tree, phase=phase)
 
 
 def _leap(chain: Chain, settings: Settings, target: Target, branch: bool) -> Chain:
@@ -125,6 +127,8 @@ def _merge(chain: Chain, settings: Settings) -> Chain:
 
 
 def _finish(chain: Chain, settings: Settings, target: Target) -> Chain:
+    if target.update and not len(chain.tree.sample.position):
+        return chain._replace(draws=chain.draws + 1, phase=UPDATE)
     acceptance = chain.tree.acceptance_sum / chain.tree.steps
     adapted = step_size.adapt(chain.step_size, acceptance, settings.target_accept)
     return chain._replace(
@@ -152,6 +156,9 @@ def _draw(chain: Chain) -> Record:
         "diverging": tree.diverged,
         "reached_max_treedepth": ~(tree.rejected | tree.turned),
     }
+    if not len(sample.position):
+        none = ("n_steps", "tree_depth", "diverging", "reached_max_treedepth")
+        statistics |= dict.fromkeys(none, jnp.zeros(())) | {"acceptance_rate": jnp.ones(())}
     row = jnp.stack([statistics[name].astype(sample.logp.dtype) for name in STATISTICS])
     return Record(sample.position, sample.gradient, chain.latent.values, row)
 
@@ -250,8 +257,11 @@ def advance_masked(
     if not (update := target.update):
         return lax.fori_loop(0, steps, step, start)
 
+    # Without a trajectory, one step evaluates the density and the next records the draw.
+    between = STEPS_BETWEEN_UPDATES if len(chain.tree.sample.position) else 2
+
     def round_(_: Any, carry: tuple[Chain, Record]) -> tuple[Chain, Record]:
-        chain, record = lax.fori_loop(0, STEPS_BETWEEN_UPDATES, step, carry)
+        chain, record = lax.fori_loop(0, between, step, carry)
         return select(chain.phase == UPDATE, _update(chain, settings, update), chain), record
 
-    return lax.fori_loop(0, 1 + (steps - 1) // STEPS_BETWEEN_UPDATES, round_, start)
+    return lax.fori_loop(0, 1 + (steps - 1) // between, round_, start)

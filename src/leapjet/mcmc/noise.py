@@ -57,3 +57,8 @@ def choices(key: Array, draw: Array, point: Array, dtype: DTypeLike) -> Choices:
 def latent_key(key: Array, draw: Array) -> Array:
     """The two words of a key for the update of discrete unknowns after this draw."""
     return jnp.stack(_words(key, draw, jnp.asarray(_LATENT)))
+
+
+def uniforms(key: Array, stream: int, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
+    word, _ = _words(key, jnp.asarray(stream), jnp.arange(math.prod(shape), dtype=np.uint32))
+    return _uniform(word, dtype).reshape(shape)

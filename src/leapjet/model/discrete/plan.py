@@ -1,0 +1,109 @@
+"""The blocks in which a model's discrete unknowns are updated."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from leapjet.lowering.program import Bound
+from leapjet.model.discrete import terms
+from leapjet.model.discrete.colouring import Independence, independence
+from leapjet.model.discrete.dependence import Dependence
+from leapjet.model.discrete.facts import Fact, Facts, Unproven
+from leapjet.model.discrete.support import Interval, support
+from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
+from leapjet.model.graphs import Graphs
+from leapjet.model.starts import Point
+from leapjet.precision import Precision
+
+
+@dataclass(frozen=True)
+class Block:
+    parts: tuple[int, ...]
+    """Positions among the discrete unknowns. Their entries, in this order, are the sites."""
+    bounds: tuple[Interval, ...]
+    """For each part."""
+    ties: Ties | None
+    """Without them, each site moves alone."""
+    independence: Independence | None
+    """None if the units must be updated one at a time."""
+    density: Bound
+    """From all unknowns to the pieces that `independence` refers to; without it, to their sum."""
+
+
+def plan(
+    graphs: Graphs, point: Point, forms: Sequence[Any], precision: Precision, platform: str
+) -> list[Block]:
+    """For the data as it is now. Of the point, only the shapes matter."""
+    return _Planner(graphs, point, forms, precision, platform).blocks()
+
+
+class _Planner:
+    def __init__(
+        self,
+        graphs: Graphs,
+        point: Point,
+        forms: Sequence[Any],
+        precision: Precision,
+        platform: str,
+    ) -> None:
+        self._graphs, self._binding = graphs, (forms, precision, platform)
+        # One entry of the model's cache, which many unknowns would otherwise overflow.
+        self._kept: dict[Hashable, Any] = graphs.cached("discrete", dict)
+        self._totals = self._once("totals", lambda: terms.totals(graphs))
+        self._facts = Facts({v: Fact(point[v.name], varies=True) for v in graphs.unknowns})
+        self._sizes = {value: point[value.name].size for value in graphs.discrete}
+        self._bounds: dict[Variable, Interval] = {}
+        for value in graphs.discrete:
+            self._bounds[value] = support(value, self._own(value), self._facts, self._bounds)
+
+    def _once[T](self, key: Hashable, build: Callable[[], T]) -> T:
+        if key not in self._kept:
+            self._kept[key] = build()
+        return self._kept[key]
+
+    def _own(self, value: Variable) -> Variable:
+        return self._totals.get(self._graphs.model.values_to_rvs[value], pt.constant(0.0))
+
+    def blocks(self) -> list[Block]:
+        values = [value for value, size in self._sizes.items() if size]
+        alone = {v: self._block([v], None) for v in values if not has_fixed_sum(v, self._own(v))}
+        opaque = [value for value, block in alone.items() if block.independence is None]
+        group, side = find_ties(values, list(self._totals.values()), self._facts, opaque)
+        if (group < 0).all():
+            return list(alone.values())
+        source = np.repeat(np.arange(len(values)), [self._sizes[value] for value in values])
+        tied = np.unique(source[group >= 0])
+        kept = np.isin(source, tied)
+        together = self._block([values[i] for i in tied], Ties(group[kept], side[kept]))
+        return [*alone.values(), together]
+
+    def _block(self, moving: list[Variable], ties: Ties | None) -> Block:
+        graphs = self._graphs
+        parts = tuple(map(graphs.discrete.index, moving))
+        bounds = tuple(self._bounds[value] for value in moving)
+        sums = [total for total in self._totals.values() if terms.depends(total, set(moving))]
+        unit = ties.group if ties else np.arange(self._sizes[moving[0]])
+        if unit.max() > 0:
+            with contextlib.suppress(Unproven):
+                pieces = self._once(
+                    ("pieces", parts),
+                    lambda: terms.pieces(sums, set(moving), graphs.model.check_bounds),
+                )
+                dependence = Dependence.on(moving, self._facts)
+                found = independence(dependence.sets, dependence.of(pieces), unit)
+                density = self._bind(("apart", parts), pieces)
+                # Python code fails as a whole, not at one entry.
+                if not density.trace.callbacks:
+                    return Block(parts, bounds, ties, found, density)
+        whole = pt.add(pt.constant(0.0, dtype="float64"), *sums)
+        return Block(parts, bounds, ties, None, self._bind(("whole", parts), [whole]))
+
+    def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> Bound:
+        graphs = self._graphs
+        graph = self._once(key, lambda: graphs.rewrite(graphs.unknowns, outputs))
+        return graphs.bind(graph, *self._binding)

@@ -1,0 +1,148 @@
+"""The part of the density that depends on some discrete unknowns, cut into its smallest pieces."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import pytensor.scalar.basic as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import ancestors, toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.math import Sum
+
+from leapjet.model.discrete.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
+from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
+from leapjet.model.graphs import Graphs
+
+
+def depends(variable: Variable, sources: Collection[Variable]) -> bool:
+    return any(ancestor in sources for ancestor in ancestors([variable]))
+
+
+def totals(graphs: Graphs) -> dict[Variable, Variable]:
+    """The summed term of each variable or potential that involves a discrete unknown.
+
+    Apart from lowering named dimensions they are as PyMC wrote them, since rewrites hide the
+    conditions on the support.
+    """
+    terms = {
+        owner: term.sum()
+        for owner, term in graphs.terms().items()
+        if depends(term, set(graphs.discrete))
+    }
+    plain = rewrite_graph(
+        graphs.fixed(list(terms.values())), ("lower_xtensor", "merge"), clone=True
+    )
+    return dict(zip(terms, plain, strict=True))
+
+
+def pieces(
+    sums: Sequence[Variable], moving: Collection[Variable], check_bounds: bool
+) -> list[Variable]:
+    """Arrays whose entries add up to the `sums`, but for what does not depend on `moving`.
+
+    A check that would fail as a whole, such as an index out of range or a negative scale, becomes
+    an array that is minus infinity only at the entries at fault.
+    """
+    found = []
+    for term in (term for total in sums for term in _summands(total, moving)):
+        bare, guards = _without_checks(term, check_bounds)
+        found += [*_summands(bare, moving), *guards]
+    found += map(_penalty, dict.fromkeys(_faults(sums, moving, check_bounds)))
+    return [piece for piece in found if depends(piece, moving)]
+
+
+def _summands(term: Variable, moving: Collection[Variable]) -> list[Variable]:
+    if not depends(term, moving):
+        return []
+    op, inputs = operation(term), term.owner.inputs if term.owner else []
+    if isinstance(op, (*VIEWS, Sum)) and isinstance(inputs[0], pt.TensorVariable):
+        return _summands(inputs[0], moving)
+    # Arrays might be broadcast, and small integers might wrap around.
+    if term.type.ndim == 0 and term.type.dtype in ("float32", "float64", "int64"):
+        if isinstance(op, ps.Add):
+            return [piece for part in inputs for piece in _summands(part, moving)]
+        if isinstance(op, ps.Sub | ps.Neg):
+            *added, taken = (_summands(part, moving) for part in inputs)
+            return [*(added[0] if added else []), *(-piece for piece in taken)]
+        varying = [i for i, part in enumerate(inputs) if depends(part, moving)]
+        if isinstance(op, ps.Mul) and len(varying) == 1:
+            factors = [part for i, part in enumerate(inputs) if i not in varying]
+            return [pt.mul(piece, *factors) for piece in _summands(inputs[varying[0]], moving)]
+        if isinstance(op, ps.TrueDiv) and varying == [0]:
+            return [piece / inputs[1] for piece in _summands(inputs[0], moving)]
+    return [term.astype("float64")]
+
+
+def _penalty(condition: Condition) -> Variable:
+    met, unmet = np.float64(0), np.float64(-np.inf)
+    return pt.switch(condition.variable, *((met, unmet) if condition.truth else (unmet, met)))
+
+
+def _tests(variable: Variable) -> list[Condition]:
+    return [found for test in variable.owner.inputs[1:] for found in conjuncts(test)]
+
+
+def is_soft_check(op: object) -> bool:
+    """Whether a failure gives minus infinity, where other checks raise."""
+    return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
+
+
+def _without_checks(term: Variable, check_bounds: bool) -> tuple[Variable, list[Variable]]:
+    """The term without the parameter checks that are fatal to it, and a penalty for each."""
+    fatal = _fatal(term)
+    copies: dict[Variable, Variable] = {}
+    for node in toposort([term]):
+        inputs = [copies.get(variable, variable) for variable in node.inputs]
+        if isinstance(node.op, CheckParameterValue) and (
+            not check_bounds or (is_soft_check(node.op) and not set(_tests(node.out)) - set(fatal))
+        ):
+            copies[node.out] = inputs[0]
+        elif inputs != node.inputs:
+            copy = node.clone_with_new_inputs(inputs, strict=False)
+            copies.update(zip(node.outputs, copy.outputs, strict=True))
+    bare = copies.get(term, term)
+    penalties = [_penalty(Condition(copies.get(test, test), truth)) for test, truth in fatal]
+    # A term without entries has none to spoil.
+    return bare, [pt.switch(bare.size > 0, p, 0) for p in penalties] if check_bounds else []
+
+
+def _fatal(term: Variable) -> list[Condition]:
+    """The checks whose failure leaves no entry finite. One in a mixture's component is not."""
+    found: dict[Variable, list[Condition]] = {}
+    for node in toposort([term]):
+        output = node.outputs[0]
+        op, behind = operation(output), [found.get(variable, []) for variable in node.inputs]
+        if not str(getattr(output.type, "dtype", "")).startswith("float"):
+            continue
+        if is_soft_check(op):
+            tests = behind[0] + _tests(output)
+        elif isinstance(op, ps.Add | ps.Sub | ps.Mul | ps.Neg):
+            tests = [test for part in behind for test in part]
+        elif isinstance(op, (*VIEWS, *READS, ps.Cast, ps.TrueDiv)):
+            tests = behind[0]
+        elif isinstance(op, ps.Switch):
+            sides = [behind[i] for i in (1, 2) if not is_impossible(node.inputs[i])] or [[]]
+            tests = [test for test in sides[0] if test in sides[-1]]
+        else:
+            continue
+        found[output] = list(dict.fromkeys(tests))
+    return found.get(term, [])
+
+
+def _faults(
+    sums: Sequence[Variable], moving: Collection[Variable], check_bounds: bool
+) -> Iterator[Condition]:
+    """What must hold for PyTensor not to raise."""
+    for node in toposort(sums):
+        if isinstance(node.op, CheckAndRaise):
+            removed = isinstance(node.op, CheckParameterValue) and not check_bounds
+            yield from [] if removed or is_soft_check(node.op) else _tests(node.out)
+        elif isinstance(node.op, READS + WRITES):
+            for axis, index in indices_by_axis(node, node.inputs):
+                integral = not isinstance(index, slice) and index.type.dtype != "bool"
+                if integral and depends(index, moving):
+                    length, index = node.inputs[0].shape[axis], pt.as_tensor(index)
+                    yield Condition((-length <= index) & (index < length), True)
