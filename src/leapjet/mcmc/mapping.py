@@ -1,0 +1,45 @@
+"""How loops behave under a caller's `vmap`.
+
+By default a loop whose test differs between members of a batch copies its whole state at every
+turn, to keep that of the members which have finished. Each function here avoids that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def anywhere(flags: Array) -> Array:
+    """Whether any flag is set, in any member: for a loop that leaves finished members as they are."""
+    return flags.any()
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
+def one_by_one[T](function: Callable[[], T]) -> T:
+    """`function()`, which `vmap` runs for one member after another, with real branches."""
+    closed, forms = jax.make_jaxpr(function, return_shape=True)()
+    wide = jax.config.jax_enable_x64
+
+    @custom_vmap
+    def call(*captured: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(closed.jaxpr, captured)
+
+    @call.def_vmap
+    def in_turn(size: int, batched: list[bool], *captured: Array) -> tuple[Any, list[bool]]:
+        def member(own: dict[int, Array]) -> list[Array]:
+            return call(*(own.get(i, value) for i, value in enumerate(captured)))
+
+        # The caller's `vmap` may come to this rule long after our precision's scope has ended.
+        with jax.enable_x64(wide):
+            results = lax.map(member, {i: v for i, v in enumerate(captured) if batched[i]})
+        return results, [True] * len(results)
+
+    return jax.tree.structure(forms).unflatten(call(*closed.consts))
