@@ -1,4 +1,16 @@
+import os
+
+import jax
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The tests leave the user's cache of executables alone, unless one is chosen."""
+    os.environ.setdefault("LEAPJET_CACHE", str(tmp_path_factory.mktemp("executables")))

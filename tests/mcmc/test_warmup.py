@@ -1,0 +1,72 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leapjet.mcmc import estimation
+from leapjet.mcmc.chain import STATISTICS, Record
+from leapjet.mcmc.warmup import LP, STEP_SIZE, Warmup
+
+WIDTHS = np.array([0.01, 1.0, 30.0])
+
+
+def window_of(rng, length, chains=4):
+    """Independent draws from a normal with `WIDTHS`."""
+    z = rng.normal(size=(chains, length, len(WIDTHS)))
+    statistics = np.ones((chains, length, len(STATISTICS)))
+    statistics[..., LP], statistics[..., STEP_SIZE] = -(z**2).sum(axis=-1) / 2, 0.9
+    return Record(z * WIDTHS, -z / WIDTHS, (), statistics)
+
+
+def new_warmup(tune, **more):
+    return Warmup(
+        np.ones((4, 3)), tune=tune, depth_limit=10, largest_rank=3, step_cost=None, **more
+    )
+
+
+def complete(warmup, rng):
+    while warmup.window:
+        warmup.learn(window_of(rng, warmup.window.length), np.full(4, 0.9))
+    return warmup
+
+
+@given(st.integers(0, 5000))
+def test_a_warm_up_of_given_length_has_that_length(tune):
+    assert complete(new_warmup(tune), np.random.default_rng(0)).draws == tune
+
+
+def test_a_warm_up_ends_early_once_the_scales_are_known():
+    warmup = complete(new_warmup(None), np.random.default_rng(0))
+    assert warmup.draws < 200
+    np.testing.assert_allclose(warmup.estimate.scales, [WIDTHS] * 4)
+
+
+def test_a_distant_or_stuck_chain_does_not_spoil_the_others():
+    warmup = new_warmup(None)
+    record = window_of(np.random.default_rng(0), warmup.window.length)
+    record.position[0] *= 1000
+    record.statistics[0, :, LP] -= 1e4
+    record.position[1] = 5.0
+    warmup.learn(record, np.ones(4))
+    assert warmup.estimate.pooled.tolist() == [False, False, True, True]
+    np.testing.assert_allclose(warmup.estimate.scales[2:], [WIDTHS] * 2)
+
+
+def test_an_inherited_metric_is_kept_only_while_it_serves():
+    rng = np.random.default_rng(0)
+    estimate = complete(new_warmup(None), rng).estimate
+    assert complete(new_warmup(None, earlier=estimate), rng).draws <= 25
+    wrong = complete(new_warmup(None, earlier=estimate._replace(scales=np.ones((4, 3)))), rng)
+    assert wrong.draws > 50
+    np.testing.assert_allclose(wrong.estimate.scales, [WIDTHS] * 4)
+
+
+@given(st.integers(0, 2**16), st.integers(4, 20))
+def test_the_low_rank_estimate_of_a_normal_is_exact(seed, size):
+    rng = np.random.default_rng(seed)
+    directions, variances = np.linalg.qr(rng.normal(size=(size, 2)))[0].T, np.array([100.0, 0.05])
+    covariance = np.eye(size) + directions.T * (variances - 1) @ directions
+    # Not draws of that normal: the estimate needs only their gradients.
+    positions = rng.uniform(-1, 1, (60, size))
+    found = estimation.low_rank(positions, -positions @ np.linalg.inv(covariance), size)
+    rebuilt = np.eye(size) + found.directions.T * (found.variances - 1) @ found.directions
+    np.testing.assert_allclose(rebuilt, covariance, atol=1e-3)

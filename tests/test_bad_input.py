@@ -1,0 +1,76 @@
+"""Each mistake gets an error of ours that names the user's variable and a way out."""
+
+import numpy as np
+import pymc as pm
+import pytest
+
+import leapjet as lj
+from tests.fitting import fit, shared_grouped
+
+
+@pytest.mark.parametrize(
+    ("arguments", "builtin", "words"),
+    [
+        ({"draws": -1}, ValueError, "draws must be a whole number of 0 or more"),
+        ({"tune": -5}, ValueError, "tune"),
+        ({"chains": 0}, ValueError, "chains"),
+        ({"draws": 2.5}, ValueError, "draws"),
+        ({"target_accept": 1.5}, ValueError, "between 0 and 1"),
+        ({"max_treedepth": 99}, ValueError, "at most 30"),
+        ({"random_seed": "seed"}, ValueError, "random_seed"),
+        ({"device": "abacus"}, ValueError, "'abacus'.*Use 'cpu'"),
+        ({"device": []}, ValueError, "devices of one kind"),
+        ({"metric": "dense"}, ValueError, "'low_rank'"),
+        ({"engine": "stan"}, ValueError, "'numpyro'"),
+        ({"initvals": {"meen": 0}}, ValueError, "'meen'.*'mean' and 'width'"),
+        ({"initvals": {"mean": [0, 1]}}, ValueError, r"'mean' has shape \(3,\)"),
+        ({"initvals": [{}, {}]}, ValueError, "2 entries for 4 chains"),
+        ({"initvals": {"width": -1}}, ValueError, "'width'.*support"),
+        ({"var_names": ["y"]}, ValueError, "'y'.*'scaled'"),
+        ({"step": "slice"}, ValueError, "step="),
+        ({"drawz": 5}, TypeError, "'drawz'"),
+        ({"idata_kwargs": {"log_lik": True}}, ValueError, "'log_likelihood'"),
+        ({"draws": 10**9, "chains": 64}, MemoryError, "(?s)GB.*var_names.*store"),
+        ({"store": 3}, TypeError, "path of a folder"),
+        ({"store": "fit", "engine": "numpyro"}, ValueError, "engine='leapjet'"),
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(arguments, builtin, words):
+    with pytest.raises(lj.LeapjetError, match=words) as caught:
+        fit(shared_grouped(), **arguments)
+    assert isinstance(caught.value, builtin)
+    assert len(caught.traceback) <= 3
+
+
+def test_no_model():
+    with pytest.raises(lj.LeapjetError, match="with model:"):
+        lj.sample()
+
+
+def test_no_free_variable():
+    with pm.Model():
+        pm.Normal("y", observed=1.0)
+        with pytest.raises(lj.LeapjetError, match="no free variable"):
+            lj.sample()
+
+
+def test_data_outside_the_support():
+    with pm.Model() as model:
+        pm.Gamma("wait", 2, pm.HalfNormal("rate"), observed=pm.Data("minutes", [1.0, -2.0]))
+    with pytest.raises(lj.LeapjetError, match=r"'wait' is -inf at entry \[1\].*'minutes'"):
+        fit(model)
+
+
+def test_a_gradient_that_is_not_finite():
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("root", pm.math.sqrt(x * pm.Data("dose", np.zeros(2))))
+    with pytest.raises(lj.LeapjetError, match="gradient of the density of 'root' in 'x'"):
+        fit(model)
+
+
+def test_a_dim_that_a_datatree_cannot_hold_is_refused_before_the_run():
+    with pm.Model(coords={"km/h": [30, 50]}) as model:
+        pm.Normal("x", dims="km/h")
+    with pytest.raises(lj.LeapjetError, match="km/h"):
+        fit(model)
