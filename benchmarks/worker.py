@@ -34,7 +34,6 @@ def leapjet(model: pm.Model, device: str, chains: int | None) -> Fit:
         device=device,
         chains=chains,
         progressbar=False,
-        compute_convergence_checks=False,
     )
 
 

@@ -1,0 +1,48 @@
+# Each target sets up what it needs: uv in .tools, and the locked packages in .venv.
+UV := .tools/bin/uv
+BIN := .venv/bin
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
+# uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
+PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
+
+.PHONY: setup demo examples test test-all test-jax-0.11 lint bench bench-quick
+
+setup: $(UV)
+	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
+
+$(UV):
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet --disable-pip-version-check uv
+
+demo: setup
+	$(BIN)/python examples/demo.py out
+
+test: setup
+	$(PYTEST)
+
+test-all: setup
+	$(PYTEST) -m ""
+
+# The oldest supported JAX, which is also the one that Apple's plugin needs. TESTS picks files.
+test-jax-0.11: setup
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --target out/jax-0.11 \
+		"jax==0.11.*" "jaxlib==0.11.*"
+	PYTHONPATH=$(CURDIR)/out/jax-0.11 $(PYTEST) $(TESTS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Hours. Nothing else should run meanwhile.
+bench: setup
+	$(BIN)/python -m benchmarks.run --publish
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.forward
+	$(BIN)/python -m benchmarks.discrete
+	$(BIN)/python -m benchmarks.many
+
+MODELS := schools kalman
+bench-quick: setup
+	$(BIN)/python -m benchmarks.run --seeds 1 --models $(MODELS)

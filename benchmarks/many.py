@@ -1,0 +1,90 @@
+"""200 fits of a small hierarchical model: `sample_many` beside a nutpie loop that compiles once."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import arviz as az
+import numpy as np
+import nutpie
+import pymc as pm
+
+import leapjet as lj
+from benchmarks import pages
+from benchmarks.measure import measure
+
+FITS, GROUPS, ROWS = 200, 8, 80
+CALLS = ("cold", "warm")
+
+
+def simulated(seed: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    return {"seen": rng.normal(rng.normal(0, 1, GROUPS)[np.arange(ROWS) % GROUPS], 1)}
+
+
+def shops() -> pm.Model:
+    with pm.Model() as model:
+        mean, spread = pm.Normal("mean", 0, 2), pm.HalfNormal("spread", 2)
+        effect = mean + spread * pm.Normal("offset", shape=GROUPS)
+        seen = pm.Data("seen", simulated(0)["seen"])
+        pm.Normal("y", effect[np.arange(ROWS) % GROUPS], pm.HalfNormal("noise", 2), observed=seen)
+    return model
+
+
+def with_leapjet(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
+    return lambda datasets: lj.sample_many(model, datasets, random_seed=1, progressbar=False)
+
+
+def with_nutpie(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
+    compiled = None
+
+    def loop(datasets: list[Any]) -> list[Any]:
+        nonlocal compiled
+        compiled = compiled or nutpie.compile_pymc_model(model)
+        return [
+            nutpie.sample(compiled.with_data(**data), chains=4, seed=seed, progress_bar=False)
+            for seed, data in enumerate(datasets)
+        ]
+
+    return loop
+
+
+SAMPLERS = {"leapjet": with_leapjet, "nutpie": with_nutpie}
+
+
+def work(sampler: str) -> None:
+    logging.disable(logging.ERROR)
+    model = shops()
+    call, names = SAMPLERS[sampler](model), [rv.name for rv in model.free_RVs]
+    print("{}", flush=True)
+    for first in (0, FITS):
+        datasets = [simulated(first + i) for i in range(FITS)]
+        started = time.perf_counter()
+        fits = call(datasets)
+        seconds = time.perf_counter() - started
+        sizes = [az.ess(fit, var_names=names) for fit in fits[::10]]
+        ess = np.median([min(float(size[name].min()) for name in names) for size in sizes])
+        print(json.dumps({"seconds": seconds, "ess": ess}), flush=True)
+
+
+def main() -> None:
+    found = {name: measure("benchmarks.many", [name], CALLS, 600) for name in SAMPLERS}
+    rows = []
+    for call, ours, theirs in zip(CALLS, *found.values(), strict=True):
+        cells = [
+            r.get("failure") or f"{r['seconds']:.1f} s (ESS {r['ess']:.0f})" for r in (ours, theirs)
+        ]
+        timed = "seconds" in ours and "seconds" in theirs
+        rows.append(
+            [call, *cells, f"{ours['seconds'] / theirs['seconds']:.2f}" if timed else "none"]
+        )
+    text = pages.table(["Call", *SAMPLERS, "Share of nutpie's time"], rows)
+    print(text)
+    pages.publish("scale.md", "many", f"{text}\n\n{pages.conditions('nutpie')}")
+
+
+if __name__ == "__main__":
+    work(sys.argv[1]) if len(sys.argv) > 1 else main()

@@ -1,0 +1,63 @@
+"""One benchmark process, with empty caches and a time limit on each of its calls."""
+
+import json
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+SETUP_SECONDS = 120
+
+
+def measure(
+    module: str, arguments: Sequence[object], calls: Sequence[str], limit: float
+) -> list[dict[str, Any]]:
+    """Run a worker that prints a line of JSON once it is ready, and one after each of `calls`.
+
+    A call that overruns or crashes has `failure`, and so have those after it.
+    """
+    with tempfile.TemporaryDirectory() as caches, tempfile.TemporaryFile("w+") as errors:
+        empty = {
+            "LEAPJET_CACHE": f"{caches}/leapjet",
+            "NUMBA_CACHE_DIR": f"{caches}/numba",
+            "PYTENSOR_FLAGS": f"base_compiledir={caches}/pytensor",
+        }
+        command = [sys.executable, "-m", module, *map(str, arguments)]
+        lines: queue.Queue[str] = queue.Queue()
+        with subprocess.Popen(
+            command,
+            cwd=ROOT,
+            env=os.environ | empty,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+        ) as process:
+            threading.Thread(target=_forward, args=(process.stdout, lines), daemon=True).start()
+            results: list[dict[str, Any]] = []
+            try:
+                json.loads(lines.get(timeout=SETUP_SECONDS))
+                for _ in calls:
+                    results.append(json.loads(lines.get(timeout=limit)))
+                return results
+            except queue.Empty:
+                failure = f"over {limit:g} s"
+            except json.JSONDecodeError:
+                errors.seek(0)
+                print(errors.read()[-2000:], file=sys.stderr)
+                failure = "crashed"
+            finally:
+                process.kill()
+    return results + [{"call": call, "failure": failure} for call in calls[len(results) :]]
+
+
+def _forward(stream: Any, lines: queue.Queue[str]) -> None:
+    for line in stream:
+        if line.startswith("{"):
+            lines.put(line)
+    lines.put("")

@@ -1,0 +1,103 @@
+"""How cost grows with rows and with parameters, and memory with a store or with many fits."""
+
+import json
+import resource
+import sys
+import tempfile
+from typing import Any
+
+import numpy as np
+import psutil
+import pymc as pm
+
+import leapjet as lj
+from benchmarks import pages
+from benchmarks.measure import measure
+
+SIZES = {
+    "Base": (20_000, 1_000),
+    "Rows x 10": (200_000, 1_000),
+    "Parameters x 10": (20_000, 10_000),
+}
+
+
+def counts(rows: int, groups: int) -> pm.Model:
+    """Poisson regression with varying intercepts, which has no sufficient statistics."""
+    rng = np.random.default_rng(0)
+    group, x = rng.integers(groups, size=rows), rng.normal(size=(rows, 5))
+    seen = rng.poisson(np.exp(x @ np.full(5, 0.2) + rng.normal(0, 0.3, groups)[group]))
+    with pm.Model() as model:
+        effect = pm.HalfNormal("spread") * pm.Normal("offset", shape=groups)
+        rate = pm.Data("x", x) @ pm.Normal("slopes", shape=5) + effect[pm.Data("group", group)]
+        pm.Poisson("y", pm.math.exp(rate), observed=pm.Data("seen", seen))
+    return model
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def growth(rows: str, groups: str) -> dict[str, Any]:
+    model = counts(int(rows), int(groups))
+    fit = lj.sample(50, tune=30, chains=1, max_treedepth=4, model=model, random_seed=1, quiet=True)
+    attrs = fit.posterior.attrs
+    step = 1e6 * attrs["sampling_time"] / int(fit.sample_stats["n_steps"].sum())
+    return {"step": step, "memory": peak_megabytes(), "compile": attrs["compile_time"]}
+
+
+def large_store() -> dict[str, Any]:
+    with pm.Model(), tempfile.TemporaryDirectory() as folder:
+        pm.Deterministic("curve", pm.Normal("slope") * np.linspace(0, 1, 200_000))
+        fit = lj.sample(store=folder, random_seed=1, progressbar=False)
+        return {"result": fit.posterior["curve"].nbytes / 1e6, "memory": peak_megabytes()}
+
+
+def refits() -> dict[str, Any]:
+    model, held = counts(200, 10), []
+    for seed in range(200):
+        pm.set_data({"seen": np.random.default_rng(seed).poisson(2, 200)}, model)
+        lj.sample(100, model=model, random_seed=seed, quiet=True)
+        held.append(psutil.Process().memory_info().rss / 1e6)
+    return {"tenth": held[9], "last": held[-1]}
+
+
+def _measured(*arguments: object) -> dict[str, Any]:
+    return measure("benchmarks.scaling", arguments, ["only"], 600)[0]
+
+
+def main() -> None:
+    found = {label: _measured("growth", *size) for label, size in SIZES.items()}
+    rows = [
+        [
+            label,
+            *(f"{n:,}" for n in SIZES[label]),
+            *(
+                f"{run[part]:,.{digits}f} ({run[part] / found['Base'][part]:.1f}x)"
+                for part, digits in (("step", 0), ("memory", 0), ("compile", 1))
+            ),
+        ]
+        for label, run in found.items()
+    ]
+    header = ["Case", "Rows", "Groups", "µs a gradient", "Peak MB", "Seconds compiling"]
+    stored, repeated = _measured("large_store"), _measured("refits")
+    texts = {
+        ("speed.md", "scaling"): pages.table(header, rows),
+        ("scale.md", "memory"): (
+            f"With a store, a run that yields {stored['result']:,.0f} MB of Deterministics peaks at "
+            f"{stored['memory']:,.0f} MB. A process that refits on new data holds "
+            f"{repeated['tenth']:,.0f} MB after 10 fits and {repeated['last']:,.0f} MB after 200."
+        ),
+    }
+    for place, text in texts.items():
+        print(text)
+        pages.publish(*place, f"{text}\n\n{pages.conditions()}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    else:
+        print("{}", flush=True)
+        task = {f.__name__: f for f in (growth, large_store, refits)}[sys.argv[1]]
+        print(json.dumps(task(*sys.argv[2:])), flush=True)
