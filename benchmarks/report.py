@@ -82,7 +82,8 @@ def reasons(runs: Runs, models: Sequence[str]) -> str:
         ours = [r for r in _of(runs, model=model, sampler="leapjet", call="cold") if "split" in r]
         if ours:
             seconds = [f"{median(run['split'][f'{p}_time'] for run in ours):.2f}" for p in PARTS]
-            costs = cost(model, "leapjet"), min(map(lambda p: cost(model, p), ["", *_peers(runs)]))
+            least = min((cost(model, peer) for peer in _peers(runs)), default=math.inf)
+            costs = cost(model, "leapjet"), least
             rows.append([model, *seconds, *(f"{c:.1f}" if c < math.inf else "" for c in costs)])
     last = ["Gradients for each effective draw", "The same for the most frugal peer"]
     return pages.table(["Cold seconds", *PARTS.values(), *last], rows)

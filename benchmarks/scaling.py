@@ -84,7 +84,7 @@ def main() -> None:
     texts = {
         ("speed.md", "scaling"): pages.table(header, rows),
         ("scale.md", "memory"): (
-            f"With a store, a run that yields {stored['result']:,.0f} MB of Deterministics peaks at "
+            f"With a store, a run with {stored['result']:,.0f} MB of Deterministics peaks at "
             f"{stored['memory']:,.0f} MB. A process that refits on new data holds "
             f"{repeated['tenth']:,.0f} MB after 10 fits and {repeated['last']:,.0f} MB after 200."
         ),

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 
 import leapjet as lj
+from leapjet.model import identity
 
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
 
@@ -31,6 +32,12 @@ def grouped(prior_scale=2.0, shift=0.0):
 
 shared_grouped = cache(grouped)
 """For tests that leave the model as it is, so that it compiles once."""
+
+
+def fingerprint(model):
+    """Its graphs, data, coords and starts."""
+    digests = identity.structure_digest, identity.data_digests, identity.coords_digests
+    return [digest(model) for digest in digests], dict(model.rvs_to_initial_values)
 
 
 def exact_means(model):

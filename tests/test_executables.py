@@ -83,3 +83,11 @@ print(len(events), result.posterior["scaled"].sum().item())
     )
     assert int(first[0]) > 0
     assert second == ["0", first[1]]
+
+
+def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries(folder):
+    device = jax.devices("cpu")[0]
+    for entry in (1.0, 2.0):
+        table = np.arange(5000, dtype=np.float32) * entry
+        lowered = executables.lower(lambda x, table=table: x[1] * table, [X], device)
+        assert executables.executable(lowered, device)(X)[1] == entry

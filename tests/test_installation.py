@@ -10,7 +10,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 FIT = """
 import importlib.resources, pymc as pm, leapjet as lj
-assert "site-packages" in lj.__file__ and importlib.resources.files(lj).joinpath("py.typed").is_file()
+assert "site-packages" in lj.__file__
+assert importlib.resources.files(lj).joinpath("py.typed").is_file()
 with pm.Model():
     pm.Normal("x", 3)
     assert abs(lj.sample(random_seed=1).posterior["x"].mean() - 3) < 0.15

@@ -14,6 +14,14 @@ from tests.fitting import fit, shared_grouped
 ENDLESS = 2_000_000
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that a shell starts in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt_when(monkeypatch, condition):
     @contextmanager
     def display(enabled):
@@ -39,12 +47,12 @@ def is_sampling(status):
 
 @pytest.mark.parametrize("chain_method", ["parallel", "sequential", "vectorized"])
 def test_the_draws_so_far_are_returned(monkeypatch, chain_method):
-    expected = fit(shared_grouped(), 100, chain_method=chain_method).posterior
+    expected = fit(shared_grouped(), 100, chain_method=chain_method).posterior.to_dataset()
     interrupt_when(monkeypatch, is_sampling)
     with pytest.warns(UserWarning, match="interrupted.*first [0-9]+ of 2000000 draws"):
         result = fit(shared_grouped(), ENDLESS, chain_method=chain_method)
     assert result.posterior.sizes["draw"] == result.sample_stats.sizes["draw"] < ENDLESS
-    xr.testing.assert_equal(result.posterior.dataset.isel(draw=slice(100)), expected.dataset)
+    xr.testing.assert_equal(result.posterior.dataset.isel(draw=slice(100)), expected)
     assert (result.sample_stats["n_steps"] >= 1).all()
     assert not own_threads()
 

@@ -3,7 +3,6 @@ import os
 import signal
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-import cloudpickle
 import distributed
 import numpy as np
 import pandas as pd
@@ -12,7 +11,7 @@ import pytest
 import xarray as xr
 
 import leapjet as lj
-from tests.fitting import assert_normal, compilations
+from tests.fitting import assert_normal, compilations, fingerprint
 
 
 def build():
@@ -47,14 +46,14 @@ def expected():
 
 @pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
 def test_each_data_set_gets_its_own_posterior(chain_method, monkeypatch):
-    before = cloudpickle.dumps(MODEL)
+    before = fingerprint(MODEL)
     for result, dataset in zip(many(chain_method=chain_method), DATASETS, strict=True):
         assert_right(result, dataset)
     monkeypatch.setenv("LEAPJET_CACHE", "off")
     with compilations() as events:
         many(DATASETS[::-1], chain_method=chain_method)
     assert not events
-    assert cloudpickle.dumps(MODEL) == before
+    assert fingerprint(MODEL) == before
 
 
 def test_equal_data_sets_get_different_seeds(expected):

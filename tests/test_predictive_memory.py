@@ -57,11 +57,11 @@ def test_a_result_that_cannot_fit_is_refused_with_its_size_and_the_way_out():
 
 def test_progress_is_shown_only_if_asked_and_names_stay_text(capsys):
     with pm.Model():
-        pm.Normal("[bold]y[/red]", observed=np.zeros(2))
+        pm.Normal("[bold]y[red]", observed=np.zeros(2))
         lj.sample_posterior_predictive([{}] * 3, progressbar=False)
         assert capsys.readouterr().out == ""
         lj.sample_posterior_predictive([{}] * 3)
-    assert "Sampling: [[bold]y[/red]]: 3/3 draws" in capsys.readouterr().out
+    assert "Sampling: [[bold]y[red]]: 3/3 draws" in capsys.readouterr().out
 
 
 def test_a_terminal_gets_a_bar_from_the_start():

@@ -3,6 +3,7 @@
 import pymc as pm
 import pytest
 import xarray as xr
+from pytensor.graph.traversal import ancestors
 
 import leapjet as lj
 from tests.forward import REFERENCE, as_fit, assert_same_distribution, assert_same_layout
@@ -59,11 +60,19 @@ def test_the_forward_calls_agree_with_pymcs(case):
     assert_alike(case, lj.sample_prior_predictive(DRAWS, model, random_seed=1), theirs)
 
     fit, shared = as_fit(theirs, slice(5)), {"model": model, "progressbar": False}
-    if model.deterministics:
-        expected = pm.compute_deterministics(fit, **shared, **REFERENCE)
-        assert_close(lj.compute_deterministics(fit, **shared), expected)
+    # One that involves an observed variable, as imputation's does, is drawn afresh.
+    fixed = [
+        variable.name
+        for variable in model.deterministics
+        if set(model.observed_RVs).isdisjoint(ancestors([variable], model.free_RVs))
+    ]
+    if fixed:
+        expected = pm.compute_deterministics(fit, var_names=fixed, **shared, **REFERENCE)
+        assert_close(lj.compute_deterministics(fit, var_names=fixed, **shared), expected)
     if not model.observed_RVs:
         return
+    # PyMC refuses the log likelihood of a model that has initial values.
+    model.rvs_to_initial_values.update(dict.fromkeys(model.free_RVs))
     expected = pm.compute_log_likelihood(fit, extend_inferencedata=False, **shared, **REFERENCE)
     assert_close(lj.compute_log_likelihood(fit, extend_inferencedata=False, **shared), expected)
 

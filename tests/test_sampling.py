@@ -7,7 +7,6 @@ import sys
 import weakref
 
 import arviz as az
-import cloudpickle
 import jax
 import matplotlib
 import numpy as np
@@ -23,6 +22,7 @@ from tests.fitting import (
     assert_normal,
     compilations,
     exact_means,
+    fingerprint,
     fit,
     grouped,
     shared_grouped,
@@ -132,9 +132,9 @@ def test_refits_compile_nothing_and_follow_the_data(monkeypatch):
 
 def test_a_fit_leaves_the_model_as_it_was_and_holds_on_to_nothing():
     model = grouped()
-    before = cloudpickle.dumps(model)
+    before = fingerprint(model)
     result = fit(model)
-    assert cloudpickle.dumps(model) == before
+    assert fingerprint(model) == before
     watched = [weakref.ref(model), weakref.ref(result.posterior["mean"].values.base)]
     del model, result
     gc.collect()

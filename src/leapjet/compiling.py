@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
 
 from leapjet.devices import DeviceLike, resolve_device
+from leapjet.engines.compiled import CompiledModel
 from leapjet.errors import CallError, brief, quoted
 from leapjet.lowering import function as calling
 from leapjet.lowering.inputs import as_key, checked, is_tracer
@@ -17,7 +18,6 @@ from leapjet.lowering.program import Program
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.rules.draws import key_data
 from leapjet.lowering.values import NeedsValue
-from leapjet.model.compiled import CompiledModel
 from leapjet.model.graphs import resolve_model
 from leapjet.precision import resolve_precision
 
@@ -27,7 +27,8 @@ def compile(
     model: Any = None, *, device: DeviceLike = None, precision: str = "auto"
 ) -> CompiledModel:
     """The model as pure JAX functions, for use under your own `jit`, `vmap` and `grad`."""
-    return CompiledModel(resolve_model(model), resolve_device(device), resolve_precision(precision))
+    model, chosen = resolve_model(model), resolve_device(device)
+    return CompiledModel(model, chosen, resolve_precision(precision, chosen.platform))
 
 
 @brief
@@ -44,7 +45,7 @@ def function(
     single = isinstance(outputs, Variable)
     fixed = with_fixed_shapes([outputs] if single else list(outputs), inputs, differentiated=False)
     graph = rewritten(inputs, fixed, including=["local_check_parameter_to_ninf_switch"])
-    program = Program(graph, resolve_precision(precision), resolve_device(None).platform)
+    program = Program(graph, resolve_precision(precision, resolve_device(None).platform))
     count = len(inputs)
 
     @brief

@@ -1,11 +1,18 @@
 """From what a user writes for `device=` to a JAX device."""
 
 import os
+import sys
 from collections.abc import Sequence
 
 import jax
 
 from leapjet.errors import ArgumentError
+
+if sys.platform == "darwin":
+    # Newer Apple GPUs otherwise round the factors of a product to 10 bits. MLX reads this once.
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+_EXTRAS = {"gpu": "cuda", "cuda": "cuda", "mps": "apple"}
 
 type DeviceLike = str | jax.Device | Sequence[str | jax.Device] | None
 
@@ -30,12 +37,14 @@ def resolve_device(device: DeviceLike) -> jax.Device:
     if isinstance(device, jax.Device):
         return device
     if not isinstance(device, str) or not device:
-        raise ArgumentError(f"device={device!r} is not a device. Use 'cpu', 'gpu' or a jax.Device.")
+        raise ArgumentError(
+            f"device={device!r} is not a device. Use 'cpu', 'gpu', 'mps' or a jax.Device."
+        )
     try:
         return jax.local_devices(backend=device)[0]
     except RuntimeError:
         here = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
-        hint = " For NVIDIA, install leapjet's 'cuda' extra." if device in ("gpu", "cuda") else ""
+        hint = f" Or install leapjet's '{_EXTRAS[device]}' extra." if device in _EXTRAS else ""
         raise ArgumentError(f"JAX has no device {device!r} here. Use {here}.{hint}") from None
 
 

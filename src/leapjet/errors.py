@@ -28,6 +28,10 @@ class DataIndexError(DataError, IndexError):
     """An index is out of range."""
 
 
+class PrecisionError(LeapjetError, ValueError):
+    """Single precision would give a wrong answer."""
+
+
 class StoreError(LeapjetError, ValueError):
     """A store cannot serve this run, and is left as it was."""
 

@@ -33,10 +33,17 @@ def cache_folder() -> Path | None:
     return Path(chosen) if chosen else platformdirs.user_cache_path("leapjet")
 
 
-def lower(function: Callable[..., Any], arguments: Sequence[Any], device: jax.Device) -> Any:
+def lower(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    device: jax.Device,
+    platform: str | None = None,
+) -> Any:
+    """For the device; or, to be read and not run, for a platform that need not be here."""
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
     with jax.default_device(device):
-        return jax.jit(function, keep_unused=True).lower(*forms)
+        traced = jax.jit(function, keep_unused=True).trace(*forms)
+        return traced.lower(lowering_platforms=platform and (platform,))
 
 
 def executable(
@@ -51,7 +58,10 @@ def executable(
     if folder is None or "callback" in text:
         return lowered.compile(options)
     # Two programs may read alike and still take other arguments.
-    text += repr((lowered.in_tree, lowered.out_tree, lowered.in_avals))
+    text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
+    # JAX moves large constants out of the text, and serialises them with the executable.
+    for constant in lowered._lowering.const_args:
+        text += hashlib.sha256(np.asarray(constant).tobytes()).hexdigest()
     path = folder / f"{_key(text, device, others, options)}.xla"
     if (stored := _read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.

@@ -1,29 +1,51 @@
 """Which dtype each value has on the device, whatever the graph declares."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from leapjet.errors import ArgumentError
+from leapjet.errors import ArgumentError, PrecisionError, quoted
+
+NAMES = ("auto", "float64", "float32", "mixed")
 
 
 @dataclass(frozen=True)
 class Precision:
+    """One policy, and the platform whose limits its programs keep to."""
+
     name: str
+    platform: str = "cpu"
 
     @property
     def real(self) -> np.dtype:
-        return np.dtype(np.float64)
+        """The dtype of positions, sums and energies."""
+        return self.dtype(float)
+
+    @property
+    def is_full(self) -> bool:
+        return self.name == "float64"
 
     def dtype(self, declared: DTypeLike) -> np.dtype:
-        return widened(declared)
+        dtype = widened(declared)
+        halved = {"float32": "fciu", "rows": "fc"}.get(self.name, "")
+        if dtype.kind in halved and dtype.itemsize >= 8:
+            return np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
+        return dtype
 
-    def scope(self) -> AbstractContextManager[None]:
-        """JAX's 64-bit switch is per thread, so each thread that touches JAX enters this."""
-        return jax.enable_x64(True)
+    def on_rows(self) -> "Precision":
+        """What holds while a mixed program works on each row."""
+        return Precision("rows", self.platform)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """JAX's switches are per thread, so each thread that touches JAX enters this."""
+        # Left alone, NVIDIA cards round the factors of a float32 product to 10 bits.
+        with jax.enable_x64(self.name != "float32"), jax.default_matmul_precision("highest"):
+            yield
 
 
 FLOAT64 = Precision("float64")
@@ -35,7 +57,35 @@ def widened(declared: DTypeLike) -> np.dtype:
     return {"f": np.dtype(np.float64), "c": np.dtype(np.complex128)}.get(dtype.kind, dtype)
 
 
-def resolve_precision(precision: str) -> Precision:
-    if precision not in ("auto", "float64"):
-        raise ArgumentError(f"precision={precision!r} is not available. Use 'auto' or 'float64'.")
-    return FLOAT64
+def narrowed(array: np.ndarray, dtype: np.dtype, names: Collection[str] = ()) -> np.ndarray:
+    """A host array as the device holds it. Integers must not wrap around."""
+    if dtype.kind in "iu" and array.dtype.kind in "iu" and dtype.itemsize < array.dtype.itemsize:
+        room, own = np.iinfo(dtype), np.iinfo(array.dtype)
+        # PyMC writes a missing bound of a count as the largest integer.
+        beyond = ((array < room.min) & (array > own.min)) | ((array > room.max) & (array < own.max))
+        if beyond.any():
+            raise PrecisionError(
+                f"{quoted(sorted(names)) if names else 'An array'} holds {array[beyond].flat[0]}, "
+                "but with precision='float32' integers have 32 bits.\nCount in larger units, or "
+                "use precision='float64' on a device that has it."
+            )
+        array = array.clip(room.min, room.max)
+    with np.errstate(over="ignore"):
+        return np.asarray(array, dtype, order="C")
+
+
+def resolve_precision(precision: str | Precision, platform: str) -> Precision:
+    if isinstance(precision, Precision):
+        return precision
+    if precision not in NAMES:
+        raise ArgumentError(
+            f"precision={precision!r} is not available. The choices are {quoted(NAMES)}."
+        )
+    if platform != "mps":
+        return Precision("float64" if precision == "auto" else precision, platform)
+    if precision not in ("auto", "float32"):
+        raise ArgumentError(
+            f"precision={precision!r} needs float64, which Apple's GPUs lack. Use "
+            "precision='float32' there, or device='cpu'."
+        )
+    return Precision("float32", platform)

@@ -178,7 +178,11 @@ def compute_log_likelihood(
 
 
 def log_densities(
-    model: Any, wanted: Mapping[str, Any], kept: Collection[str], device: DeviceLike, precision: str
+    model: Any,
+    wanted: Mapping[str, Any],
+    kept: Collection[str],
+    device: DeviceLike,
+    precision: Precision,
 ) -> Callable[[xr.DataTree], None]:
     """What adds to a fit the groups that `sample`'s `idata_kwargs` ask for.
 
@@ -258,7 +262,7 @@ class _Call:
         cls,
         model: Any,
         device: DeviceLike,
-        precision: str,
+        precision: str | Precision,
         compile_kwargs: Mapping[str, Any] | None,
         random_seed: Any,
         stream: int,
@@ -270,7 +274,7 @@ class _Call:
         return cls(
             Graphs(resolve_model(model)),
             resolve_device(device),
-            resolve_precision(precision),
+            resolve_precision(precision, resolve_device(device).platform),
             arguments.seed_sequence(random_seed).spawn(stream + 1)[stream],
             Console(theme=theme) if progressbar else None,
         )

@@ -56,10 +56,11 @@ def sample(
     target_accept, max_treedepth
         0.8 and 10 by default.
     device
-        "cpu", "gpu", a `jax.Device`, or a list of devices to spread the chains over. By default,
-        JAX's default device.
+        "cpu", "gpu", "mps", a `jax.Device`, or a list of devices to spread the chains over. By
+        default, JAX's default device.
     precision
-        "auto" or "float64".
+        "float64"; "float32"; "mixed", which works on rows in float32; or "auto", which is float64
+        wherever the device has it. A precision that cannot serve the model raises an error.
     metric
         "diag"; "low_rank", which also corrects the strongest correlations; or "auto", which
         corrects those that save more gradients than they cost.

@@ -4,10 +4,8 @@ import importlib.util
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import leapjet as lj
 from tests.models import distributions, reports, variants, workflows
 from tests.oracle import assert_matches
 

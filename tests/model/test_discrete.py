@@ -29,7 +29,7 @@ GROUP = np.array([0, 0, 5, 2, 2, 2, 1])
 def planned(model):
     graphs = Graphs(model)
     point = draw_start(graphs, start_graph(graphs, jitter=False), np.random.default_rng(0))
-    return plan(graphs, point, Layout.of(graphs, point, FLOAT64).forms, FLOAT64, "cpu"), point
+    return plan(graphs, point, Layout.of(graphs, point, FLOAT64).forms, FLOAT64), point
 
 
 def colours(block):
@@ -93,7 +93,7 @@ def markov(z, mu):
 
 
 def recurrence(z, mu):
-    observe(pytensor.scan(lambda a, b: a + b * mu[0], z, pt.zeros(()), return_updates=False))
+    observe(pytensor.scan(lambda a, b, c: a + b * c, z, pt.zeros(()), mu[0], return_updates=False))
 
 
 def mixture(z, mu):
@@ -232,7 +232,7 @@ def test_supports_come_from_the_density():
         "ordered": [0, 3],
         "named": [0, 2],
         "gaps_unobserved": [0, 5],
-        "count": [0, 1e9],
+        "count": [-(2.0**63), 1e9],
         "thinned": [0, 1e9],
     }
     assert colours(blocks["named"]) == colours(blocks["gaps_unobserved"]) == 1

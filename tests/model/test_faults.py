@@ -65,9 +65,11 @@ def test_a_model_can_switch_its_checks_off():
 LOOKUPS = {
     "read": lambda effect, county: effect[county],
     "transformed": lambda effect, county: pt.exp(2 * effect + 1)[county.astype("int64")],
-    "column": lambda effect, county: pt.outer(X, effect)[np.arange(4), county],
+    "column": lambda effect, county: (X[:, None] * effect)[np.arange(4), county],
     "write": lambda effect, county: pt.zeros_like(effect)[county].inc(effect[0]) @ effect,
-    "scan": lambda effect, county: pytensor.scan(lambda i: effect[i], county, return_updates=False),
+    "scan": lambda effect, county: pytensor.scan(
+        lambda i, table: table[i], county, non_sequences=effect, return_updates=False
+    ),
 }
 
 

@@ -116,5 +116,7 @@ def test_a_store_of_format_1_opens_resumes_and_starts_a_fit(tmp_path):
     after = fit(shared_grouped(), store=tmp_path, **FORMAT_1_CALL | {"draws": 30})
     assert after.posterior.sizes["draw"] == 30
     for group in ("posterior", "sample_stats"):
-        xr.testing.assert_equal(after[group].dataset.isel(draw=slice(20)), before[group].dataset)
+        xr.testing.assert_equal(
+            after[group].dataset.isel(draw=slice(20)), before[group].to_dataset()
+        )
     assert fit(shared_grouped(), warm_start=before).posterior.sizes["draw"] == 200

@@ -47,7 +47,7 @@ def assert_only_real_draws(path, unbroken):
         for name, group in xr.open_datatree(path, engine="zarr").load().children.items():
             if "draw" in group.dims:
                 real = unbroken[name].dataset.isel(draw=slice(group.sizes["draw"]))
-                xr.testing.assert_equal(group.dataset, real)
+                xr.testing.assert_equal(group.to_dataset(), real)
 
 
 @pytest.mark.parametrize(

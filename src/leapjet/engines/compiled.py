@@ -58,7 +58,7 @@ class CompiledModel(ModelFunctions):
         """
         graphs, names = self._graphs, tuple(chosen_names(self._graphs, var_names))
         settings = (draws, tune, chains, target_accept, max_treedepth, metric, chain_method)
-        plan = op.plan(self._device.platform, *settings)
+        plan = op.plan(self._precision.platform, *settings)
 
         def build() -> FunctionGraph:
             whole = op.Sample(graphs, names, plan).graph(random_generator_type())

@@ -50,7 +50,7 @@ class _Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """`partial(sweep, arguments)` is a `Target.update`. Equal sweeps compile to the same program."""
+    """`partial(sweep, arguments)` is a `Target.update`. Equal sweeps compile to one program."""
 
     layout: Layout
     moves: tuple[_Move, ...]
@@ -120,11 +120,9 @@ class Updates(NamedTuple):
         )
 
 
-def discrete_updates(
-    graphs: Graphs, layout: Layout, point: Point, precision: Precision, platform: str
-) -> Updates:
+def discrete_updates(graphs: Graphs, layout: Layout, point: Point, precision: Precision) -> Updates:
     moves, arguments, tuning, work = [], [], [np.zeros((), precision.real)], 0
-    for block in plan(graphs, point, layout.forms, precision, platform):
+    for block in plan(graphs, point, layout.forms, precision):
         groups = _groups(block)
         sites = _sites(block, layout, groups)
         trace = block.density.trace

@@ -42,6 +42,8 @@ class Problem:
     precision: Precision
     other_devices: tuple[jax.Device, ...] = ()
     """Those that share vectorised chains with `device`."""
+    verify: Callable[[np.ndarray, Any], None] | None = None
+    """Raises if the precision does not serve at these positions and discrete values."""
 
 
 class Pace:
@@ -67,7 +69,7 @@ class Driver:
         self.capacity = int(np.clip(RECORD_ENTRIES // max(entries, 1), 1, MOST_RECORDED_DRAWS))
         self._program: Any = None
 
-    def lowered(self, settings: Sequence[Settings]) -> Any:
+    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
         raise NotImplementedError
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
@@ -88,6 +90,23 @@ class Driver:
         self._program = problem.programs[key]
 
 
+def on_threads(
+    tasks: Sequence[Callable[[], None]], count: int, stop: threading.Event, tick: Callable[[], None]
+) -> None:
+    """`tick` runs on this thread meanwhile. On any error `stop` is set, and the tasks awaited."""
+    with ThreadPoolExecutor(count, "leapjet-chain") as pool:
+        try:
+            running = {pool.submit(task) for task in tasks}
+            while running:
+                done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                if running:
+                    tick()
+        finally:
+            stop.set()
+
+
 def _resting(chain: Chain, until: Any) -> Any:
     return (
         (np.asarray(chain.draws) >= until)
@@ -104,7 +123,7 @@ class Threaded(Driver):
         self._threads = threads
         self._paces = [Pace(problem.work) for _ in chains]
 
-    def lowered(self, settings: Sequence[Settings]) -> Any:
+    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
         problem, capacity = self.problem, self.capacity
 
         def advance(arguments: Any, chain: Chain, settings: Settings, steps: Any) -> Any:
@@ -112,7 +131,7 @@ class Threaded(Driver):
             return kernel.advance_branching(target, chain, settings, steps, capacity)
 
         operands = (problem.arguments, self.chains[0], settings[0], np.int32(1))
-        return executables.lower(advance, operands, problem.device)
+        return executables.lower(advance, operands, problem.device, platform)
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
         until, stop, lock = int(settings[0].until), threading.Event(), threading.Lock()
@@ -138,17 +157,7 @@ class Threaded(Driver):
 
         if self._threads == 1:
             return work(tick)
-        with ThreadPoolExecutor(self._threads, "leapjet-chain") as pool:
-            try:
-                running = {pool.submit(work) for _ in range(self._threads)}
-                while running:
-                    done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    if running:
-                        tick()
-            finally:
-                stop.set()
+        on_threads([work] * self._threads, self._threads, stop, tick)
 
     def _chunk(self, number: int, settings: Settings, sink: Sink) -> None:
         chain, pace = self.chains[number], self._paces[number]
@@ -209,15 +218,16 @@ class Vectorised(Driver):
 
         return advance
 
-    def lowered(self, settings: Sequence[Settings]) -> Any:
+    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
         function = self._function()
-        if self._mesh is not None:
-            whole, split = _specification(None), _specification(0)
-            inputs = (whole, split, self._each_axis(_specification), whole)
-            function = jax.shard_map(
-                function, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
-            )
         operands = (self._arguments, *self._operands(settings), np.int32(1))
+        if self._mesh is None:
+            return executables.lower(function, operands, self.problem.device, platform)
+        whole, split = _specification(None), _specification(0)
+        inputs = (whole, split, self._each_axis(_specification), whole)
+        function = jax.shard_map(
+            function, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
+        )
         return jax.jit(function, keep_unused=True).lower(*operands)
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:

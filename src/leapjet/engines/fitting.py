@@ -18,6 +18,7 @@ from leapjet.model.flat import Layout, flat_density, sampled_density
 from leapjet.model.gaps import refuse_nan
 from leapjet.model.graphs import Graphs
 from leapjet.model.outputs import Outputs
+from leapjet.model.rounding import Comparison, large_data
 from leapjet.model.starts import draw_start, read_initvals, start_graph
 from leapjet.precision import Precision
 
@@ -42,9 +43,10 @@ class Fitting:
         self._start_data = {v: v.get_value(borrow=True) for v in inputs}
         example = draw_start(graphs, self._starts[0], np.random.default_rng(0))
         self.layout = layout = Layout.of(graphs, example, precision)
-        bound = sampled_density(graphs, layout, example, precision, device.platform)
+        bound = sampled_density(graphs, layout, example, precision)
         refuse_nan(graphs, {})
         trace = bound.trace
+        self._comparison = None if precision.is_full else Comparison(graphs, layout, bound, device)
         self.problem = Problem(
             lambda arguments: Target(partial(flat_density, trace, layout, arguments)),
             bound.on(device),
@@ -53,12 +55,24 @@ class Fitting:
             device,
             precision,
             tuple(other_devices),
+            self._comparison.at_draws if self._comparison else None,
         )
         self._tuning: tuple[np.ndarray, ...] = ()
         if graphs.discrete:
-            updates = discrete_updates(graphs, layout, example, precision, device.platform)
+            updates = discrete_updates(graphs, layout, example, precision)
             self.problem, self._tuning = updates.added_to(self.problem), updates.tuning
         self.outputs = Outputs(graphs, layout, names, precision, device)
+        batches = self.outputs.batches
+        self._large = large_data(graphs, batches.bound) if self._comparison and batches else None
+
+    def verify(self) -> None:
+        """Below float64, raise if the precision is seen not to serve."""
+        if self._large:
+            raise self._large
+        if self._comparison:
+            generator = np.random.default_rng(0)
+            starts = (self.start(0, generator) for _ in range(self._options.start_attempts))
+            self._comparison.before_run((s.position, s.latent.values) for s in starts)
 
     def _each_chain(self, initvals: Any) -> list[Any]:
         chains = self._options.chains
@@ -71,7 +85,7 @@ class Fitting:
             )
         return [read_initvals(self._graphs, each) for each in initvals]
 
-    def _start(self, chain: int, generator: np.random.Generator) -> Start:
+    def start(self, chain: int, generator: np.random.Generator) -> Start:
         position, discrete = self.layout.flatten(
             draw_start(self._graphs, self._starts[chain], generator, self._start_data)
         )
@@ -83,10 +97,11 @@ class Fitting:
         report: Callable[[Status], None],
         engine: Callable[..., Any],
     ) -> Outcome:
+        self.verify()
         # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
         with ThreadPoolExecutor(1, "leapjet-compile") as pool:
             compiling = pool.submit(self.outputs.compile)
-            outcome = engine(self.problem, self._options, self._start, seed, report).finish()
+            outcome = engine(self.problem, self._options, self.start, seed, report).finish()
             compiling.result()
         return outcome
 

@@ -3,9 +3,7 @@
 import importlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,8 +14,8 @@ from jax import Array, lax
 
 from leapjet import executables
 from leapjet.engines.blas import one_blas_thread
-from leapjet.engines.drivers import CHUNK_SECONDS, RECORD_ENTRIES, Pace, Problem
-from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
+from leapjet.engines.drivers import RECORD_ENTRIES, Pace, Problem, on_threads
+from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status, in_warm_up, timed
 from leapjet.errors import ArgumentError, ModelError, also, quoted
 from leapjet.lowering.boundary import as_threefry
 from leapjet.mcmc.chain import STATISTICS, Record
@@ -78,7 +76,9 @@ class _Programs:
         density = self._problem.target(arguments).density
         # Both libraries call `jax.grad`, which must find PyTensor's gradient.
         logp = jax.custom_vjp(lambda position: density(position, ())[0])
-        logp.defvjp(lambda position: density(position, ()), lambda slope, scale: (scale * slope,))
+        logp.defvjp(
+            lambda position: density(position, ())[:2], lambda slope, scale: (scale * slope,)
+        )
         return self._kind(logp, self._options, self._tune)
 
     def _each(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -92,7 +92,7 @@ class _Programs:
         """The states, and whether each can be started from."""
 
         def one(words: Array, position: Array) -> tuple[Any, Array]:
-            logp, gradient = self._problem.target(arguments).density(position, ())
+            logp, gradient = self._problem.target(arguments).density(position, ())[:2]
             usable = jnp.isfinite(jnp.concatenate([position, gradient, logp[None]])).all()
             return self._kernel(arguments).begin(
                 as_threefry(words), position, logp, gradient
@@ -123,6 +123,10 @@ class _Programs:
         return lax.while_loop(lambda carry: (carry[2] < draws) & (carry[3] > 0), body, start)
 
 
+def _record(rows: np.ndarray) -> Record:
+    return Record(rows[..., len(STATISTICS) :], None, (), rows[..., : len(STATISTICS)])
+
+
 class HostedRun:
     """Takes what `Run` takes, and gives the same `Outcome`."""
 
@@ -149,35 +153,40 @@ class HostedRun:
         counts, total = np.zeros((2, chains), int), self._tune + options.draws
         self._status = Status("compiling", total, *counts, np.full(chains, np.nan))
         self._seconds: dict[str, float] = {}
+        self._timed = partial(timed, self._status, report, self._seconds)
 
     def _position(self, chain: int) -> np.ndarray:
         return self._start(chain, self._generators[chain]).position
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        self._status.phase, started = phase, time.perf_counter()
-        self._report(self._status)
-        yield
-        self._seconds[phase] = time.perf_counter() - started
-
     def finish(self) -> Outcome:
-        with self._problem.precision.scope():
-            with self._timed("compiling"):
-                self._begin, self._advance = self._compile()
-            with one_blas_thread():
-                with self._timed("tuning"):
-                    self._states = [*map(self._first_states, self._groups)]
-                    warmup = self._collect(self._tune, self._options.keep_warmup)
-                with self._timed("sampling"):
-                    self._status.divergences[:] = 0
-                    draws = self._collect(self._options.draws, keep=True)
+        options, verify, draws = self._options, self._problem.verify, None
+        try:
+            with self._problem.precision.scope():
+                with self._timed("compiling"):
+                    self._begin, self._advance = self._compile()
+                with one_blas_thread():
+                    with self._timed("tuning"):
+                        self._states = [*map(self._first_states, self._groups)]
+                        warmup = self._blank(self._tune, options.keep_warmup)
+                        self._fill(warmup)
+                    with self._timed("sampling"):
+                        self._status.divergences[:] = 0
+                        draws = self._blank(options.draws, positions=True)
+                        self._fill(draws)
+        except KeyboardInterrupt:
+            if draws is None or self._status.draws.min() == self._tune:
+                raise in_warm_up() from None
+        kept, tuning = _record(draws[:, : self._status.draws.min() - self._tune]), _record(warmup)
+        if verify and kept.position.size:
+            verify(kept.position, ())
         return Outcome(
-            draws=draws,
-            warmup=warmup if self._options.keep_warmup and self._tune else None,
+            draws=kept,
+            warmup=tuning if options.keep_warmup and self._tune else None,
             tuning_steps=self._tune,
-            tuning_gradients=int(warmup.statistics[..., _N_STEPS].sum()),
+            tuning_gradients=int(tuning.statistics[..., _N_STEPS].sum()),
             rank=0,
             seconds=self._seconds,
+            interrupted=kept.position.shape[1] < options.draws,
         )
 
     def _compile(self) -> tuple[Any, Any]:
@@ -207,22 +216,14 @@ class HostedRun:
                 self._positions[chain] = self._position(chain)
         raise NoStart(Start(tried[failed[0]]))
 
-    def _collect(self, count: int, keep: bool) -> Record:
-        """The next `count` draws of every chain; without `keep`, their statistics alone."""
-        columns = len(STATISTICS)
-        shape = (self._options.chains, count, self._width if keep else columns)
-        rows, stop = np.empty(shape, self._problem.precision.real), threading.Event()
-        with ThreadPoolExecutor(self._options.threads, "leapjet-chain") as pool:
-            try:
-                running = {pool.submit(self._run, i, rows, stop) for i in range(len(self._groups))}
-                while running:
-                    done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    self._report(self._status)
-            finally:
-                stop.set()
-        return Record(rows[..., columns:], None, (), rows[..., :columns])
+    def _blank(self, count: int, positions: bool) -> np.ndarray:
+        width = self._width if positions else len(STATISTICS)
+        return np.empty((self._options.chains, count, width), self._problem.precision.real)
+
+    def _fill(self, rows: np.ndarray) -> None:
+        stop = threading.Event()
+        tasks = [partial(self._run, i, rows, stop) for i in range(len(self._groups))]
+        on_threads(tasks, self._options.threads, stop, lambda: self._report(self._status))
 
     def _run(self, number: int, rows: np.ndarray, stop: threading.Event) -> None:
         group, pace, status = self._groups[number], self._paces[number], self._status

@@ -1,12 +1,15 @@
 """What goes into a run and what comes out of it, whichever engine makes the draws."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 
+from leapjet.errors import LeapjetError, also
 from leapjet.mcmc.chain import Latent, Record
 from leapjet.mcmc.warmup import Estimate
 
@@ -85,6 +88,24 @@ class Keeper(Protocol):
         self, record: Record | None, tuning: bool, state: Callable[[], State] | None = None
     ) -> None:
         """Take the next draws of all chains. With `state`, the run can resume after them."""
+
+
+@contextmanager
+def timed(
+    status: Status, report: Callable[[Status], None], seconds: dict[str, float], phase: str
+) -> Iterator[None]:
+    status.phase, started = phase, time.perf_counter()
+    report(status)
+    try:
+        yield
+    finally:
+        seconds[phase] = time.perf_counter() - started
+
+
+def in_warm_up() -> LeapjetError:
+    return also(KeyboardInterrupt)(
+        "Sampling was interrupted during warm-up, so there are no draws to return."
+    )
 
 
 def between(record: Record, start: int, stop: int) -> Record:

@@ -67,7 +67,11 @@ class Sample(RNGConsumerOp):
                 "The model has no free variable, so there is nothing to sample. Add a prior."
             )
         if graphs.discrete:
-            raise ModelError(f"{quoted(v.name for v in graphs.discrete)} is discrete.")
+            raise ModelError(
+                f"A whole run in one program takes only continuous unknowns, but the model has the "
+                f"discrete {quoted(v.name for v in graphs.discrete)}. Use leapjet.sample, or sum "
+                "them out of the model."
+            )
         self.names, self.plan = tuple(names), plan
         self.unknowns = tuple(unknown.name for unknown in graphs.unknowns)
         self.n_continuous = len(graphs.continuous)
@@ -109,9 +113,9 @@ class Sample(RNGConsumerOp):
         if self._on_device is None:
             graph = self.graph(node.inputs[0].type())
             traced = [*map(is_rng, graph.inputs)]
-            self._on_device = OnDevice(
-                graph, traced, resolve_precision("auto"), resolve_device(None)
-            )
+            device = resolve_device(None)
+            precision = resolve_precision("auto", device.platform)
+            self._on_device = OnDevice(graph, traced, precision, device)
         for cell, result in zip(outputs, self._on_device(inputs), strict=True):
             cell[0] = result
 

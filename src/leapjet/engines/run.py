@@ -1,10 +1,11 @@
 """One run of leapjet's own NUTS: starts, warm-up, draws."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,13 +23,15 @@ from leapjet.engines.interface import (
     Status,
     Tuned,
     between,
+    in_warm_up,
+    timed,
 )
-from leapjet.errors import StoreError, also
+from leapjet.errors import StoreError
 from leapjet.mcmc.chain import STATISTICS, UPDATE, Chain, Record, Settings, new_chain
 from leapjet.mcmc.step_size import StepSize
-from leapjet.mcmc.warmup import STEP_SIZE, Estimate, Warmup
+from leapjet.mcmc.warmup import DIVERGING, STEP_SIZE, Estimate, Warmup
 
-DIVERGING = list(STATISTICS).index("diverging")
+_log = logging.getLogger("pymc.stats.convergence")
 
 # The most that the draws may take on their way to the keeper.
 BUFFER_BYTES = 128 * 2**20
@@ -58,8 +61,10 @@ class Run:
         counts = np.zeros((2, options.chains), int)
         self._status = Status("compiling", options.draws, *counts, np.full(options.chains, np.nan))
         self._seconds = dict.fromkeys(("compiling", "tuning", "sampling", "keeping"), 0.0)
+        self._timed = partial(timed, self._status, report, self._seconds)
         self._kept_at = time.monotonic()
         self._state: State = {}
+        self._verified = False
         chains = [
             checkpoints.restored(keeper.saved, number, self._depth)
             if keeper.saved
@@ -70,17 +75,15 @@ class Run:
         own = Vectorised if options.vectorised else partial(Threaded, threads=options.threads)
         self._driver = (driver or own)(problem, chains)
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        self._status.phase, started = phase, time.perf_counter()
-        self._report(self._status)
-        try:
-            yield
-        finally:
-            self._seconds[phase] = time.perf_counter() - started
+    def _at_rest(self) -> list[Settings]:
+        return self._settings(Estimate.unit(self._options.chains, self._size), until=0)
+
+    def lowered(self, platform: str) -> Any:
+        with self._problem.precision.scope():
+            return self._driver.lowered(self._at_rest(), platform)
 
     def finish(self) -> Outcome:
-        at_rest = self._settings(Estimate.unit(self._options.chains, self._size), until=0)
+        at_rest = self._at_rest()
         warmup, interrupted = None, False
         try:
             with self._timed("compiling"):
@@ -92,9 +95,7 @@ class Run:
                     self._sample(warmup)
         except KeyboardInterrupt:
             if warmup is None or not self._keeper.draws:
-                raise also(KeyboardInterrupt)(
-                    "Sampling was interrupted during warm-up, so there are no draws to return."
-                ) from None
+                raise in_warm_up() from None
             interrupted = True
         self._seconds["sampling"] -= self._seconds["keeping"]
         tuned = checkpoints.tuned(self._state)
@@ -156,6 +157,7 @@ class Run:
             depth_limit=options.max_treedepth,
             largest_rank=metrics.largest_rank(options, self._size),
             step_cost=metrics.step_cost(self._problem, options, self._size),
+            cautious=options.metric == "auto",
             earlier=self._earlier.estimate if self._earlier else None,
         )
         if saved:
@@ -169,6 +171,9 @@ class Run:
             record, sink = self._buffer(warmup.draws, window.length, gradients=True)
             self._driver.advance(settings, sink, lambda: self._report(self._status))
             warmup.learn(record, np.array([float(c.step_size.value) for c in self._driver.chains]))
+            self._move(warmup.moves)
+            if warmup.window is None:
+                self._verify(between(record, window.length // 2, window.length))
             if options.keep_warmup:
                 for start in range(0, window.length, self._keeper.rows):
                     self._keeper.keep(between(record, start, start + self._keeper.rows), True)
@@ -176,6 +181,21 @@ class Run:
                 self._keeper.keep(None, True, partial(self._state_at_rest, warmup))
                 self._kept_at = time.monotonic()
         return warmup
+
+    def _move(self, moves: dict[int, int]) -> None:
+        chains = self._driver.chains
+        for number, source in moves.items():
+            chains[number] = chains[source]._replace(key=chains[number].key)
+            _log.warning(
+                f"Chain {number} was caught in a region that holds a negligible share of the "
+                f"posterior. It goes on with its warm-up from where chain {source} is."
+            )
+
+    def _verify(self, record: Record) -> None:
+        """Once, on the end of the warm-up or else on the first draws."""
+        if self._problem.verify and not self._verified:
+            self._problem.verify(record.position, record.latent)
+            self._verified = True
 
     def _state_at_rest(self, warmup: Warmup) -> State:
         return checkpoints.of_chains(self._driver.chains) | checkpoints.of_warmup(warmup.arrays())
@@ -206,6 +226,7 @@ class Run:
             while (start := keeper.draws - before) < ready and time.monotonic() - started < seconds:
                 stop = min(start + keeper.rows, ready)
                 part = between(record, start, stop)
+                self._verify(part)
                 self._state = checkpoints.after_draw(self._state, part, first + stop)
                 keeper.keep(part, False, lambda: self._state)
                 self._report(self._status)

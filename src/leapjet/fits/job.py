@@ -1,8 +1,9 @@
-"""One fit, in three stages. The model's data is read in the first and the last, not during `run`."""
+"""One fit, in three stages. The model's data is read in the first and last, not in `run`."""
 
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,7 +60,7 @@ class Job:
         )
         self._labels = Labels(model, extras.get("coords"), extras.get("dims"))
         self._labels.rehearse(fitting.outputs.forms)
-        self._add_densities = log_densities(model, extras, names, device, request.precision.name)
+        self._add_densities = log_densities(model, extras, names, device, request.precision)
         self._graph_time = time.perf_counter() - started
 
     def in_memory(self) -> InMemory:
@@ -93,6 +94,13 @@ class Job:
         return Stored(
             fitting.outputs, self._labels, options, self._output_seed, folder, fitting.layout, call
         )
+
+    def lowered(self, platform: str) -> Any:
+        """The sampler's program, to be read."""
+        fitting, options = self.fitting, replace(self._request.options, draws=1)
+        keeper = InMemory(fitting.outputs, self._labels, options, self._output_seed)
+        run = Run(fitting.problem, options, fitting.start, self._run_seed, lambda _: None, keeper)
+        return run.lowered(platform)
 
     def run(self, keeper: Any, report: Callable[[Status], None], **choices: Any) -> Outcome:
         """`choices` go to `Run`. A `NoStart` is for `fitting.explain`."""

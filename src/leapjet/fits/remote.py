@@ -76,7 +76,8 @@ def fit_one(model: bytes, task: bytes) -> bytes:
 def _fresh_interpreter() -> Connection:
     """It ends when this process does, which closes the connection."""
     ours, theirs = multiprocessing.Pipe()
-    code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.serve({theirs.fileno()})"
+    serving = f"import {__name__} as m; m.serve({theirs.fileno()})"
+    code = f"import sys; sys.path[:] = {sys.path!r}; {serving}"
     with theirs:
         subprocess.Popen([sys.executable, "-c", code], pass_fds=[theirs.fileno()])
     return ours

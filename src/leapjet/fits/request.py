@@ -81,7 +81,8 @@ def read(
     if twice := sorted(nuts.keys() & borrowed.nuts.keys()):
         raise ArgumentError(f"{twice[0]} is given twice, once inside nuts=. Give it once.")
     nuts |= borrowed.nuts
-    on_cpu = devices[0].platform == "cpu"
+    policy = resolve_precision(precision, devices[0].platform)
+    on_cpu = policy.platform == "cpu"
     method = nuts.get("chain_method", "parallel" if on_cpu else "vectorized")
     arguments.choice("chain_method", method, ["parallel", "vectorized", "sequential"])
     if draws is None and chains is None and not on_cpu:
@@ -108,7 +109,7 @@ def read(
     return Request(
         options=options,
         devices=devices,
-        precision=resolve_precision(precision),
+        precision=policy,
         engine=engine,
         var_names=var_names,
         initvals=initvals,

@@ -18,16 +18,16 @@ from leapjet.lowering.host import as_host
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rules.draws import key_data
 from leapjet.lowering.walk import Walk
-from leapjet.precision import Precision
+from leapjet.precision import FLOAT64, Precision
 
 
 def is_rng(variable: Variable) -> bool:
     return isinstance(variable.type, RandomType)
 
 
-def on_host(graph: FunctionGraph, values: Sequence[Any], precision: Precision) -> list[Any]:
-    with precision.scope():
-        results = Walk(precision).run(graph, [*map(as_host, graph.inputs, values)])
+def on_host(graph: FunctionGraph, values: Sequence[Any]) -> list[Any]:
+    with FLOAT64.scope():
+        results = Walk().run(graph, [*map(as_host, graph.inputs, values)])
     return [*map(_declared, graph.outputs, results)]
 
 
@@ -38,7 +38,7 @@ class OnDevice:
         self, graph: FunctionGraph, traced: Sequence[bool], precision: Precision, device: jax.Device
     ) -> None:
         self._graph, self._traced, self._device = graph, traced, device
-        self._program = Program(graph, precision, device.platform)
+        self._program = Program(graph, precision)
         self._key_form = jax.eval_shape(as_threefry, np.zeros(2, np.uint32))
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from leapjet.lowering.walk import Walk
 
 
+class NoCallbacks(UnsupportedError):
+    """The platform cannot run Python code from inside a program."""
+
+
 def registered(op: object) -> Rule | None:
     """The Op's entry in PyTensor's JAX registry, unless a rule of ours fits it as closely.
 
@@ -80,6 +84,11 @@ def through_python(
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
     name = str(op).partition("\n")[0]
+    if walk.platform == "mps":
+        raise NoCallbacks(
+            f"{name} has only a Python implementation, and Apple's GPUs cannot call back to the "
+            "host.\nWrite it with PyTensor operations, or use device='cpu'."
+        )
     if name not in walk.callbacks:
         walk.callbacks.append(name)
     arrays = [walk.array(value) for value in values]

@@ -57,7 +57,7 @@ class _Thunk:
 
     def __init__(self, graph: FunctionGraph, cells: Sequence[list[Any]]) -> None:
         self._graph, self._cells = graph, cells
-        self._precision = resolve_precision("auto")
+        self._precision = resolve_precision("auto", resolve_device(None).platform)
         traced = _traced(graph)
         arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)
         self._on_device = (
@@ -75,7 +75,7 @@ class _Thunk:
             except NeedsValue as error:
                 warnings.warn(f"This function runs in NumPy, on the host. {error}", stacklevel=4)
                 self._on_device = None
-        return on_host(self._graph, values, self._precision)
+        return on_host(self._graph, values)
 
 
 class Linker(Backend):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,10 +16,18 @@ from leapjet.lowering import foreign, host
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.values import Datum, compact
 from leapjet.lowering.walk import Walk
-from leapjet.precision import Precision
+from leapjet.precision import Precision, narrowed
 
 # Traces kept for one graph. Each holds its executables, so this bounds memory over many refits.
 KEPT_TRACES = 8
+
+
+class Slot(NamedTuple):
+    """Where on the tape an argument comes from, and the dtype that the program takes it in."""
+
+    number: int
+    dtype: np.dtype
+    names: frozenset[str]
 
 
 @dataclass(eq=False)
@@ -31,7 +39,7 @@ class Trace:
     callbacks: list[str]
     work: int
     tape: Tape
-    slots: list[int]
+    slots: list[Slot]
     signature: Hashable
     programs: dict[Hashable, Any] = field(default_factory=dict)
     """What callers have compiled from this trace."""
@@ -65,15 +73,10 @@ class Program:
     """A rewritten graph, with the traces made of it so far."""
 
     def __init__(
-        self,
-        graph: FunctionGraph,
-        precision: Precision,
-        platform: str,
-        warned: set[str] | None = None,
+        self, graph: FunctionGraph, precision: Precision, warned: set[str] | None = None
     ) -> None:
         self.graph = graph
         self.precision = precision
-        self.platform = platform
         self._warned = set() if warned is None else warned
         """The Python Ops that the user has been told of. The programs of one model share it."""
         self._traces: list[Trace] = []
@@ -97,8 +100,8 @@ class Program:
             trace, values = self._find(signature, data) or self._trace(signature, data)
             self._traces = [trace, *(t for t in self._traces if t is not trace)][:KEPT_TRACES]
             arguments = [
-                np.asarray(compact(value), self.precision.dtype(value.dtype), order="C")
-                for value in values
+                narrowed(compact(value), slot.dtype, slot.names)
+                for value, slot in zip(values, trace.slots, strict=True)
             ]
             self._latest = Bound(trace, arguments, data, self.precision)
             return self._latest
@@ -106,7 +109,7 @@ class Program:
     def _find(self, signature: Hashable, data: list[Any]) -> tuple[Trace, list[Any]] | None:
         for trace in self._traces:
             if trace.signature == signature and (values := trace.tape.replay(data)) is not None:
-                return trace, [values[slot] for slot in trace.slots]
+                return trace, [values[slot.number] for slot in trace.slots]
         return None
 
     def _trace(self, signature: tuple[Any, ...], data: list[Any]) -> tuple[Trace, list[Any]]:
@@ -117,7 +120,7 @@ class Program:
                 self.graph.inputs, (f is not None for f in signature), strict=True
             )
         ]
-        stand_ins: dict[Datum, jax.Array] = {}
+        stand_ins: dict[tuple[Datum, np.dtype], jax.Array] = {}
         made: list[Any] = []
 
         # Which data the program needs shows only as the walk goes. So each datum is given a
@@ -127,18 +130,15 @@ class Program:
             with take_current_trace() as outer:
                 pass
 
-            def stand_in(datum: Datum) -> jax.Array:
-                if datum not in stand_ins:
+            def stand_in(datum: Datum, dtype: np.dtype) -> jax.Array:
+                if (datum, dtype) not in stand_ins:
                     with set_current_trace(outer):
-                        entry = lax.convert_element_type(
-                            seed, self.precision.dtype(datum.value.dtype)
-                        )
-                        stand_ins[datum] = lax.broadcast(entry[None], compact(datum.value).shape)[
-                            ..., 0
-                        ]
-                return stand_ins[datum]
+                        entry = lax.convert_element_type(seed, dtype)[None]
+                        whole = lax.broadcast(entry, compact(datum.value).shape)
+                        stand_ins[datum, dtype] = whole[..., 0]
+                return stand_ins[datum, dtype]
 
-            walk = Walk(self.precision, tape, stand_in, self.platform)
+            walk = Walk(self.precision, tape, stand_in)
 
             def body(*traced: jax.Array) -> Any:
                 given = iter(traced)
@@ -152,9 +152,9 @@ class Program:
             jax.make_jaxpr(enclosing)(np.int8(0))
         walk, closed, shapes = made
         foreign.warn_of(walk.callbacks, self._warned)
-        by_identity = {id(array): datum for datum, array in stand_ins.items()}
+        by_identity = {id(array): use for use, array in stand_ins.items()}
         used = [by_identity.get(id(constant)) for constant in closed.consts]
-        literals = [None if datum else c for datum, c in zip(used, closed.consts, strict=True)]
+        literals = [None if use else c for use, c in zip(used, closed.consts, strict=True)]
         jaxpr, structure = closed.jaxpr, jax.tree.structure(shapes)
 
         def call(arguments: Sequence[jax.Array], *traced: jax.Array) -> Any:
@@ -162,12 +162,12 @@ class Program:
             constants = [next(given) if literal is None else literal for literal in literals]
             return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *traced))
 
-        needed = [datum for datum in used if datum]
-        slots = [datum.slot for datum in needed]
+        needed = [use for use in used if use]
+        slots = [Slot(datum.slot, dtype, datum.names) for datum, dtype in needed]
         trace = Trace(
             call, shapes[0], walk.errors, walk.callbacks, walk.work, tape, slots, signature
         )
-        return trace, [datum.value for datum in needed]
+        return trace, [datum.value for datum, _ in needed]
 
 
 def _is_abstract(value: Any) -> bool:

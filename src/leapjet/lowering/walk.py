@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import lax
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
 
 from leapjet.errors import LeapjetError, quoted
-from leapjet.lowering import foreign, host
+from leapjet.lowering import foreign, host, rows
 from leapjet.lowering.registry import RULES, Rule, inherited
 from leapjet.lowering.tape import Tape
 from leapjet.lowering.ties import compared_at_ties
 from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
-from leapjet.precision import FLOAT64, Precision
+from leapjet.precision import FLOAT64, Precision, narrowed
 
 # A constant with more entries is an argument, so that compile time does not grow with the data.
 LARGEST_LITERAL = 32
@@ -33,11 +34,10 @@ class Walk:
         self,
         precision: Precision = FLOAT64,
         tape: Tape | None = None,
-        argument: Callable[[Datum], jax.Array] | None = None,
-        platform: str = "cpu",
+        argument: Callable[[Datum, np.dtype], jax.Array] | None = None,
     ) -> None:
         self.precision = precision
-        self.platform = platform
+        self.platform = precision.platform
         self.errors: list[LeapjetError] = []
         self.fault: jax.Array | None = None
         """Zero on the device while all is well, else one more than a position in `errors`."""
@@ -50,24 +50,41 @@ class Walk:
         self._argument = argument
         self._derived: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
         self._constants: dict[Constant, Value] = {}
-        self._orders: dict[int, tuple[FunctionGraph, list[Apply], set[Variable]]] = {}
+        self._orders: dict[int, tuple[FunctionGraph, list[Apply], set[Any], set[Apply]]] = {}
+        self._mixing = precision.name == "mixed"
 
     def run(self, graph: FunctionGraph, values: Sequence[Value]) -> list[Value]:
         if id(graph) not in self._orders:
             nodes = list(toposort(graph.outputs, graph.inputs))
-            self._orders[id(graph)] = graph, nodes, compared_at_ties(nodes)
-        _, nodes, pinned = self._orders[id(graph)]
+            delicate = rows.before_factorisation(nodes) if self._mixing else set()
+            self._orders[id(graph)] = graph, nodes, compared_at_ties(nodes), delicate
+        _, nodes, pinned, delicate = self._orders[id(graph)]
         found = dict(zip(graph.inputs, values, strict=True))
 
         def value(variable: Variable) -> Value:
             return found[variable] if variable in found else self._constant(variable)
 
         for node in nodes:
-            results = self.apply(node, [*map(value, node.inputs)])
+            inputs = [*map(value, node.inputs)]
+            if self._mixing:
+                results = self._apply_mixed(node, inputs, node in delicate)
+            else:
+                results = self.apply(node, inputs)
             for output, result in zip(node.outputs, results, strict=True):
                 once = output in pinned and isinstance(result, jax.Array)
                 found[output] = lax.optimization_barrier(result) if once else result
         return [*map(value, graph.outputs)]
+
+    def _apply_mixed(self, node: Apply, values: Sequence[Value], delicate: bool) -> list[Value]:
+        """Each node takes its operands in its own dtype. A loop's body stays in float64."""
+        outer = self.precision
+        self._mixing = isinstance(node.op, OpFromGraph) and not delicate
+        if not delicate and rows.works_on_rows(node, values):
+            self.precision = outer.on_rows()
+        try:
+            return self.apply(node, values)
+        finally:
+            self.precision, self._mixing = outer, True
 
     def apply(self, node: Apply, values: Sequence[Value]) -> list[Value]:
         rule = foreign.registered(node.op) or inherited(RULES, node.op)
@@ -95,7 +112,7 @@ class Walk:
         )
 
     def _conform(self, variable: Variable, result: Value) -> Value:
-        if not hasattr(variable.type, "dtype"):
+        if not isinstance(getattr(variable.type, "dtype", None), str):
             return result
         if not isinstance(result, jax.Array):
             return host.as_host(variable, result)
@@ -154,15 +171,20 @@ class Walk:
             return lax.dynamic_index_in_dim(
                 series, value.step, 0, False, allow_negative_indices=False
             )
+        if isinstance(value, jax.Array):
+            real = jnp.issubdtype(value.dtype, jnp.inexact)
+            dtype = self.precision.dtype(value.dtype) if real else value.dtype
+            return value if value.dtype == dtype else value.astype(dtype)
         held = value.value if isinstance(value, Datum) else value
         if scipy.sparse.issparse(held):
             return self.array(self.derive(_dense, value))
         if not isinstance(held, np.ndarray):
             return self.known(value) if isinstance(value, Datum) else value
+        dtype = self.precision.dtype(held.dtype)
         if isinstance(value, Datum) and self._argument:
-            entries: Any = self._argument(value)
+            entries: Any = self._argument(value, dtype)
         else:
-            entries = compact(held).astype(self.precision.dtype(held.dtype))
+            entries = _literal(compact(held), dtype)
         if entries.shape == held.shape:
             return entries
         small = isinstance(entries, np.ndarray) and math.prod(held.shape) <= LARGEST_LITERAL
@@ -199,6 +221,15 @@ def _identity(value: Value) -> Hashable:
     if isinstance(value, np.ndarray) and value.size <= LARGEST_LITERAL:
         return value.dtype, value.shape, value.tobytes()
     return (type(value), value) if isinstance(value, int | str) else id(value)
+
+
+def _literal(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A guard such as 1e-300 must not round to zero."""
+    result = narrowed(value, dtype)
+    if dtype != np.float32:
+        return result
+    lost = (np.abs(result) < np.finfo(dtype).tiny) & (value != 0)
+    return np.where(lost, np.copysign(np.finfo(dtype).tiny, result), result)
 
 
 def _distinct_rows(series: np.ndarray) -> np.ndarray:

@@ -11,6 +11,9 @@ from leapjet.mcmc.estimation import Correction
 TYPICAL_MISFIT = np.log(1.4)
 WORST_MISFIT = np.log(3.0)
 
+# In log mass: one part in a thousand. Each coordinate adds a margin for its scale's error.
+NEGLIGIBLE = 7
+
 
 class Draws(NamedTuple):
     """(chain, draw, ...)"""
@@ -47,6 +50,21 @@ def alike(draws: Draws, scales: np.ndarray) -> np.ndarray:
     near = moving & (np.abs(level - typical) <= _lp_tolerance(draws.lp[moving]))
     logs = np.log(scales)
     return near & (np.sqrt(np.mean((logs - np.median(logs[near], axis=0)) ** 2, axis=1)) < 1)
+
+
+def negligible(lp: np.ndarray, scales: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+    """The chains, outside a pooled majority, whose region holds next to none of the posterior.
+
+    A region's log mass is its mean log density plus its entropy, for which the scales stand in.
+    """
+    if 2 * pooled.sum() <= len(pooled):
+        return np.zeros_like(pooled)
+    level = lp.mean(axis=1)
+    mass = level + np.log(scales).sum(axis=1)
+    margin = NEGLIGIBLE + 0.25 * scales.shape[1]
+    return (
+        ~pooled & (level < level[pooled].min() - NEGLIGIBLE) & (mass < mass[pooled].min() - margin)
+    )
 
 
 def largest_rhat(draws: Draws) -> float:

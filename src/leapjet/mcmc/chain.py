@@ -41,8 +41,8 @@ class Latent(NamedTuple):
 
 
 class Target(NamedTuple):
-    density: Callable[[Array, Any], tuple[Array, Array]]
-    """From a position and the discrete values to the log density and its gradient."""
+    density: Callable[[Array, Any], tuple[Array, ...]]
+    """From a position and the discrete values to what a `trajectory.Density` gives."""
     update: Callable[[Array, Array, Latent, Array], Latent] | None = None
     """From a key, a position, the discrete state and whether to adapt, to a new discrete state."""
 
@@ -86,9 +86,9 @@ def new_chain(
     vector, zero = xp.zeros_like(position), xp.zeros((), position.dtype)
     none, no = xp.zeros((), np.int32), xp.zeros((), bool)
     rows = xp.zeros((largest_depth + 1, len(position)), position.dtype)
-    point, end = Point(position, vector, zero, zero), End(position, vector, vector)
+    point, end = Point(position, vector, zero, zero, zero), End(position, vector, vector)
     tree = Trajectory(
-        *(end, end, vector, Checkpoints(rows, rows, rows), zero, none, none, zero),
+        *(end, end, vector, Checkpoints(rows, rows, rows), zero, none, none, zero, zero),
         *(point, zero, point, zero, zero, Choices(zero, zero, no), no, no, no),
     )
     return Chain(key, none, none + BEGIN, ~no, tree, StepSize(zero + step, zero, ~no), latent)
@@ -108,14 +108,14 @@ def _begin(chain: Chain, settings: Settings) -> Chain:
 
 def _leap(chain: Chain, settings: Settings, target: Target, branch: bool) -> Chain:
     tree = chain.tree
-    front, logp, gradient = trajectory.leapfrog(
+    front, point = trajectory.leapfrog(
         lambda position: target.density(position, chain.latent.values),
         settings.metric,
         tree.front,
         tree.step,
     )
-    choices = noise.choices(chain.key, chain.draws, tree.steps + 1, logp.dtype)
-    tree = trajectory.extend(tree, front, logp, gradient, choices, branch)
+    choices = noise.choices(chain.key, chain.draws, tree.steps + 1, point.logp.dtype)
+    tree = trajectory.extend(tree, front, point, choices, branch)
     return chain._replace(tree=tree, phase=jnp.where(trajectory.subtree_is_over(tree), MERGE, LEAP))
 
 
@@ -148,7 +148,7 @@ def _draw(chain: Chain) -> Record:
     tree, sample = chain.tree, chain.tree.sample
     statistics = {
         "lp": sample.logp,
-        "energy": sample.energy,
+        "energy": sample.kinetic - sample.logp,
         "step_size": chain.step_size.value,
         "acceptance_rate": tree.acceptance_sum / tree.steps,
         "n_steps": tree.steps,
@@ -232,7 +232,7 @@ STEPS_BETWEEN_UPDATES = 8
 def advance_masked(
     target: Target, chain: Chain, settings: Settings, steps: Array, capacity: int
 ) -> tuple[Chain, Record]:
-    """The same steps for `vmap`: a counted loop that computes every branch and keeps the due one."""
+    """The same steps for `vmap`: a counted loop that computes all branches and keeps one."""
     first = chain.draws
     until = jnp.minimum(settings.until, first + capacity)
 

@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 
 @custom_vmap
 def anywhere(flags: Array) -> Array:
-    """Whether any flag is set, in any member: for a loop that leaves finished members as they are."""
+    """Whether any flag is set, in any member: for a loop that leaves finished members alone."""
     return flags.any()
 
 

@@ -35,7 +35,9 @@ def _words(key: Array, draw: Array, place: Array) -> tuple[Array, Array]:
         jnp.asarray(draw).astype(np.uint32),
         jnp.asarray(place).astype(np.uint32),
     )
-    return threefry2x32_p.bind(*jnp.broadcast_arrays(*parts))
+    # JAX's CPU rule fails under a `vmap` that leaves an operand out, so each touches the others.
+    zero = (parts[0] | parts[2] | parts[3]) & np.uint32(0)
+    return threefry2x32_p.bind(*(part | zero for part in parts))
 
 
 def _uniform(word: Array, dtype: DTypeLike) -> Array:

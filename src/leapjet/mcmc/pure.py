@@ -71,7 +71,7 @@ def sample(target: Target, keys: Array, positions: Array, latents: Latent, plan:
 def _stretches(plan: Plan) -> list[_Stretch]:
     stretches = [_Stretch(_ATTEMPT, 0, 0, 1, number) for number in range(START_ATTEMPTS)]
     first = 0
-    for length, depth_limit in windows_of(plan.tune, plan.max_treedepth):
+    for length, depth_limit, _ in windows_of(plan.tune, plan.max_treedepth):
         kind = _WINDOW if first + length < plan.tune else _LAST_WINDOW
         stretches.append(_Stretch(kind, first, length, depth_limit))
         first += length
@@ -166,14 +166,16 @@ class _Run:
             rows = before.draws[:, None] + np.arange(new.position.shape[1], dtype=np.int32)
             rows = jnp.where(rows < after.draws[:, None], rows - first[:, None], self._capacity)
             return after, jax.tree.map(
-                lambda whole, part: whole.at[lanes, rows].set(part, mode="drop"), record, new
+                lambda whole, part: whole.at[lanes, rows].set(part, mode="clip"), record, new
             )
 
-        return lax.while_loop(
+        # Unfinished draws go to a spare row, since on Apple's GPUs a write is never dropped.
+        chains, record = lax.while_loop(
             lambda carry: mapping.anywhere(kernel.has_work(carry[0], settings.until)),
             steps,
-            (chains, self._blank(chains, self._capacity)),
+            (chains, self._blank(chains, self._capacity + 1)),
         )
+        return chains, jax.tree.map(lambda rows: rows[:, :-1], record)
 
     def _retry(self, state: _State, record: Record, stretch: _Stretch) -> _State:
         chains, following = state.chains, stretch.attempt + 1

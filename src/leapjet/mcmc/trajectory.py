@@ -23,14 +23,17 @@ from leapjet.mcmc.noise import Choices
 
 LARGEST_ENERGY_ERROR = 1000.0
 
-type Density = Callable[[Array], tuple[Array, Array]]
+type Density = Callable[[Array], tuple[Array, ...]]
+"""Gives the log density, its gradient and, if it knows, what the former has lost to rounding."""
 
 
 class Point(NamedTuple):
     position: Array
     gradient: Array
     logp: Array
-    energy: Array
+    residue: Array
+    """What `logp` has lost to rounding, which in float32 can be as much as a step's error."""
+    kinetic: Array
 
 
 class End(NamedTuple):
@@ -59,7 +62,9 @@ class Trajectory(NamedTuple):
     """Negative while the tree grows backwards in time."""
     steps: Array
     depth: Array
-    start_energy: Array
+    start_logp: Array
+    start_rest: Array
+    """The rest of the first energy. Kept apart, the large logp cancels before it can round."""
     sample: Point
     log_weight: Array
     proposal: Point
@@ -88,7 +93,7 @@ def begin(
 ) -> Trajectory:
     """The first doubling always goes forwards: the momentum's own sign is random."""
     end = End(point.position, momentum, metrics.force(metric, point.gradient))
-    point = point._replace(energy=_kinetic(momentum) - point.logp)
+    point = point._replace(kinetic=_kinetic(momentum))
     zero, none, no = jnp.zeros_like(point.logp), jnp.zeros((), np.int32), jnp.zeros((), bool)
     return Trajectory(
         front=end,
@@ -98,7 +103,8 @@ def begin(
         step=step,
         steps=none,
         depth=none + 1,
-        start_energy=point.energy,
+        start_logp=point.logp,
+        start_rest=point.kinetic - point.residue,
         sample=point,
         log_weight=zero,
         proposal=point,
@@ -111,21 +117,22 @@ def begin(
     )
 
 
-def leapfrog(density: Density, metric: Metric, end: End, step: Array) -> tuple[End, Array, Array]:
+def leapfrog(density: Density, metric: Metric, end: End, step: Array) -> tuple[End, Point]:
     halfway = end.momentum + 0.5 * step * end.force
     position = end.position + step * metrics.velocity(metric, halfway)
-    logp, gradient = density(position)
+    logp, gradient, *known = density(position)
     force = metrics.force(metric, gradient)
-    return End(position, halfway + 0.5 * step * force, force), logp, gradient
+    momentum, residue = halfway + 0.5 * step * force, known[0] if known else jnp.zeros_like(logp)
+    point = Point(position, gradient, logp, residue, _kinetic(momentum))
+    return End(position, momentum, force), point
 
 
 def extend(
-    tree: Trajectory, front: End, logp: Array, gradient: Array, choices: Choices, branch: bool
+    tree: Trajectory, front: End, point: Point, choices: Choices, branch: bool
 ) -> Trajectory:
     """Add the next point to the subtree."""
     number = tree.steps + 1
-    point = Point(front.position, gradient, logp, _kinetic(front.momentum) - logp)
-    error = point.energy - tree.start_energy
+    error = (tree.start_logp - point.logp) + (point.kinetic - point.residue - tree.start_rest)
     diverged = ~jnp.isfinite(error) | (error > LARGEST_ENERGY_ERROR)
     log_weight = jnp.where(diverged, -np.inf, -error)
     subtree_log_weight = jnp.logaddexp(tree.subtree_log_weight, log_weight)

@@ -6,7 +6,7 @@ Chains meet at draw counts, never at wall times, so a seed repeats a run.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from leapjet.mcmc.agreement import Draws
 from leapjet.mcmc.chain import STATISTICS, Record
 from leapjet.mcmc.estimation import Correction
 
-LP, STEP_SIZE, N_STEPS = (list(STATISTICS).index(name) for name in ("lp", "step_size", "n_steps"))
+LP, STEP_SIZE, N_STEPS, DIVERGING = map(
+    list(STATISTICS).index, ("lp", "step_size", "n_steps", "diverging")
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ class Schedule:
     """Root mean square change of the log scales between two windows."""
     first_depth: int = 5
     """Long trajectories under a poor metric teach little for their cost. Each window adds one."""
+    rough_share: float = 0.02
+    """With this share of divergences a posterior is rough; under a correction, with a third."""
+    rough_after: int = 30
+    rough_power: float = 0.5
+    """No one matrix fits a rough posterior. Under a full correction its trajectories turn before
+    they reach the narrow parts, so `metric="auto"` applies only this power of it."""
+    rough_window: int = 100
+    rough_step: float = 0.7
+    """Likewise, a step that suits its wide parts is too long for the narrow ones."""
 
 
 SCHEDULE = Schedule()
@@ -76,6 +87,19 @@ class Estimate(NamedTuple):
         return cls(arrays["scales"], correction, arrays["pooled"], arrays["step_sizes"])
 
 
+def windows_of(tune: int, depth_limit: int) -> list[Window]:
+    """All windows of a warm-up of given length, which does not depend on its draws."""
+    options: dict[str, Any] = {"depth_limit": depth_limit, "largest_rank": 0, "step_cost": None}
+    warmup, windows = Warmup(np.ones((1, 0)), tune=tune, **options), []
+    while window := warmup.window:
+        windows.append(window)
+        blank = np.zeros((1, window.length, 0))
+        warmup.learn(
+            Record(blank, blank, (), np.ones((1, window.length, len(STATISTICS)))), np.ones(1)
+        )
+    return windows
+
+
 class Warmup:
     """Gives each window's length, then learns from its draws, until `window` is None."""
 
@@ -87,6 +111,7 @@ class Warmup:
         depth_limit: int,
         largest_rank: int,
         step_cost: float | None,
+        cautious: bool = False,
         earlier: Estimate | None = None,
         schedule: Schedule = SCHEDULE,
     ) -> None:
@@ -98,7 +123,10 @@ class Warmup:
         self._longest_window = min(schedule.longest_window, room)
         self._previous: Draws | None = None
         self._inherited = earlier is not None
-        self._windows = self.draws = self.gradients = 0
+        self._cautious, self._rough = cautious, False
+        self.moves: dict[int, int] = {}
+        """Chains that are to go on from where another is, since the latest window."""
+        self._windows = self.draws = self.gradients = self._divergences = 0
         if earlier is None:
             with np.errstate(divide="ignore"):
                 scale = np.median(np.abs(gradients), axis=0) ** -0.5
@@ -114,18 +142,20 @@ class Warmup:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The state between two windows."""
-        counts = [self.draws, self.gradients, self._windows, self._inherited]
+        counts = [self.draws, self.gradients, self._windows, self._divergences]
         previous = self._previous._asdict() if self._previous else {}
         return {
             **self.estimate.arrays(),
             "counts": np.array(counts, np.int64),
+            "flags": np.array([self._inherited, self._rough]),
             "window": np.array(self.window or (), np.int64),
             **{f"previous_{name}": values for name, values in previous.items()},
         }
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.estimate = Estimate.from_arrays(arrays)
-        self.draws, self.gradients, self._windows, self._inherited = arrays["counts"].tolist()
+        self.draws, self.gradients, self._windows, self._divergences = arrays["counts"].tolist()
+        self._inherited, self._rough = arrays["flags"].tolist()
         self.window = Window(*arrays["window"].tolist()) if arrays["window"].size else None
         if "previous_lp" in arrays:
             self._previous = Draws(*(arrays[f"previous_{name}"] for name in Draws._fields))
@@ -138,7 +168,11 @@ class Warmup:
         end = self.draws + self.window.length
         if self.window.final or self._inherited:
             return end
-        return max(end, self._schedule.shortest) + self._schedule.final_window
+        return max(end, self._schedule.shortest) + self._final_length
+
+    @property
+    def _final_length(self) -> int:
+        return self._schedule.rough_window if self._rough else self._schedule.final_window
 
     def learn(self, record: Record, step_sizes: np.ndarray) -> None:
         """Take the window's draws, as (chain, draw, ...), and the step sizes that it ended on."""
@@ -148,6 +182,12 @@ class Warmup:
         self.draws += draws.lp.shape[1]
         self.gradients += int(record.statistics[..., N_STEPS].sum())
         self._windows += 1
+        self.moves = {}
+        if self._turns_out_rough(record.statistics[..., DIVERGING]):
+            self._rough = True
+            # The metric is to change, so the step size must settle again.
+            final = final and self._tune is not None
+            self._inherited = False
         if self._inherited and not final:
             self._inherited = agreement.still_serves(draws, *self.estimate[:3])
             final = self._inherited and self._tune is None
@@ -164,8 +204,30 @@ class Warmup:
             recent = agreement.with_previous(draws, self._previous)
             self._previous = draws
             self._estimate(recent)
-            settled = self._has_settled(recent, before)
+            if self.draws >= self._schedule.shortest and not record.latent:
+                self._abandon_minor_modes(recent)
+            settled = not self.moves and self._has_settled(recent, before)
         self.window = self._next_window(settled)
+
+    def _turns_out_rough(self, diverging: np.ndarray) -> bool:
+        """Count the window's divergences. The first windows have some on any posterior."""
+        schedule, (_, length) = self._schedule, diverging.shape
+        if self._rough or self.draws - length < schedule.rough_after:
+            return False
+        self._divergences += int(diverging[self.estimate.pooled].sum())
+        corrected = len(self.estimate.correction.variances) > 0
+        share = schedule.rough_share / (3 if corrected else 1)
+        watched = len(diverging) * (self.draws - schedule.rough_after)
+        return self._divergences >= max(share * watched, 4 if corrected else 6)
+
+    def _abandon_minor_modes(self, draws: Draws) -> None:
+        scales, correction, pooled, step_sizes = self.estimate
+        lost = np.flatnonzero(agreement.negligible(draws.lp, scales, pooled))
+        self.moves = dict(zip(lost.tolist(), np.flatnonzero(pooled).tolist(), strict=False))
+        if self.moves:
+            rows = [self.moves.get(chain, chain) for chain in range(len(scales))]
+            self.estimate = Estimate(scales[rows], correction, pooled[rows], step_sizes[rows])
+            self._previous = None
 
     def _final_window(self, length: int) -> Window | None:
         length = length if length < 2 * self._longest_window else self._longest_window
@@ -180,7 +242,7 @@ class Warmup:
             length, depth = max(length, schedule.trial_window), self._depth_limit
         if self._tune is None:
             if self.draws >= (schedule.shortest if settled else schedule.longest):
-                return self._final_window(schedule.final_window)
+                return self._final_window(self._final_length)
             return Window(length, depth)
         final = max(math.ceil(schedule.final_share * self._tune), schedule.first_window)
         room = self._tune - final - self.draws
@@ -200,6 +262,9 @@ class Warmup:
             scale = estimation.diagonal(x, g, np.median(scales[pooled], axis=0))
             scales = np.where(pooled[:, None], scale, scales)
             correction = estimation.low_rank(x / scale, g * scale, self._largest_rank)
+            if self._rough and self._cautious:
+                tempered = correction.variances**self._schedule.rough_power
+                correction = correction._replace(variances=tempered)
             if self._step_cost is not None:
                 correction = estimation.worthwhile(correction, self._step_cost, size)
         self.estimate = self.estimate._replace(scales=scales, correction=correction, pooled=pooled)
@@ -219,4 +284,4 @@ class Warmup:
         agreeing = self.estimate.pooled & (np.abs(logs - np.median(logs)) < np.log(2))
         if agreeing.any():
             logs[agreeing] = logs[agreeing].mean()
-        return np.exp(logs)
+        return np.exp(logs) * (self._schedule.rough_step if self._rough else 1)

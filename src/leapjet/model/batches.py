@@ -44,7 +44,7 @@ class Batches:
         workers = 1 if trace.callbacks or device.platform != "cpu" else usable_cores()
         self._threads = max(min(workers, BUDGET_BYTES // (self.size * draw_bytes)), 1)
 
-    def compile(self) -> Callable[..., Any]:
+    def lowered(self, platform: str | None = None) -> Any:
         bound, size = self.bound, self.size
         call = bound.trace.call
 
@@ -55,19 +55,20 @@ class Batches:
 
             return jax.vmap(one)(words, *values)
 
-        key = ("batch", size, self._device)
-        if key not in bound.trace.programs:
-            operands = (
-                bound.arguments,
-                jax.ShapeDtypeStruct((size, self._streams, 2), np.uint32),
-                *(jax.ShapeDtypeStruct((size, *form.shape), form.dtype) for form in self._forms),
-            )
-            with bound.precision.scope():
-                lowered = executables.lower(batch, operands, self._device)
-                bound.trace.programs[key] = executables.executable(
-                    lowered, self._device, _CPU_OPTIONS
-                )
-        return bound.trace.programs[key]
+        operands = (
+            bound.arguments,
+            jax.ShapeDtypeStruct((size, self._streams, 2), np.uint32),
+            *(jax.ShapeDtypeStruct((size, *form.shape), form.dtype) for form in self._forms),
+        )
+        with bound.precision.scope():
+            return executables.lower(batch, operands, self._device, platform)
+
+    def compile(self) -> Callable[..., Any]:
+        programs, key = self.bound.trace.programs, ("batch", self.size, self._device)
+        if key not in programs:
+            with self.bound.precision.scope():
+                programs[key] = executables.executable(self.lowered(), self._device, _CPU_OPTIONS)
+        return programs[key]
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
         """A key for each stream of each draw. It follows from the draw's number, not its batch."""

@@ -1,4 +1,4 @@
-"""`CompiledModel`."""
+"""The functions of a `CompiledModel` that need no sampler."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,13 +26,7 @@ from leapjet.precision import Precision
 type Arrays = Mapping[str, Any]
 
 
-class CompiledModel:
-    """A PyMC model as pure JAX functions. `leapjet.compile` makes one.
-
-    A point is a dict keyed like `model.initial_point()`, so on the unconstrained scale. `data`
-    overrides `pm.Data` values by name; the others are read at the time of the call.
-    """
-
+class ModelFunctions:
     def __init__(self, model: BaseModel, device: jax.Device, precision: Precision) -> None:
         self._graphs = Graphs(model)
         self._device = device
@@ -106,7 +100,7 @@ class CompiledModel:
         traced = [True] * len(values) + [
             r or is_tracer(v) for r, v in zip(random, data, strict=True)
         ]
-        program = self._graphs.program(graph, self._precision, self._device.platform)
+        program = self._graphs.program(graph, self._precision)
         if values and not any(map(is_tracer, overrides.values())):
             shapes = tuple(np.shape(value) for value in (*values, *data))
             self._graphs.cached(

@@ -19,6 +19,7 @@ from leapjet.lowering.program import Bound, Trace
 from leapjet.model.graphs import Graphs
 from leapjet.model.shortcuts.least_squares import summarised
 from leapjet.model.starts import Point, evaluate
+from leapjet.model.totals import with_residue
 from leapjet.precision import Precision
 
 
@@ -63,16 +64,16 @@ def rejecting(logp: jax.Array, fault: jax.Array | None) -> jax.Array:
 
 def flat_density(
     trace: Trace, layout: Layout, arguments: Any, position: jax.Array, discrete: Sequence[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (logp, *gradients), fault = trace.call(arguments, *layout.unflatten(position, discrete))
+) -> tuple[jax.Array, ...]:
+    """The log density, its gradient and, below float64, what the former has lost to rounding."""
+    (logp, *rest), fault = trace.call(arguments, *layout.unflatten(position, discrete))
+    gradients, residue = rest[: layout.n_continuous], rest[layout.n_continuous :]
     gradient = jnp.concatenate([part.ravel() for part in gradients]) if gradients else position
-    return rejecting(jnp.asarray(logp), fault), gradient
+    return rejecting(jnp.asarray(logp), fault), gradient, *residue
 
 
-def sampled_density(
-    graphs: Graphs, layout: Layout, point: Point, precision: Precision, platform: str
-) -> Bound:
-    """The density and gradient for the data as it is now, from sufficient statistics if it has any."""
+def sampled_density(graphs: Graphs, layout: Layout, point: Point, precision: Precision) -> Bound:
+    """The density and gradient for the present data, from sufficient statistics if it has any."""
 
     def shapes(variables: Sequence[Variable]) -> list[tuple[int, ...]]:
         lengths = [variable.shape for variable in variables]
@@ -81,14 +82,24 @@ def sampled_density(
         )
         return [tuple(shape.tolist()) for shape in evaluate(graph, point)]
 
+    def bound(logp: Variable) -> Bound:
+        if precision.is_full:
+            return graphs.bind(graphs.density(True, logp), layout.forms, precision)
+
+        def build() -> FunctionGraph:
+            total, residue = with_residue(logp, graphs.unknowns)
+            return graphs.exactly([total, *graphs.gradients(logp), residue])
+
+        return graphs.bind(graphs.cached(("exact", logp), build), layout.forms, precision)
+
     # The plain graph serves any data, and its errors name the user's variables.
     with contextlib.suppress(LeapjetError):
         logp = graphs.cached(
             "summarised", lambda: summarised(graphs.logp(), graphs.unknowns, shapes)
         )
         if logp is not None:
-            return graphs.bind(graphs.density(True, logp), layout.forms, precision, platform)
-    return graphs.bind(graphs.density(True), layout.forms, precision, platform)
+            return bound(logp)
+    return bound(graphs.logp())
 
 
 def shared_inputs(outputs: Sequence[Variable]) -> list[Variable]:

@@ -131,13 +131,17 @@ class Graphs:
         """From the unknowns to the log density, or to a form of it, and if asked its gradients."""
         logp = self.logp() if logp is None else logp
 
-        def build() -> FunctionGraph:
-            graph = self.rewrite(self.unknowns, [logp, *(self.gradients(logp) if gradient else [])])
-            if any(isinstance(variable.type, RandomType) for variable in graph.inputs):
-                self._refuse_random_terms()
-            return graph
+        return self.cached(
+            ("density", gradient, logp),
+            lambda: self.exactly([logp, *(self.gradients(logp) if gradient else [])]),
+        )
 
-        return self.cached(("density", gradient, logp), build)
+    def exactly(self, parts: Sequence[Variable]) -> FunctionGraph:
+        """From the unknowns to parts of the density, which must not be random."""
+        graph = self.rewrite(self.unknowns, parts)
+        if any(isinstance(variable.type, RandomType) for variable in graph.inputs):
+            self._refuse_random_terms()
+        return graph
 
     def _refuse_random_terms(self) -> None:
         names = [
@@ -161,23 +165,20 @@ class Graphs:
 
         return self.cached(("constrained", names), build)
 
-    def program(self, graph: FunctionGraph, precision: Precision, platform: str) -> Program:
+    def program(self, graph: FunctionGraph, precision: Precision) -> Program:
         warned = self.cached("warned", set[str])
-        return self.cached(
-            (graph, precision, platform), lambda: Program(graph, precision, platform, warned)
-        )
+        return self.cached((graph, precision), lambda: Program(graph, precision, warned))
 
     def bind(
         self,
         graph: FunctionGraph,
         forms: Sequence[Any],
         precision: Precision,
-        platform: str,
         overrides: Mapping[Variable, Any] | None = None,
     ) -> Bound:
         """The graph traced for explicit inputs of these forms, with the data as it is now."""
         data = [shared_value(variable, overrides or {}) for variable in graph.inputs[len(forms) :]]
-        return self.program(graph, precision, platform).bind([*forms, *data])
+        return self.program(graph, precision).bind([*forms, *data])
 
 
 def shared_value(variable: SharedVariable, overrides: Mapping[Variable, Any]) -> Any:

@@ -10,7 +10,7 @@ from leapjet.errors import ArgumentError, UnsupportedError, quoted
 from leapjet.model.batches import Batches
 from leapjet.model.flat import Layout
 from leapjet.model.graphs import Graphs
-from leapjet.precision import Precision
+from leapjet.precision import Precision, widened
 
 _COMPILING = threading.Lock()
 
@@ -30,6 +30,12 @@ def chosen_names(graphs: Graphs, var_names: Sequence[str] | str | None) -> list[
     return [name for name in names if name in wanted]
 
 
+def _on_host(form: jax.ShapeDtypeStruct, precision: Precision) -> jax.ShapeDtypeStruct:
+    """Results have 64 bits at any precision, since means of many draws need them."""
+    halved = not precision.is_full and form.dtype.kind == "i" and form.dtype.itemsize == 4
+    return jax.ShapeDtypeStruct(form.shape, np.int64 if halved else widened(form.dtype))
+
+
 class Outputs:
     """Traced when it is made, so that a Deterministic that cannot run fails before sampling."""
 
@@ -41,28 +47,26 @@ class Outputs:
         precision: Precision,
         device: jax.Device,
     ) -> None:
-        self._layout, self._names = layout, names
+        self._layout = layout
         self._deterministics = {variable.name for variable in graphs.model.deterministics}
         self._computed = tuple(name for name in names if name not in layout.names)
         self.forms = dict(zip(layout.names, layout.forms, strict=True))
-        self._batches = None
+        self.batches = None
         if self._computed:
             try:
-                bound = graphs.bind(
-                    graphs.constrained(self._computed), layout.forms, precision, device.platform
-                )
+                bound = graphs.bind(graphs.constrained(self._computed), layout.forms, precision)
             except UnsupportedError as error:
                 raise UnsupportedError(
                     f"{error}\nOr leave the Deterministic out, with var_names."
                 ) from None
-            self._batches = Batches(bound, device)
+            self.batches = Batches(bound, device)
             self.forms.update(zip(self._computed, bound.trace.outputs, strict=True))
-        self.forms = {name: self.forms[name] for name in names}
+        self.forms = {name: _on_host(self.forms[name], precision) for name in names}
 
     def compile(self) -> None:
-        if self._batches:
+        if self.batches:
             with _COMPILING:
-                self._batches.compile()
+                self.batches.compile()
 
     def of(
         self, position: np.ndarray, discrete: Sequence[np.ndarray], seed: np.ndarray, first: int
@@ -74,16 +78,20 @@ class Outputs:
         values = self._layout.unflatten(position, discrete)
         found = dict(zip(self._layout.names, values, strict=True))
         count, error = 0, None
-        if self._batches:
+        if self.batches:
             self.compile()
             chains, draws = position.shape[:2]
             by_draw = [value.swapaxes(0, 1) for value in values]
-            results, faults = self._batches.whole(by_draw, (draws, chains), seed, first * chains)
+            results, faults = self.batches.whole(by_draw, (draws, chains), seed, first * chains)
             if count := np.count_nonzero(faults):
-                error = self._batches.bound.trace.errors[faults.max() - 1]
+                error = self.batches.bound.trace.errors[faults.max() - 1]
             for name, result in zip(self._computed, results, strict=True):
                 if count and name in self._deterministics:
                     result = result if result.dtype.kind in "fc" else result.astype(float)
                     result[faults > 0] = np.nan
                 found[name] = result.swapaxes(0, 1)
-        return {name: found[name] for name in self._names}, int(count), error
+        wide = {
+            name: found[name].astype(np.result_type(found[name], form.dtype), copy=False)
+            for name, form in self.forms.items()
+        }
+        return wide, int(count), error

@@ -75,7 +75,8 @@ def read_initvals(graphs: Graphs, initvals: Any) -> dict[Variable, Any]:
         return {}
     if not isinstance(initvals, Mapping):
         raise CallError(
-            f"initvals takes a dict, or a list with one for each chain, not {type(initvals).__name__}."
+            "initvals takes a dict, or a list with one for each chain, not "
+            f"{type(initvals).__name__}."
         )
     model, given = graphs.model, {}
     by_name = {rv.name: (rv, False) for rv in model.free_RVs}

@@ -62,7 +62,8 @@ def _table(status: Status, left: str) -> Table:
 def _line(status: Status, left: str) -> Text:
     return Text(
         f"{status.phase}: {status.draws.min()}/{status.total} draws in {len(status.draws)} chains, "
-        f"{status.divergences.sum()} divergences, step size {_step(status.step_sizes)}, time left {left}"
+        f"{status.divergences.sum()} divergences, step size {_step(status.step_sizes)}, "
+        f"time left {left}"
     )
 
 

@@ -21,6 +21,13 @@ from leapjet.mcmc.chain import STATISTICS
 VERSION = version("leapjet")
 
 
+def _labels(values: Any) -> Any:
+    """Those of a `MultiIndex` arrive as the rows of a table, and become tuples."""
+    if not isinstance(values, np.ndarray) or values.ndim != 2:
+        return values
+    return np.fromiter(map(tuple, values.tolist()), object, len(values))
+
+
 class Labels:
     """A model's dims and coords, with any that the user adds."""
 
@@ -29,6 +36,7 @@ class Labels:
     ) -> None:
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
         self._coords, self._dims = {**own_coords, **(coords or {})}, {**own_dims, **(dims or {})}
+        self._coords = {dim: _labels(values) for dim, values in self._coords.items()}
         self._model = model
 
     def dataset(
@@ -61,7 +69,7 @@ class Labels:
         return groups
 
     def rehearse(self, forms: Mapping[str, Any]) -> None:
-        """Build a result of one draw, so that names and coords that cannot work fail before a run."""
+        """Build a result of one draw, so that unusable names and coords fail before a run."""
         blank = {name: np.broadcast_to(0.0, (1, 1, *form.shape)) for name, form in forms.items()}
         try:
             xr.DataTree.from_dict({"posterior": self.dataset(blank), **self.data_groups()})

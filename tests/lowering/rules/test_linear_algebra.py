@@ -44,7 +44,6 @@ DIFFERENTIABLE = {
     "svd": (lambda a: [*squared(la.svd(a, full_matrices=False)), la.norm(a, 2)], TALL),
     "lu": (lambda a: [*la.lu(a), *la.lu(a, permute_l=True), *la.lu(a, p_indices=True)], A),
     "lu_solve": (lambda a, b: [la.lu_solve(la.lu_factor(a), b, trans=t) for t in (0, 1)], A, V),
-    "qr": (lambda a: la.qr(a, mode="economic"), TALL),
     "expm": (lambda a: [la.expm(a), la.expm(1e-3 * a), la.expm(-30 * a @ a.T)], A),
     "sqrtm": (la.sqrtm, UNEVEN),
     "sylvester": (lambda a, b, c: la.solve_sylvester(a, b[:2, :2], c), A, B, TALL),
@@ -61,7 +60,13 @@ DIFFERENTIABLE = {
 WITHOUT_GRADIENT = {
     "eig": (lambda a: [pt.sort(abs(la.eig(a)[0])), abs(la.eig(a)[1]).sum()], A),
     "qr_modes": (
-        lambda a: [*la.qr(a), la.qr(a, mode="r"), *la.qr(a, mode="raw"), *la.qr(a, pivoting=True)],
+        lambda a: [
+            *la.qr(a),
+            *la.qr(a, mode="economic"),
+            la.qr(a, mode="r"),
+            *la.qr(a, mode="raw"),
+            *la.qr(a, pivoting=True),
+        ],
         TALL,
     ),
     "schur": (la.schur, A),

@@ -10,6 +10,7 @@ from pymc.distributions.multivariate import CARRV, MatrixNormalRV
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 
+from leapjet.lowering.factors import cholesky
 from leapjet.lowering.random.registry import as_real, sampler
 from leapjet.lowering.random.stream import Shape, Stream
 
@@ -17,14 +18,10 @@ from leapjet.lowering.random.stream import Shape, Stream
 _EXACT = lax.Precision.HIGHEST
 
 
-def _cholesky(matrix: Array) -> Array:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
 def _square_root(method: str, cov: Array) -> Array:
     """A matrix `A` with `A @ A.T == cov`, or one that holds NaN if `method` finds none."""
     if method == "cholesky":
-        return _cholesky(cov)
+        return cholesky(cov)
     values, vectors = jnp.linalg.eigh(cov, symmetrize_input=False)
     if method == "eigh":
         # The zero eigenvalues of a singular matrix come out with either sign.
@@ -59,7 +56,7 @@ def _car_factor(adjacency: Any, alpha: Array, tau: Array) -> Array:
     w = as_real(adjacency.todense() if hasattr(adjacency, "todense") else adjacency)
     w = w.reshape(w.shape[-2:])
     degrees = jnp.diag(w.sum(axis=0))
-    return _cholesky(as_real(tau).reshape(()) * (degrees - as_real(alpha).reshape(()) * w))
+    return cholesky(as_real(tau).reshape(()) * (degrees - as_real(alpha).reshape(()) * w))
 
 
 def _valid_car(

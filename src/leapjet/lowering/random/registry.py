@@ -68,12 +68,17 @@ def has_sampler(op: RandomVariable) -> bool:
 
 
 def draw(
-    op: RandomVariable, key: Array, size: Shape | None, params: Sequence[Any], dtype: DTypeLike
+    op: RandomVariable,
+    key: Array,
+    size: Shape | None,
+    params: Sequence[Any],
+    dtype: DTypeLike,
+    counted: bool = False,
 ) -> Array:
     """Draw from `op`, using up `key`. Invalid parameters give arbitrary values: see `invalid`."""
     found = _require(op)
     shape = _batch_shape(op, size, params)
-    value = found.draw(Stream.from_key(key), shape, *_arguments(found, op, params))
+    value = found.draw(Stream.from_key(key, counted), shape, *_arguments(found, op, params))
     return value.astype(jax.dtypes.canonicalize_dtype(dtype))
 
 

@@ -23,6 +23,8 @@ type Proposal = Callable[..., tuple[Array, Array]]
 
 # Every proposal here is accepted one time in five or more, and 0.8**256 is 2e-25.
 MAX_ATTEMPTS = 256
+# A counted loop pays for every attempt, and stops at 0.8**96, or 5e-10.
+COUNTED_ATTEMPTS = 96
 _MIN_LANES = 128
 _MAX_DEPTH = 511
 
@@ -37,9 +39,26 @@ def rejection_sample(
     """
     if math.prod(shape) == 0:
         return jnp.zeros(shape, real())
+    if stream.counted:
+        return _counted(propose, stream, shape, params)
     operands = (positions(shape), stream.reserve(), *stream.key, where, *params)
     aligned = [lax.broadcast_to_rank(lax.stop_gradient(x), len(shape)) for x in operands]
     return _over_all_axes(propose)(*aligned)
+
+
+def _counted(propose: Proposal, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
+    """The same draws as from the lanes, with no scatter and no test of whether all have ended."""
+    slot, key, position = stream.reserve(), stream.key, positions(shape)
+
+    def attempt(tries: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = slot + 2 * tries.astype(np.uint32)
+        u, v = (to_uniform(threefry(key, position, first + i)) for i in (0, 1))
+        candidate, rejected = propose(u, v, *params)
+        result, pending = state
+        return jnp.where(pending, candidate, result), pending & rejected
+
+    start = jnp.zeros(shape, real()), jnp.ones(shape, bool)
+    return lax.fori_loop(np.int32(0), np.int32(COUNTED_ATTEMPTS), attempt, start)[0]
 
 
 @functools.cache

@@ -74,18 +74,20 @@ def positions(shape: Shape) -> Array:
 class Stream:
     """The random numbers of one key. Each request, counted while tracing, has its own slots."""
 
-    def __init__(self, key: Words) -> None:
+    def __init__(self, key: Words, counted: bool = False) -> None:
         self.key = key
+        self.counted = counted
+        """Whether loops should have a fixed length, where a test of the data waits for the host."""
         self._requests = 0
 
     @classmethod
-    def from_key(cls, key: Array) -> "Stream":
+    def from_key(cls, key: Array, counted: bool = False) -> "Stream":
         """Start from a JAX key of any implementation, and so of any number of words."""
         first, *others = jax.random.key_data(key).ravel().astype(np.uint32)
         words = (first, others[0] if others else jnp.zeros_like(first))
         for word in others[1:]:
             words = threefry(words, word, np.uint32(0))
-        return cls(words)
+        return cls(words, counted)
 
     def reserve(self) -> np.uint32:
         """The first of `SLOTS_PER_REQUEST` unused slots."""
@@ -94,7 +96,7 @@ class Stream:
 
     def fork(self, step: Array) -> "Stream":
         """An independent stream for one step of a traced loop, whose body is traced only once."""
-        return Stream(threefry(self.key, step.astype(np.uint32), self.reserve()))
+        return Stream(threefry(self.key, step.astype(np.uint32), self.reserve()), self.counted)
 
     def words(self, shape: Shape) -> Words:
         return threefry(self.key, positions(shape), self.reserve())

@@ -13,7 +13,7 @@ from pytensor.tensor.linalg.decomposition.qr import QR
 from pytensor.tensor.linalg.decomposition.schur import Schur
 from pytensor.tensor.linalg.decomposition.svd import SVD
 
-from leapjet.lowering import foreign
+from leapjet.lowering import factors, foreign
 from leapjet.lowering.registry import raw_rule, rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
@@ -31,7 +31,7 @@ def symmetric_eigen(node: Apply, *matrices: Array) -> Any:
     a, *metric = (mirrored(matrix, node.op.lower) for matrix in inexact(*matrices))
     if metric:
         # With B = L L', the problem A v = w B v is an ordinary one for L^-1 A L^-T.
-        factor = jnp.linalg.cholesky(metric[0])
+        factor = factors.cholesky(metric[0])
         half = jsl.solve_triangular(factor, a, lower=True)
         a = jsl.solve_triangular(factor, half.conj().T, lower=True)
     values, vectors = jnp.linalg.eigh(a)

@@ -84,7 +84,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
         return [following, _draw_in_python(walk, node, rng, shape, params, dtype)]
     arrays = [walk.array(param) for param in params]
     try:
-        result = random.draw(op, rng, shape, arrays, dtype)
+        result = random.draw(op, rng, shape, arrays, dtype, walk.platform == "mps")
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
         # A parameter sets the shape. Those that do are integers.
         arrays = [
@@ -92,7 +92,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
             for param, array in zip(params, arrays, strict=True)
         ]
         try:
-            result = random.draw(op, rng, shape, arrays, dtype)
+            result = random.draw(op, rng, shape, arrays, dtype, walk.platform == "mps")
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
             raise NeedsValue from None
     message = f"Cannot draw {_label(node)}: {random.requirement(op)}. Constrain the parameter."

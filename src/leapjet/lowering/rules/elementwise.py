@@ -20,7 +20,7 @@ from leapjet.errors import DataError, quoted
 from leapjet.lowering import foreign, host
 from leapjet.lowering.registry import host_rule, inherited, raw_rule
 from leapjet.lowering.rules.scalars import FUNCTIONS
-from leapjet.lowering.values import Stepwise, Value, is_traced, shape_of
+from leapjet.lowering.values import Datum, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
 from leapjet.precision import widened
 
@@ -110,6 +110,10 @@ def _operand_dtypes(node: Apply, op: ps.ScalarOp) -> list[np.dtype]:
 
 
 def _cast(walk: Walk, value: Value, dtype: np.dtype) -> Any:
+    held = value.value if isinstance(value, Datum) else value
+    if dtype == np.float32 and isinstance(held, np.ndarray) and held.dtype.itemsize == 8:
+        # An integer that serves as a real need not fit in 32 bits.
+        value = value if held.dtype.kind == "f" else walk.derive(np.asarray, value, float)
     array = walk.array(value)
     return array if array.dtype == dtype else array.astype(dtype)
 

@@ -190,7 +190,9 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
     if isinstance(op, AdvancedIncSubtensor) and isinstance(resolved[0], jax.Array | np.ndarray):
         op._check_runtime_broadcast_of_vector_index(node, array, update, resolved[0])
     place = array.at[_jax_index(node, resolved)]
-    options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    # On Apple's GPUs a write out of range is undefined, so there even checked indices are clipped.
+    mode = "clip" if walk.platform == "mps" else "promise_in_bounds"
+    options: dict[str, Any] = {"mode": mode, "wrap_negative_indices": False}
     if op.set_instead_of_inc:
         return place.set(update, **options)
     if getattr(op, "ignore_duplicates", False):

@@ -7,6 +7,7 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
+from leapjet.lowering import factors
 from leapjet.lowering.registry import rule
 
 
@@ -18,7 +19,7 @@ def inexact(*arrays: Array) -> list[Array]:
 def cholesky(node: Apply, a: Array) -> Array:
     """NaN unless positive definite. Like LAPACK, it reads one triangle only."""
     (a,) = inexact(a)
-    factor = lax.linalg.cholesky(a if node.op.lower else a.conj().T, symmetrize_input=False)
+    factor = factors.cholesky(a if node.op.lower else a.conj().T)
     return factor if node.op.lower else factor.conj().T
 
 

@@ -18,6 +18,8 @@ from leapjet.lowering.registry import host_rule, inherited, rule
 from leapjet.lowering.rules.scalars import FUNCTIONS
 from leapjet.precision import widened
 
+BLOCK = 128
+
 
 def _axes(node: Apply) -> tuple[int, ...]:
     rank = node.inputs[0].type.ndim
@@ -32,12 +34,25 @@ def _accumulated(node: Apply, x: Array) -> Array:
     return x.astype(jnp.result_type(widened(declared)))
 
 
+def summed(x: Array, axes: tuple[int, ...]) -> Array:
+    """A long float32 sum goes block by block, or each addition would round at the total's size."""
+    kept = [length for axis, length in enumerate(x.shape) if axis not in axes]
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype != np.float32 or count <= 4 * BLOCK:
+        return lax.reduce_sum(x, axes)
+    x = jnp.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, count)
+    whole, last = count - count % BLOCK, len(kept)
+    blocks = x[..., :whole].reshape(*kept, whole // BLOCK, BLOCK).sum(axis=-1)
+    # Without the barrier XLA joins the two sums into one.
+    return summed(lax.optimization_barrier(blocks), (last,)) + x[..., whole:].sum(axis=-1)
+
+
 @rule(CAReduce)
 def reduction(node: Apply, x: Array) -> Array:
     op, axes = node.op.scalar_op, _axes(node)
     x = _accumulated(node, x)
     if isinstance(op, ps.Add):
-        return lax.reduce_or(x, axes) if x.dtype == bool else lax.reduce_sum(x, axes)
+        return lax.reduce_or(x, axes) if x.dtype == bool else summed(x, axes)
     if isinstance(op, ps.Mul):
         return jnp.prod(x, axes, x.dtype)
     if isinstance(op, ps.Maximum | ps.Minimum):

@@ -13,6 +13,7 @@ from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.lstsq import Lstsq, TensorSolve
 from pytensor.tensor.linalg.summary import Det, SLogDet
 
+from leapjet.lowering import factors
 from leapjet.lowering.registry import host_rule, rule
 from leapjet.lowering.rules.decompositions import mirrored
 from leapjet.lowering.rules.linalg import inexact
@@ -29,7 +30,7 @@ def solve(node: Apply, a: Array, b: Array) -> Array:
     if structure in ("sym", "her", "pos"):
         a = mirrored(a, node.op.lower, conjugate=structure != "sym")
     if structure == "pos":
-        return jsl.cho_solve((jnp.linalg.cholesky(a), True), b)
+        return jsl.cho_solve((factors.cholesky(a), True), b)
     return jnp.linalg.solve(a, b)
 
 

@@ -55,6 +55,9 @@ class Sparse(Packed):
 class _Uncounted(Packed):
     """The nonzero entries of a dense traced matrix, whose number is not fixed."""
 
+    def __init__(self, all_entries: Array) -> None:
+        self.all_entries = all_entries
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.unpacked().shape
@@ -121,10 +124,10 @@ def assemble(walk: Walk, node: Apply, entries: Array, *layout: Value) -> Sparse:
 
 @_rule(basic.CSMProperties)
 def properties(walk: Walk, node: Apply, x: Any) -> list[Value]:
-    pattern = _patterned(walk, x, node.inputs[0].type.format).pattern
+    whole = _patterned(walk, x, node.inputs[0].type.format)
     return [
-        x.entries if isinstance(x, Sparse) else _Uncounted(),
-        *walk.on_host(node, [pattern])[1:],
+        x.entries if isinstance(x, Sparse) else _Uncounted(whole.entries),
+        *walk.on_host(node, [whole.pattern])[1:],
     ]
 
 
@@ -134,7 +137,8 @@ def entries_gradient(walk: Walk, node: Apply, *parts: Value) -> Array:
     x, gradient = (
         walk.derive(_as_rows, parts[first + 1], parts[first + 2], parts[3]) for first in (0, 4)
     )
-    return Sparse(walk, x, jnp.zeros(0)).of(Sparse(walk, gradient, walk.array(parts[4])))
+    entries = parts[4].all_entries if isinstance(parts[4], _Uncounted) else walk.array(parts[4])
+    return Sparse(walk, x, jnp.zeros(0)).of(Sparse(walk, gradient, entries))
 
 
 def _as_rows(indices: np.ndarray, indptr: np.ndarray, shape: np.ndarray) -> Any:

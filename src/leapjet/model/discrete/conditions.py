@@ -10,7 +10,8 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import All, Any as AnyOf, Sum
+from pytensor.tensor.math import All, Sum
+from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
@@ -71,7 +72,7 @@ def necessary(term: Variable) -> Iterator[Condition]:
     if isinstance(op, ps.Add):
         for part in inputs:
             yield from necessary(part)
-    elif isinstance(op, (*VIEWS, ps.Sub, ps.Cast, Sum, CheckAndRaise)):
+    elif isinstance(op, (*VIEWS, Alloc, ps.Sub, ps.Cast, Sum, CheckAndRaise)):
         yield from necessary(inputs[0])
     elif isinstance(op, ps.Log) and viewed(inputs[0]).type.dtype == "bool":
         yield from conjuncts(viewed(inputs[0]))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pytensor.scalar.basic as ps
 from pytensor.compile.builders import OpFromGraph
-from pytensor.ifelse import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
+from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split, TensorFromScalar
 from pytensor.tensor.blockwise import Blockwise
@@ -32,7 +32,7 @@ class Dependence:
     def __init__(
         self, facts: Facts, sets: Sets, tags: dict[Variable, Tags], inner: bool = False
     ) -> None:
-        """What would raise has a penalty of its own (`terms.pieces`), except in an `inner` graph."""
+        """What would raise has its own penalty (`terms.pieces`), except in an `inner` graph."""
         self.sets = sets
         self._facts, self._tags, self._inner = facts, tags, inner
         self._sources = set(tags)

@@ -35,11 +35,9 @@ class Block:
     """From all unknowns to the pieces that `independence` refers to; without it, to their sum."""
 
 
-def plan(
-    graphs: Graphs, point: Point, forms: Sequence[Any], precision: Precision, platform: str
-) -> list[Block]:
+def plan(graphs: Graphs, point: Point, forms: Sequence[Any], precision: Precision) -> list[Block]:
     """For the data as it is now. Of the point, only the shapes matter."""
-    return _Planner(graphs, point, forms, precision, platform).blocks()
+    return _Planner(graphs, point, forms, precision).blocks()
 
 
 class _Planner:
@@ -49,9 +47,8 @@ class _Planner:
         point: Point,
         forms: Sequence[Any],
         precision: Precision,
-        platform: str,
     ) -> None:
-        self._graphs, self._binding = graphs, (forms, precision, platform)
+        self._graphs, self._binding = graphs, (forms, precision)
         # One entry of the model's cache, which many unknowns would otherwise overflow.
         self._kept: dict[Hashable, Any] = graphs.cached("discrete", dict)
         self._totals = self._once("totals", lambda: terms.totals(graphs))

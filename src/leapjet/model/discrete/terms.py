@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 
 from leapjet.model.discrete.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
@@ -121,7 +122,7 @@ def _fatal(term: Variable) -> list[Condition]:
             tests = behind[0] + _tests(output)
         elif isinstance(op, ps.Add | ps.Sub | ps.Mul | ps.Neg):
             tests = [test for part in behind for test in part]
-        elif isinstance(op, (*VIEWS, *READS, ps.Cast, ps.TrueDiv)):
+        elif isinstance(op, (*VIEWS, *READS, Alloc, ps.Cast, ps.TrueDiv)):
             tests = behind[0]
         elif isinstance(op, ps.Switch):
             sides = [behind[i] for i in (1, 2) if not is_impossible(node.inputs[i])] or [[]]

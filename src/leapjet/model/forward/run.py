@@ -1,19 +1,38 @@
 """A recipe, run for all stored draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import Any
 
 import jax
 import numpy as np
 from pytensor.tensor.random.type import RandomType
 
-from leapjet.errors import DataError
+from leapjet.errors import DataError, PrecisionError
+from leapjet.lowering.host import as_host
+from leapjet.lowering.program import Bound
+from leapjet.lowering.walk import Walk
 from leapjet.model import batches, memory
 from leapjet.model.forward.recipes import Recipe
 from leapjet.model.forward.stored import Stored, check_dims
 from leapjet.model.graphs import Graphs
+from leapjet.model.rounding import OTHERWISE, large_data
 from leapjet.precision import Precision
+
+
+def bound_to(
+    graphs: Graphs, recipe: Recipe, shapes: Sequence[tuple[int, ...]], precision: Precision
+) -> Bound:
+    """The recipe traced for one draw, whose stored variables have these shapes."""
+    forms = [
+        jax.ShapeDtypeStruct(shape, precision.dtype(variable.type.dtype))
+        for variable, shape in zip(recipe.given, shapes, strict=True)
+    ]
+    keys = [
+        jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+        for variable in recipe.graph.inputs
+        if isinstance(variable.type, RandomType) and not hasattr(variable, "get_value")
+    ]
+    return graphs.bind(recipe.graph, forms + keys, precision)
 
 
 class Run:
@@ -34,27 +53,21 @@ class Run:
     ) -> None:
         self._recipe, self._shape = recipe, stored.shape
         self._values = [stored.array(variable) for variable in recipe.given]
-        forms: list[Any] = [
-            jax.ShapeDtypeStruct(value.shape[len(stored.shape) :], precision.dtype(v.type.dtype))
-            for v, value in zip(recipe.given, self._values, strict=True)
-        ]
+        shapes = [value.shape[len(stored.shape) :] for value in self._values]
 
         def check_shapes() -> None:
-            for variable, form in zip(recipe.given, forms, strict=True):
-                check_dims(graphs.model, variable.name, form.shape)
+            for variable, shape in zip(recipe.given, shapes, strict=True):
+                check_dims(graphs.model, variable.name, shape)
 
         if not resizable:
             check_shapes()
-        keys = [
-            jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
-            for variable in recipe.graph.inputs
-            if isinstance(variable.type, RandomType) and not hasattr(variable, "get_value")
-        ]
         try:
-            bound = graphs.bind(recipe.graph, forms + keys, precision, device.platform)
+            bound = bound_to(graphs, recipe, shapes, precision)
         except DataError:
             check_shapes()
             raise
+        if not precision.is_full and (error := large_data(graphs, bound)):
+            raise error
         self._batches = batches.Batches(bound, device)
 
     def allocate(self, way_out: str) -> dict[str, np.ndarray]:
@@ -80,3 +93,23 @@ class Run:
                 if faults.any():
                     self._batches.bound.trace.raise_for(faults[faults > 0][0])
                 advance(len(faults))
+        self._compare_with_host(results)
+
+    def _compare_with_host(self, results: dict[str, np.ndarray]) -> None:
+        """Below float64, the last draw of whatever is not random is computed again."""
+        graph, bound, last = self._recipe.graph, self._batches.bound, (-1,) * len(self._shape)
+        random = any(isinstance(variable.type, RandomType) for variable in graph.inputs)
+        if bound.precision.is_full or random or 0 in self._shape:
+            return
+        values = [*(value[*last, ...] for value in self._values), *bound.data]
+        exact = Walk().run(graph, [*map(as_host, graph.inputs, values)])
+        for (name, result), expected in zip(results.items(), exact, strict=True):
+            finite = np.isfinite(expected)
+            slack = 0.05 + 1e-3 * np.abs(expected[finite], dtype=float).max(initial=0)
+            if result.dtype.kind == "f" and not np.allclose(
+                result[*last, ...][finite], expected[finite], 0, slack
+            ):
+                raise PrecisionError(
+                    f"With precision='{bound.precision.name}', '{name}' differs from its value in "
+                    f"float64.\nRescale its data, or add jitter to its covariance. {OTHERWISE}"
+                )

@@ -94,4 +94,5 @@ def _fitted_to(trace: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _coords(group: xr.Dataset | xr.DataTree) -> dict[str, Any]:
-    return {str(name): variable.values for name, variable in group.coords.variables.items()}
+    coords = group.coords.variables
+    return {str(name): variable.values for name, variable in coords.items() if variable.ndim}

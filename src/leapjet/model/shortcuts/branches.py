@@ -28,7 +28,7 @@ def sigmoid_is_bounded(graph: FunctionGraph, node: Apply) -> list[Variable] | No
 
 @node_rewriter([pt.switch])
 def switch_arguments(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """`switch(c, f(a), f(b))` is `f(switch(c, a, b))`: one softplus for each Bernoulli row, not two."""
+    """`switch(c, f(a), f(b))` is `f(switch(c, a, b))`: one softplus for each Bernoulli row."""
     condition, yes, no = node.inputs
     outer = []
     while (inner := _common_function(graph, yes, no)) is not None:

@@ -32,16 +32,21 @@ def is_single(variable: Variable) -> bool:
     return all(variable.type.broadcastable)
 
 
+def varying_in(output: Variable, unknowns: Collection[Variable]) -> set[Variable]:
+    varying = set(unknowns)
+    for node in toposort([output]):
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    return varying
+
+
 _ONE = pt.constant([[1.0]], dtype="float64")
 _ALL = slice(None)
 
 
 class Reader:
     def __init__(self, output: Variable, unknowns: Collection[Variable]) -> None:
-        self.varying = set(unknowns)
-        for node in toposort([output]):
-            if not self.varying.isdisjoint(node.inputs):
-                self.varying.update(node.outputs)
+        self.varying = varying_in(output, unknowns)
         self.terms = cache(self._terms)
 
     def _terms(self, vector: Variable) -> list[Term]:

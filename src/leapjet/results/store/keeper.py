@@ -143,7 +143,8 @@ class Stored(Keeping):
             if block.dtype != self._outputs.forms[name].dtype:
                 raise ModelError(
                     f"A check failed, and '{name}' holds integers, which a store cannot mark as "
-                    f"missing: {self._faults[-1][1]}\nMake it a float, or leave it out with var_names."
+                    f"missing: {self._faults[-1][1]}\nMake it a float, or leave it out with "
+                    "var_names."
                 )
         blocks = {f"posterior/{names.get(name, name)}": block for name, block in values.items()}
         for i, (name, kind) in enumerate(STATISTICS.items()):

@@ -1,0 +1,59 @@
+"""`Report`."""
+
+import html
+import textwrap
+from dataclasses import dataclass, field
+
+
+class Problem(str):
+    """A message that names the user's variable and the way out."""
+
+    kind: str
+    """One of "data", "model", "unsupported", "callback", "precision" or "disagreement"."""
+    fatal: bool
+    """If not, the model still runs and is right, but more slowly."""
+
+    def __new__(cls, message: str, kind: str = "model", fatal: bool = True) -> "Problem":
+        problem = super().__new__(cls, message)
+        problem.kind, problem.fatal = kind, fatal
+        return problem
+
+
+@dataclass(repr=False)
+class Report:
+    """What `leapjet.check` found."""
+
+    platform: str
+    precision: str
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was compared, and what could not be checked here."""
+    programs: dict[str, str] = field(default_factory=dict)
+    """The StableHLO text of each program, as lowered for the platform."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the model will run there, and agree with PyMC."""
+        return not any(problem.fatal for problem in self.problems)
+
+    def _verdict(self) -> str:
+        verdict = "OK: the model runs" if self.ok else "Not OK: the model cannot be fitted"
+        return f"{verdict} on {self.platform} in {self.precision} precision."
+
+    def _items(self) -> list[tuple[str, str]]:
+        problems = [(problem.kind.capitalize(), str(problem)) for problem in self.problems]
+        return problems + [("Note", note) for note in self.notes]
+
+    def __repr__(self) -> str:
+        items = (
+            textwrap.fill(f"- {label}: {text}", 88, subsequent_indent="  ", break_on_hyphens=False)
+            for label, text in self._items()
+        )
+        return "\n".join([self._verdict(), *items])
+
+    def _repr_html_(self) -> str:
+        items = "".join(
+            f"<li><b>{label}:</b> {html.escape(text)}</li>" for label, text in self._items()
+        )
+        # The class keeps a notebook from reading a name with dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore"><b>{self._verdict()}</b><ul>{items}</ul></div>'

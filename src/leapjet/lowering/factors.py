@@ -1,0 +1,24 @@
+"""A Cholesky factor that can be trusted on any device."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def cholesky(a: Array) -> Array:
+    """Of the lower triangle. NaN unless the matrix is positive definite.
+
+    Apple's GPUs, which have only single precision, return a finite, wrong factor otherwise.
+    """
+    factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    limits, size = jnp.finfo(a.dtype), a.shape[-1]
+    if limits.bits == 64:
+        return factor
+    factor = jnp.tril(factor)
+    product = jnp.matmul(factor, factor.conj().swapaxes(-1, -2), precision=lax.Precision.HIGHEST)
+    scale = jnp.sqrt(jnp.abs(jnp.diagonal(a, axis1=-2, axis2=-1)))
+    # Several times the bound on a factorisation's rounding error.
+    slack = 8 * (size + 1) * float(limits.eps) * scale[..., :, None] * scale[..., None, :]
+    close = (jnp.tril(jnp.abs(product - a)) <= slack).all(axis=(-2, -1))
+    positive = (jnp.diagonal(factor, axis1=-2, axis2=-1).real > 0).all(axis=-1)
+    return jnp.where((close & positive)[..., None, None], factor, np.nan)
