@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
@@ -12,6 +11,7 @@ from leapjet.devices import DeviceLike, resolve_device
 from leapjet.engines.compiled import CompiledModel
 from leapjet.errors import CallError, brief, quoted
 from leapjet.lowering import function as calling
+from leapjet.lowering.boundary import as_threefry
 from leapjet.lowering.inputs import as_key, checked, is_tracer
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Program
@@ -74,7 +74,7 @@ def function(
 
 def _value(variable: Variable, value: Any) -> Any:
     if isinstance(value, np.random.Generator):
-        return jax.random.wrap_key_data(key_data(value))
+        return as_threefry(key_data(value))
     if isinstance(variable.type, RandomType):
         return as_key(value)
     return checked(variable, value) if hasattr(variable.type, "dtype") else value

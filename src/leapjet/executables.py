@@ -43,7 +43,7 @@ def lower(
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
     with jax.default_device(device):
         traced = jax.jit(function, keep_unused=True).trace(*forms)
-        return traced.lower(lowering_platforms=platform and (platform,))
+        return traced.lower(lowering_platforms=(platform,) if platform else None)
 
 
 def executable(

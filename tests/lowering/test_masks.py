@@ -96,7 +96,7 @@ def test_until_density_and_gradient_match(name):
     assert_matches(potential(STOPPING[name], x=START, s=1.3))
 
 
-@pytest.mark.parametrize("term", [STOPPING["idle_steps_check_nothing"], MASKED["guarded_log"]])
+@pytest.mark.parametrize("term", [STOPPING["last"], walking_off_the_end, MASKED["guarded_log"]])
 def test_a_gradient_taken_beforehand_is_lowered_too(term):
     x, s = pt.dvector("x"), pt.dscalar("s")
     assert_same_function([x, s], pytensor.grad(term(x, s), [x, s]), [START, 1.3])

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +13,7 @@ WIDTHS = np.array([0.01, 1.0, 30.0])
 def window_of(rng, length, chains=4):
     """Independent draws from a normal with `WIDTHS`."""
     z = rng.normal(size=(chains, length, len(WIDTHS)))
-    statistics = np.ones((chains, length, len(STATISTICS)))
+    statistics = np.zeros((chains, length, len(STATISTICS)))
     statistics[..., LP], statistics[..., STEP_SIZE] = -(z**2).sum(axis=-1) / 2, 0.9
     return Record(z * WIDTHS, -z / WIDTHS, (), statistics)
 
@@ -70,3 +71,33 @@ def test_the_low_rank_estimate_of_a_normal_is_exact(seed, size):
     found = estimation.low_rank(positions, -positions @ np.linalg.inv(covariance), size)
     rebuilt = np.eye(size) + found.directions.T * (found.variances - 1) @ found.directions
     np.testing.assert_allclose(rebuilt, covariance, atol=1e-3)
+
+
+def finished(change, **more):
+    warmup, rng, moves = new_warmup(None, **more), np.random.default_rng(0), {}
+    while warmup.window:
+        record = window_of(rng, warmup.window.length)
+        warmup.learn(record if moves else change(record), np.full(4, 0.9))
+        moves |= warmup.moves
+    return warmup, moves
+
+
+@pytest.mark.parametrize(("width", "expected"), [(1, {3: 0}), (1000, {})])
+def test_a_chain_moves_only_if_its_region_has_no_mass(width, expected):
+    def lower(record):
+        """The same drop in density is a loss of mass, or is made up for by the volume."""
+        record.statistics[3, :, LP] -= 3 * np.log(1000)
+        record.position[3] *= width
+        record.gradient[3] /= width
+        return record
+
+    assert finished(lower)[1] == expected
+
+
+def test_divergences_shorten_the_step():
+    def diverging(record):
+        record.statistics[:, ::10, list(STATISTICS).index("diverging")] = 1
+        return record
+
+    rough, smooth = (finished(change)[0] for change in (diverging, lambda record: record))
+    np.testing.assert_allclose(rough.estimate.step_sizes, 0.7 * smooth.estimate.step_sizes)

@@ -4,8 +4,12 @@ import importlib.util
 import warnings
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
+import leapjet as lj
+from tests.fitting import fit
 from tests.models import distributions, reports, variants, workflows
 from tests.oracle import assert_matches
 
@@ -19,7 +23,8 @@ PYTHON_OPS = {
     "python_op_with_symbolic_gradient": "Dawson",
     "python_scalar_op_in_a_scan": "Struve",
 }
-REPRESENTATIVE = {*CASES}
+# Every third model, and those with Python code, run by default.
+REPRESENTATIVE = {*list(CASES)[::3], *PYTHON_OPS}
 
 
 def _marked(names):
@@ -37,6 +42,26 @@ def test_density_and_gradient_match(name):
     called_back = [str(w.message) for w in caught if "calls back" in str(w.message)]
     assert bool(called_back) == (name in PYTHON_OPS)
     assert all(PYTHON_OPS[name] in message for message in called_back)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", CASES)
+def test_it_samples_and_lp_is_the_density_under_a_users_jit_and_vmap(name):
+    model = CASES[name]()
+    options = {"tune": 10, "chains": 1, "max_treedepth": 3}
+    result = fit(model, 4, idata_kwargs={"include_transformed": True}, **options)
+    draws = {value.name: result.posterior[value.name].values[0] for value in model.value_vars}
+    compiled = lj.compile(model)
+
+    def density(i):
+        # A user's `jit` in 32 bits would round the points, if they were its arguments.
+        with jax.enable_x64(True):
+            point = {name: jax.numpy.asarray(values)[i] for name, values in draws.items()}
+        return compiled.logp(point)
+
+    logp = jax.jit(jax.vmap(density))(np.arange(4))
+    np.testing.assert_allclose(logp, result.sample_stats["lp"][0], rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.exhaustive

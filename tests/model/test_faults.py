@@ -218,3 +218,13 @@ def test_data_in_any_form_gives_the_same_result(form, clean=regression()):  # no
 def test_missing_entries_of_new_data_are_named(gappy):
     with pytest.raises(lj.LeapjetError, match="'dose'"):
         density(regression(), dose=gappy)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [float, int])
+def test_what_lies_under_a_mask_is_not_taken_for_data(run, dtype):
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("a") * pm.Data("dose", np.arange(4, dtype=dtype)), observed=Y)
+        model["dose"].container.storage[0] = np.ma.masked_greater(np.arange(4, dtype=dtype), 2)
+    with pytest.raises(lj.LeapjetError, match="'dose'"):
+        run(model)

@@ -183,7 +183,8 @@ class Vectorised(Driver):
         devices = [problem.device, *problem.other_devices]
         self._mesh = Mesh(devices, ("chain",)) if problem.other_devices else None
         # Devices take equal shares, so copies of chains make up the number.
-        self._rows = np.arange(-(-len(chains) // len(devices)) * len(devices)) % len(chains)
+        room = -(-len(chains) // len(devices)) * len(devices)
+        self._rows = [row % len(chains) for row in range(room)]
         with problem.precision.scope():
             self._arguments = jax.device_put(problem.arguments, self._place(None))
 

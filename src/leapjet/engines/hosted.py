@@ -75,7 +75,7 @@ class _Programs:
     def _kernel(self, arguments: Any) -> Kernel:
         density = self._problem.target(arguments).density
         # Both libraries call `jax.grad`, which must find PyTensor's gradient.
-        logp = jax.custom_vjp(lambda position: density(position, ())[0])
+        logp: Any = jax.custom_vjp(lambda position: density(position, ())[0])
         logp.defvjp(
             lambda position: density(position, ())[:2], lambda slope, scale: (scale * slope,)
         )
@@ -150,8 +150,7 @@ class HostedRun:
         self._paces = [Pace(problem.work * together) for _ in self._groups]
         self._width = len(STATISTICS) + self._positions.shape[1]
         self._capacity = int(np.clip(RECORD_ENTRIES // (self._width * together), 1, 256))
-        counts, total = np.zeros((2, chains), int), self._tune + options.draws
-        self._status = Status("compiling", total, *counts, np.full(chains, np.nan))
+        self._status = Status.at_start(self._tune + options.draws, chains)
         self._seconds: dict[str, float] = {}
         self._timed = partial(timed, self._status, report, self._seconds)
 

@@ -59,6 +59,11 @@ class Status:
     divergences: np.ndarray
     step_sizes: np.ndarray
 
+    @classmethod
+    def at_start(cls, total: int, chains: int) -> "Status":
+        none = np.zeros(chains, int)
+        return cls("compiling", total, none, none.copy(), np.full(chains, np.nan))
+
 
 @dataclass
 class Outcome:

@@ -58,8 +58,7 @@ class Run:
         self._real = problem.precision.real
         # Room for the default depth at least, so that a lower limit compiles nothing.
         self._depth = max(options.max_treedepth, Options.max_treedepth)
-        counts = np.zeros((2, options.chains), int)
-        self._status = Status("compiling", options.draws, *counts, np.full(options.chains, np.nan))
+        self._status = Status.at_start(options.draws, options.chains)
         self._seconds = dict.fromkeys(("compiling", "tuning", "sampling", "keeping"), 0.0)
         self._timed = partial(timed, self._status, report, self._seconds)
         self._kept_at = time.monotonic()
@@ -172,6 +171,7 @@ class Run:
             self._driver.advance(settings, sink, lambda: self._report(self._status))
             warmup.learn(record, np.array([float(c.step_size.value) for c in self._driver.chains]))
             self._move(warmup.moves)
+            self._report(self._status)
             if warmup.window is None:
                 self._verify(between(record, window.length // 2, window.length))
             if options.keep_warmup:

@@ -58,7 +58,7 @@ def read(
     discard_tuned_samples: bool = True,
     idata_kwargs: Mapping[str, Any] | None = None,
     device: DeviceLike = None,
-    precision: str = "auto",
+    precision: str | Precision = "auto",
     metric: str = "auto",
     engine: str = "leapjet",
     chain_method: str | None = None,

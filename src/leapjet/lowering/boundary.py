@@ -44,7 +44,7 @@ class OnDevice:
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         precision = self._program.precision
         inputs, operands, generators = list(values), [], {}
-        for i in np.flatnonzero(self._traced):
+        for i in np.flatnonzero(self._traced).tolist():
             variable = self._graph.inputs[i]
             if is_rng(variable):
                 operand, inputs[i] = key_data(values[i]), self._key_form

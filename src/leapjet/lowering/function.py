@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 
 from leapjet.lowering.inputs import form_of, is_tracer
 from leapjet.lowering.program import Bound, Program
+from leapjet.lowering.scoped import scoped
 
 
 def bind(
@@ -31,11 +32,16 @@ def bind(
 
 def call(bound: Bound, operands: Sequence[Any], device: jax.Device | None) -> tuple[list[Any], Any]:
     """The outputs and the fault, from a `jit` that is kept with the trace."""
-    programs = bound.trace.programs
-    if "jit" not in programs:
-        programs["jit"] = jax.jit(bound.trace.call)
-    with bound.precision.scope(), jax.default_device(device or jax.config.jax_default_device):
-        return programs["jit"](bound.on(device), *operands)
+    trace, arguments = bound.trace, bound.on(device)
+    if "jit" not in trace.programs:
+        count, function = len(arguments), trace.call
+        trace.programs["jit"] = jax.jit(
+            lambda *flat: jax.tree.leaves(function(flat[:count], *flat[count:]))
+        )
+    with jax.default_device(device or jax.config.jax_default_device):
+        results = scoped(trace.programs["jit"], bound.precision, *arguments, *operands)
+    *outputs, fault = results if len(results) > len(trace.outputs) else [*results, None]
+    return outputs, fault
 
 
 def checked_outputs(bound: Bound, outputs: list[Any], fault: Any) -> list[Any]:

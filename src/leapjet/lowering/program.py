@@ -160,7 +160,7 @@ class Program:
         def call(arguments: Sequence[jax.Array], *traced: jax.Array) -> Any:
             given = iter(arguments)
             constants = [next(given) if literal is None else literal for literal in literals]
-            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *traced))
+            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *traced))
 
         needed = [use for use in used if use]
         slots = [Slot(datum.slot, dtype, datum.names) for datum, dtype in needed]

@@ -4,7 +4,7 @@ A trace is valid for any data on which every step gives the same shape, and ever
 the trace has read gives the same value. `Tape.replay` finds out, and gives the new arguments.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,12 +22,12 @@ class _Slot(NamedTuple):
 class _Step:
     function: Callable[..., Any] | None
     arguments: tuple[Any, ...]
-    form: Hashable
+    form: object
     constant: Any = None
     read: Any = None
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> object:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, compact(value).shape
     if scipy.sparse.issparse(value):

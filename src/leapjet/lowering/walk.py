@@ -217,7 +217,7 @@ class Walk:
         return body
 
 
-def _identity(value: Value) -> Hashable:
+def _identity(value: Value) -> object:
     if isinstance(value, np.ndarray) and value.size <= LARGEST_LITERAL:
         return value.dtype, value.shape, value.tobytes()
     return (type(value), value) if isinstance(value, int | str) else id(value)

@@ -183,7 +183,7 @@ def has_work(chain: Chain, until: Array) -> Array:
 
 
 def advance_branching(
-    target: Target, chain: Chain, settings: Settings, steps: Array, capacity: int
+    target: Target, chain: Chain, settings: Settings, steps: Any, capacity: int
 ) -> tuple[Chain, Record]:
     """Up to `steps` leapfrog steps and `capacity` draws, taking only the branches that are due.
 
@@ -230,7 +230,7 @@ STEPS_BETWEEN_UPDATES = 8
 
 
 def advance_masked(
-    target: Target, chain: Chain, settings: Settings, steps: Array, capacity: int
+    target: Target, chain: Chain, settings: Settings, steps: Any, capacity: int
 ) -> tuple[Chain, Record]:
     """The same steps for `vmap`: a counted loop that computes all branches and keeps one."""
     first = chain.draws

@@ -26,7 +26,6 @@ def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bo
 def one_by_one[T](function: Callable[[], T]) -> T:
     """`function()`, which `vmap` runs for one member after another, with real branches."""
     closed, forms = jax.make_jaxpr(function, return_shape=True)()
-    wide = jax.config.jax_enable_x64
 
     @custom_vmap
     def call(*captured: Array) -> list[Array]:
@@ -37,9 +36,7 @@ def one_by_one[T](function: Callable[[], T]) -> T:
         def member(own: dict[int, Array]) -> list[Array]:
             return call(*(own.get(i, value) for i, value in enumerate(captured)))
 
-        # The caller's `vmap` may come to this rule long after our precision's scope has ended.
-        with jax.enable_x64(wide):
-            results = lax.map(member, {i: v for i, v in enumerate(captured) if batched[i]})
+        results = lax.map(member, {i: v for i, v in enumerate(captured) if batched[i]})
         return results, [True] * len(results)
 
-    return jax.tree.structure(forms).unflatten(call(*closed.consts))
+    return jax.tree.unflatten(jax.tree.structure(forms), call(*closed.consts))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.random import threefry2x32_p
-from numpy.typing import DTypeLike
+from jax.typing import DTypeLike
 
 # The second word of the counter. Below it lie the points of a trajectory.
 _MOMENTUM = np.uint32(2**31)

@@ -5,6 +5,7 @@ goes over them, so the kernel, and the density inside it, is compiled once.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -134,7 +135,9 @@ class _Run:
     def _new_chains(self, attempt: Any) -> Chain:
         step, depth = 0.5 / max(self._size, 1) ** 0.25, self._plan.max_treedepth
         starts = jax.tree.map(lambda each: each[attempt], self._starts)
-        return jax.vmap(lambda *own: kernel.new_chain(*own, step, depth, jnp))(self._keys, *starts)
+        return jax.vmap(partial(kernel.new_chain, step=step, largest_depth=depth, xp=jnp))(
+            self._keys, *starts
+        )
 
     def _blank(self, chains: Chain, rows: int) -> Record:
         position = chains.tree.sample.position

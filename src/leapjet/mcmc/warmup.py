@@ -196,7 +196,7 @@ class Warmup:
             self.estimate = self.estimate._replace(step_sizes=self._final_step_sizes(used))
             self._previous = None
             more = self._tune is not None and self.draws < self._tune
-            self.window = self._final_window(self._tune - self.draws) if more else None  # type: ignore[operator]
+            self.window = self._final_window(self._tune - self.draws) if more else None
             return
         before, settled = self.estimate.scales, False
         self.estimate = self.estimate._replace(step_sizes=step_sizes)

@@ -44,7 +44,7 @@ class ModelFunctions:
         def derivative(primals: Any, tangents: Any) -> tuple[Any, Any]:
             if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[1]):
                 raise UnsupportedError("logp has a gradient in the point, but not in the data.")
-            logp, gradients = density(*primals, gradient=True)
+            logp, gradients = density(primals[0], primals[1], gradient=True)
             with self._precision.scope():
                 pairs = zip(gradients, tangents[0], strict=False)
                 changes = [jnp.sum(g * t) for g, t in pairs if not isinstance(t, SymbolicZero)]

@@ -17,7 +17,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.type import RandomType
 
-from leapjet.errors import CallError, ModelError, quoted
+from leapjet.errors import CallError, DataError, ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import rewritten
@@ -182,8 +182,14 @@ class Graphs:
 
 
 def shared_value(variable: SharedVariable, overrides: Mapping[Variable, Any]) -> Any:
-    if variable in overrides:
-        return overrides[variable]
-    if isinstance(variable.type, RandomType):
+    if variable not in overrides and isinstance(variable.type, RandomType):
         return jax.eval_shape(jax.random.wrap_key_data, np.zeros(2, np.uint32))
-    return variable.get_value(borrow=True)
+    value = overrides[variable] if variable in overrides else variable.get_value(borrow=True)
+    # `pm.set_data` keeps a mask, and makes one of NaN. What lies under it is no data.
+    if not np.ma.is_masked(value):
+        return value
+    if value.dtype.kind != "f":
+        raise DataError(
+            f"'{variable.name}' has masked entries. Drop or fill them, or model them as unknowns."
+        )
+    return value.filled(np.nan)

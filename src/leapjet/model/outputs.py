@@ -83,7 +83,7 @@ class Outputs:
             chains, draws = position.shape[:2]
             by_draw = [value.swapaxes(0, 1) for value in values]
             results, faults = self.batches.whole(by_draw, (draws, chains), seed, first * chains)
-            if count := np.count_nonzero(faults):
+            if count := int(np.count_nonzero(faults)):
                 error = self.batches.bound.trace.errors[faults.max() - 1]
             for name, result in zip(self._computed, results, strict=True):
                 if count and name in self._deterministics:
@@ -94,4 +94,4 @@ class Outputs:
             name: found[name].astype(np.result_type(found[name], form.dtype), copy=False)
             for name, form in self.forms.items()
         }
-        return wide, int(count), error
+        return wide, count, error

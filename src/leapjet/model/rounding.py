@@ -22,7 +22,7 @@ from leapjet.lowering.program import Bound
 from leapjet.lowering.rows import factorises
 from leapjet.lowering.walk import Walk
 from leapjet.model.flat import Layout, flat_density, shared_inputs
-from leapjet.model.graphs import Graphs
+from leapjet.model.graphs import Graphs, shared_value
 
 LARGEST_ERROR = 0.1
 POINTS = 12
@@ -59,7 +59,7 @@ def large_data(graphs: Graphs, bound: Bound) -> PrecisionError | None:
         for variable in ancestors(roots, set(model.basic_RVs) - {owner}):
             if variable.owner or (variable.name and variable.name not in names):
                 continue
-            value = variable.data if isinstance(variable, Constant) else None
+            value: Any = variable.data if isinstance(variable, Constant) else None
             value = variable.get_value(borrow=True) if hasattr(variable, "get_value") else value
             if (size := _largest(value)) > LARGEST_WHOLE and (variable.name or value.size > 1):
                 name = f"'{variable.name}'" if variable.name else f"The data of '{owner.name}'"
@@ -78,7 +78,7 @@ class Comparison:
         self._graphs, self._layout, self._bound, self._device = graphs, layout, bound, device
         self._terms = graphs.terms()
         shared = shared_inputs(list(self._terms.values()))
-        self._data = {variable: variable.get_value(borrow=True) for variable in shared}
+        self._data = {variable: shared_value(variable, {}) for variable in shared}
         self._plain = graphs.density(gradient=False)
         self._large = None if "rounding" in bound.passed else large_data(graphs, bound)
 
@@ -141,7 +141,7 @@ class Comparison:
 
     def _climbed(self, start: Place) -> Place:
         position, discrete = np.asarray(start[0], float), start[1]
-        best = [self.on_device(start)[0], position]
+        best: list[Any] = [self.on_device(start)[0], position]
 
         def cost(x: np.ndarray) -> tuple[float, np.ndarray]:
             logp, gradient = self.on_device((x, discrete))

@@ -84,7 +84,7 @@ def read_initvals(graphs: Graphs, initvals: Any) -> dict[Variable, Any]:
         value.name: (model.values_to_rvs[value], True) for value in graphs.unknowns
     } | by_name
     for key, value in initvals.items():
-        name = getattr(key, "name", key)
+        name: Any = getattr(key, "name", key)
         if name not in by_name:
             raise ArgumentError(
                 f"initvals names '{name}', which is not a free variable of the model. "

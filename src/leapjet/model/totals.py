@@ -129,14 +129,14 @@ def total(walk: Walk, node: Apply, *values: Value) -> list[Value]:
             high, low = walk.array(walk.derive(_in_two, weight))
             leading = _masked(x, _LEADING_BITS)
             pieces += [(high * leading).ravel(), (high * (x - leading) + low * x).ravel()]
-    return _exact_sum(jnp.concatenate(pieces))
+    return exact_sum(jnp.concatenate(pieces))
 
 
 def _added(*numbers: np.ndarray) -> np.ndarray:
     return np.asarray(sum(numbers, 0.0))
 
 
-def _exact_sum(x: Array) -> list[Array]:
+def exact_sum(x: Array) -> list[Array]:
     """On a grid so coarse that no partial sum needs more than 24 bits, addition is exact in any
     order. What lies between the grid's points is small, and so are its rounding errors."""
     grid = _masked(jnp.abs(x).sum() + 1, _EXPONENT_BITS) * 2.0**-21

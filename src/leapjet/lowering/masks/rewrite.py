@@ -176,14 +176,21 @@ class _Rewrite:
         source = node.inputs[0].owner if node.inputs else None
         if isinstance(node.op, Subtensor) and source and isinstance(source.op, Shape):
             array, (axis,) = self.form(source.inputs[0]), _indices(node, node.inputs)
-            known = isinstance(array, Ragged) and isinstance(axis, Constant)
-            if known and int(axis.data) % array.padded.ndim != array.axis:
+            if (
+                isinstance(array, Ragged)
+                and isinstance(axis, Constant)
+                and int(axis.data) % array.padded.ndim != array.axis
+            ):
                 self.changes[output] = _Change.WITH_DATA
                 return array.padded.shape[int(axis.data)]
-        bounds = [
+        bounds: list[Any] = [
             form.bound if isinstance(form, Bounded) else None if self.change(variable) else form
             for variable, form in zip(node.inputs, forms, strict=True)
         ]
+        subtracts = isinstance(getattr(node.op, "scalar_op", None), ps.Sub)
+        if subtracts and not isinstance(forms[0], Bounded) and None not in bounds:
+            # What a varying length leaves over is largest when that length is zero.
+            return Bounded(value, node.op(bounds[0], 0 * bounds[1]))
         if all(bound is not None for bound in bounds):
             return Bounded(value, node.op(*bounds))
         limits = [bound for bound in bounds if bound is not None]

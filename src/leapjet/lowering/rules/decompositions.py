@@ -84,7 +84,7 @@ def permutation(node: Apply, pivots: Array) -> Array:
 def qr(node: Apply, a: Array) -> list[Array]:
     (a,), mode = inexact(a), node.op.mode
     shape = "economic" if mode in ("economic", "raw") else "full"
-    q, r, *order = jsl.qr(a, mode=shape, pivoting=node.op.pivoting)
+    q, r, *order = list(jsl.qr(a, mode=shape, pivoting=node.op.pivoting))
     if mode == "raw":
         reflectors, scales = jnp.linalg.qr(a[:, order[0]] if order else a, mode="raw")
         return [reflectors.T, scales, r, *order]
@@ -97,4 +97,4 @@ def schur(walk: Walk, node: Apply, a: Value) -> Any:
         return walk.on_host(node, [a])
     if node.op.sort is not None or walk.platform != "cpu":
         return foreign.call_back(walk, node, a)
-    return jsl.schur(*inexact(walk.array(a)), output=node.op.output)
+    return jsl.schur(inexact(walk.array(a))[0], output=node.op.output)

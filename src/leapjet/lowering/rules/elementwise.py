@@ -111,8 +111,8 @@ def _operand_dtypes(node: Apply, op: ps.ScalarOp) -> list[np.dtype]:
 
 def _cast(walk: Walk, value: Value, dtype: np.dtype) -> Any:
     held = value.value if isinstance(value, Datum) else value
-    if dtype == np.float32 and isinstance(held, np.ndarray) and held.dtype.itemsize == 8:
-        # An integer that serves as a real need not fit in 32 bits.
+    if dtype == np.float32 and isinstance(held, np.ndarray) and held.dtype.itemsize >= 4:
+        # An integer that serves as a real is rounded on the host, and need not fit in 32 bits.
         value = value if held.dtype.kind == "f" else walk.derive(np.asarray, value, float)
     array = walk.array(value)
     return array if array.dtype == dtype else array.astype(dtype)

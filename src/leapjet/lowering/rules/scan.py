@@ -147,7 +147,8 @@ def _arrays(loop: _Loop, tree: Any) -> Any:
 
 def _device_step(loop: _Loop, streams: list[Value], state: State, count: jax.Array) -> Any:
     def row(stream: Value) -> Value:
-        if not is_traced(stream) and np.dtype(getattr(stream, "value", stream).dtype).kind in "biu":
+        held: Any = getattr(stream, "value", stream)
+        if not is_traced(stream) and np.dtype(held.dtype).kind in "biu":
             return Stepwise(stream, count)
         return loop.walk.array(Stepwise(stream, count))
 
@@ -163,7 +164,7 @@ def _rolled(loop: _Loop) -> list[Value]:
         return _unrolled(loop, jnp)
     step = loop.walk.nested(lambda state, i: _device_step(loop, streams, state, i), loop.steps)
 
-    def body(carry: tuple[State, jax.Array], _: None) -> Any:
+    def body(carry: tuple[State, Any], _: None) -> Any:
         (state, finished, _), fault = step(*carry)
         return (state, carry[1] + 1), (finished, fault)
 
@@ -193,7 +194,7 @@ def _until(loop: _Loop) -> list[Value]:
         oldest = [past[0] for past in state.history]
         return count + 1, following, fault, jnp.asarray(stop, bool), oldest, finished[len(room) :]
 
-    start = (np.int32(0), _arrays(loop, loop.start), np.int32(0))
+    start: tuple[Any, ...] = (np.int32(0), _arrays(loop, loop.start), np.int32(0))
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, *start)[3:])
     _, state, fault, _, oldest, mapped = lax.while_loop(
         lambda carry: (carry[0] < loop.steps) & ~carry[3],

@@ -58,7 +58,7 @@ def pseudo_inverse(node: Apply, a: Array) -> Array:
 
 @rule(TensorInv)
 def tensor_inverse(node: Apply, a: Array) -> Array:
-    return jnp.linalg.tensorinv(*inexact(a), ind=node.op.ind)
+    return jnp.linalg.tensorinv(inexact(a)[0], ind=node.op.ind)
 
 
 @rule(TensorSolve)

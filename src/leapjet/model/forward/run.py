@@ -97,17 +97,18 @@ class Run:
 
     def _compare_with_host(self, results: dict[str, np.ndarray]) -> None:
         """Below float64, the last draw of whatever is not random is computed again."""
-        graph, bound, last = self._recipe.graph, self._batches.bound, (-1,) * len(self._shape)
+        graph, bound = self._recipe.graph, self._batches.bound
+        last: Any = (*[-1] * len(self._shape), ...)
         random = any(isinstance(variable.type, RandomType) for variable in graph.inputs)
         if bound.precision.is_full or random or 0 in self._shape:
             return
-        values = [*(value[*last, ...] for value in self._values), *bound.data]
+        values = [*(value[last] for value in self._values), *bound.data]
         exact = Walk().run(graph, [*map(as_host, graph.inputs, values)])
         for (name, result), expected in zip(results.items(), exact, strict=True):
             finite = np.isfinite(expected)
             slack = 0.05 + 1e-3 * np.abs(expected[finite], dtype=float).max(initial=0)
             if result.dtype.kind == "f" and not np.allclose(
-                result[*last, ...][finite], expected[finite], 0, slack
+                result[last][finite], expected[finite], 0, slack
             ):
                 raise PrecisionError(
                     f"With precision='{bound.precision.name}', '{name}' differs from its value in "
