@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo examples test test-all test-jax-0.11 lint bench bench-quick
+.PHONY: setup demo test test-all test-jax-0.11 lint apple bench bench-quick
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -35,13 +35,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# On a Mac. The plugin needs an older JAX than the lock's, so this has an environment of its own.
+apple: $(UV)
+	PATH="$(PATH):$(PYENV)" UV_PROJECT_ENVIRONMENT=out/apple JAX_PLATFORMS=mps,cpu \
+		$(UV) run --frozen --no-dev --extra apple python -m benchmarks.apple
+
 # Hours. Nothing else should run meanwhile.
 bench: setup
 	$(BIN)/python -m benchmarks.run --publish
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward
 	$(BIN)/python -m benchmarks.discrete
+	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.many
+	$(BIN)/python -m benchmarks.accuracy --publish
 
 MODELS := schools kalman
 bench-quick: setup

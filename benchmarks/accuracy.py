@@ -7,7 +7,8 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from benchmarks import posteriordb
+from benchmarks import pages, posteriordb
+from leapjet.errors import PrecisionError
 
 
 class Verdict(NamedTuple):
@@ -35,27 +36,38 @@ def judge(fit: Any, name: str) -> Verdict:
     return Verdict(z, error, -ess)
 
 
+def _row(name: str, model: Any, precision: str, seeds: int) -> list[object]:
+    verdicts, divergences = [], []
+    for seed in range(1, seeds + 1):
+        fit = lj.sample(model=model, random_seed=seed, precision=precision, quiet=True)
+        verdicts.append(judge(fit, name))
+        divergences.append(int(fit.sample_stats["diverging"].sum()))
+    z, error, ess = np.transpose(verdicts)
+    passed = f"{sum(verdict.passes for verdict in verdicts)} of {seeds}"
+    return [passed, f"{z.max():.1f}", f"{error.max():.1%}", f"{ess.min():.0f}", max(divergences)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--precisions", nargs="+", default=["float64", "float32", "mixed"])
     parser.add_argument("--models", nargs="+", default=[""], help="beginnings of names")
+    parser.add_argument("--publish", action="store_true", help="write the tables into docs/")
     args = parser.parse_args()
-    print("| Posterior | Seeds passed | Largest z | Largest sd error | Least ESS | Divergences |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, build in posteriordb.cases().items():
-        if name.startswith(tuple(args.models)):
-            model, verdicts, divergences = build(), [], []
-            for seed in range(1, args.seeds + 1):
-                fit = lj.sample(model=model, random_seed=seed, precision=args.precision, quiet=True)
-                verdicts.append(judge(fit, name))
-                divergences.append(int(fit.sample_stats["diverging"].sum()))
-            z, error, ess = np.transpose(verdicts)
-            print(
-                f"| {name} | {sum(v.passes for v in verdicts)} of {args.seeds} | {z.max():.1f} "
-                f"| {error.max():.1%} | {ess.min():.0f} | {max(divergences)} |",
-                flush=True,
-            )
+    cases = {n: b() for n, b in posteriordb.cases().items() if n.startswith(tuple(args.models))}
+    header = ["Seeds passed", "Largest z", "Largest sd error", "Least ESS", "Most divergences"]
+    tables = []
+    for precision in args.precisions:
+        rows = []
+        for name, model in cases.items():
+            try:
+                rows.append([name, *_row(name, model, precision, args.seeds)])
+            except PrecisionError:
+                rows.append([name, "refused", *[""] * (len(header) - 1)])
+        tables.append(pages.table([precision, *header], rows))
+        print(tables[-1], end="\n\n", flush=True)
+    if args.publish and cases:
+        pages.publish("accuracy.md", "posteriordb", "\n\n".join([*tables, pages.conditions()]))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,7 @@ def measure(
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,
+            start_new_session=True,
         ) as process:
             threading.Thread(target=_forward, args=(process.stdout, lines), daemon=True).start()
             results: list[dict[str, Any]] = []
@@ -52,7 +54,8 @@ def measure(
                 print(errors.read()[-2000:], file=sys.stderr)
                 failure = "crashed"
             finally:
-                process.kill()
+                # `pm.sample` has processes of its own, which must not run on into the next timing.
+                os.killpg(process.pid, signal.SIGKILL)
     return results + [{"call": call, "failure": failure} for call in calls[len(results) :]]
 
 

@@ -25,7 +25,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 type Fit = Callable[[int], Any]
 
 
-def leapjet(model: pm.Model, device: str, chains: int | None) -> Fit:
+def leapjet(model: pm.Model, device: str, chains: int | None, precision: str = "auto") -> Fit:
     import leapjet as lj
 
     return lambda seed: lj.sample(
@@ -33,6 +33,7 @@ def leapjet(model: pm.Model, device: str, chains: int | None) -> Fit:
         random_seed=seed,
         device=device,
         chains=chains,
+        precision=precision,
         progressbar=False,
     )
 
@@ -81,7 +82,19 @@ def numpyro(model: pm.Model, device: str, chains: int | None) -> Fit:
     )
 
 
-SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro)}
+def pymc(model: pm.Model, device: str, chains: int | None) -> Fit:
+    return lambda seed: pm.sample(
+        KEPT_DRAWS // 4,
+        model=model,
+        chains=4,
+        cores=CORES,
+        random_seed=seed,
+        progressbar=False,
+        compute_convergence_checks=False,
+    )
+
+
+SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro, pymc)}
 
 
 def score(fit: Any, model: pm.Model) -> dict[str, Any]:
@@ -105,12 +118,14 @@ def main() -> None:
     parser.add_argument("seed", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chains", type=int)
+    parser.add_argument("--precision", help="for leapjet")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
 
-    model = (models.CASES | posteriordb.cases())[args.model]()
-    call = SAMPLERS[args.sampler](model, args.device, args.chains)
+    model = (models.CASES | models.DISCRETE | posteriordb.cases())[args.model]()
+    own = {"precision": args.precision} if args.precision else {}
+    call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
     print(json.dumps({"call": "ready"}), flush=True)
     for label, seed in (("cold", args.seed), ("warm", args.seed + 1000)):
         start = time.perf_counter()
