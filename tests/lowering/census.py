@@ -23,7 +23,14 @@ PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 HEADING = "## Census\n"
 
 # Other back ends, whose import changes JAX's configuration, and modules that hold no mathematics.
-SKIPPED = ("pytensor.link.", "pytensor.bin", "pytensor.d3viz", "pymc.sampling.jax", "pymc.testing")
+SKIPPED = (
+    "pytensor.link.",
+    "pytensor.bin",
+    "pytensor.misc.check",
+    "pytensor.d3viz",
+    "pymc.sampling.jax",
+    "pymc.testing",
+)
 
 # Each key is a class or a module.
 REASONS = {

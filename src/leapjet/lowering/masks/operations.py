@@ -198,7 +198,7 @@ def alloc(node: Apply, *forms: Form) -> Form | None:
     extra = rank - padded(x).ndim
     array = pt.shape_padleft(padded(x), extra)
     x = Ragged(array, x.axis + extra, x.length) if isinstance(x, Ragged) else array
-    return elementwise(pt.second(result.padded, result.padded).owner, result, x)  # type: ignore[return-value]
+    return elementwise(pt.second(result.padded, result.padded).owner, result, x)
 
 
 @_on(ARange)

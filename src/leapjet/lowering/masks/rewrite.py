@@ -152,7 +152,7 @@ class _Rewrite:
             if ragged or any(moving):
                 arrays = [f if isinstance(f, Ragged) else padded(f) for f in forms]
                 if isinstance(op, _WRITES):
-                    return indexing.write(op, *arrays[:2], _indices(node, arrays), moving)  # type: ignore[call-arg]
+                    return indexing.write(op, arrays[0], arrays[1], _indices(node, arrays), moving)
                 return indexing.read(arrays[0], _indices(node, arrays), moving)
         if not ragged and isinstance(op, _ARITHMETIC):
             return self._bounded(node, forms)

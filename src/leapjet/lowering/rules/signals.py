@@ -51,7 +51,7 @@ def convolve_images(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> A
 
 @rule(RFFTOp, known=[1])
 def real_transform(node: Apply, x: Array, lengths: np.ndarray) -> Array:
-    spectrum = jnp.fft.rfftn(*inexact(x), lengths.tolist(), range(-len(lengths), 0))
+    spectrum = jnp.fft.rfftn(inexact(x)[0], lengths.tolist(), range(-len(lengths), 0))
     return jnp.stack([spectrum.real, spectrum.imag], axis=-1)
 
 

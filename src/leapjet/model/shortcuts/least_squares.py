@@ -62,7 +62,8 @@ class Factors(Op):
             or not all(np.isfinite(block).all() for block in blocks)
         ):
             raise DataError("These rows have no sufficient statistics.")
-        design = np.hstack([np.broadcast_to(b, (rows, b.shape[1])) for b in blocks], dtype=float)
+        columns = [np.broadcast_to(block, (int(rows), block.shape[1])) for block in blocks]
+        design = np.hstack(columns, dtype=np.float64)
         if groups:
             outputs[0][0] = _factor_by_group(design, index.astype(np.int64) % count, count)
         else:
@@ -111,7 +112,9 @@ class _Totals:
             return vector[0] * rows
         if vector not in self._reader.varying:
             return pt.specify_shape(vector, rows).sum()
-        op, inputs = (vector.owner.op, vector.owner.inputs) if vector.owner else (None, [])
+        if vector.owner is None:
+            raise NotLinear
+        op, inputs = vector.owner.op, vector.owner.inputs
         by_row = [i for i, x in enumerate(inputs) if getattr(x, "ndim", 0) and not is_single(x)]
         if isinstance(op, Alloc | SpecifyShape) and by_row == [0]:
             return self.of(inputs[0], rows)
@@ -145,7 +148,7 @@ class _Totals:
         raise NotLinear
 
     def _sum_of_squares(self, terms: list[Term], rows: Variable) -> Variable:
-        indices = {term.index for term in terms} - {None}
+        indices = {term.group for term in terms if term.group is not None}
         if len(indices) > 1:
             raise NotLinear
         (length,), *sizes = self._shapes([pt.zeros([rows]), *(term.weights for term in terms)])
@@ -154,7 +157,7 @@ class _Totals:
             raise NotLinear
         index = indices.pop() if indices else pt.zeros(0, "int64")
         parts = [part for term in terms for part in (term.columns, term.weights.shape)]
-        factors = Factors(tuple(term.index is not None for term in terms))(rows, index, *parts)
+        factors = Factors(tuple(term.group is not None for term in terms))(rows, index, *parts)
         self.squares += 1
         if index.type.shape == (0,):
             weights = pt.concatenate([term.weights[0] for term in terms])
@@ -168,7 +171,7 @@ class _Totals:
             weights = pt.specify_shape(term.weights, (None, count))
             for i in range(count):
                 weight = (
-                    pt.switch(seen, weights[:, i], 0) if term.index is not None else weights[0, i]
+                    pt.switch(seen, weights[:, i], 0) if term.group is not None else weights[0, i]
                 )
                 residuals = residuals + columns[start + i] * weight
             start += count

@@ -17,11 +17,11 @@ from leapjet.model.shortcuts.branches import is_elementwise
 
 
 class Term(NamedTuple):
-    """`(columns * weights[index]).sum(axis=1)`. Without an index, `weights` has one row."""
+    """`(columns * weights[group]).sum(axis=1)`. Without a group, `weights` has one row."""
 
     columns: Variable
     weights: Variable
-    index: Variable | None = None
+    group: Variable | None = None
 
 
 class NotLinear(Exception):
