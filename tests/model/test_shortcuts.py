@@ -8,7 +8,7 @@ import pytest
 from leapjet.model.flat import Layout, flat_density, sampled_density
 from leapjet.model.graphs import Graphs
 from leapjet.precision import Precision
-from tests.oracle import points, reference
+from tests.oracle import assert_matches, points, reference
 
 ROWS = 600
 RNG = np.random.default_rng(0)
@@ -65,3 +65,16 @@ def test_a_density_taken_apart_for_an_exact_sum_is_the_same(precision):
         pm.Gamma("g", s[0], 2, observed=np.tile(Y**2, (8, 1)))
         pm.Potential("p", -3 * (b - s).sum(0) - 0.1 * pm.math.concatenate([s, b[0]]).sum())
     assert assert_same_density(model, precision, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3000, 25), (25, 3000)])
+@pytest.mark.parametrize("hold", [lambda x: pm.Data("x", x), np.asarray, np.asfortranarray])
+def test_a_large_design_is_held_once(hold, shape):
+    rng = np.random.default_rng(1)
+    with pm.Model() as model:
+        logit = pm.math.dot(hold(rng.normal(size=shape)), pm.Normal("b", 0, 0.1, shape=shape[1]))
+        pm.Bernoulli("y", logit_p=logit, observed=rng.integers(2, size=shape[0]))
+    assert_matches(model)
+    graphs, precision, point = Graphs(model), Precision("float64"), model.initial_point()
+    bound = sampled_density(graphs, Layout.of(graphs, point, precision), point, precision)
+    assert len({id(array) for array in bound.on(None) if array.size == 75_000}) == 1

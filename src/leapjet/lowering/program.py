@@ -65,7 +65,8 @@ class Bound:
     def on(self, device: jax.Device | None) -> list[jax.Array]:
         if device not in self._placed:
             with self.precision.scope(), jax.ensure_compile_time_eval():
-                self._placed[device] = jax.device_put(self.arguments, device)
+                placed = jax.device_put({id(array): array for array in self.arguments}, device)
+            self._placed[device] = [placed[id(array)] for array in self.arguments]
         return self._placed[device]
 
 
@@ -99,11 +100,7 @@ class Program:
             data = [value.copy() if hasattr(value, "copy") else value for value in data]
             trace, values = self._find(signature, data) or self._trace(signature, data)
             self._traces = [trace, *(t for t in self._traces if t is not trace)][:KEPT_TRACES]
-            arguments = [
-                narrowed(compact(value), slot.dtype, slot.names)
-                for value, slot in zip(values, trace.slots, strict=True)
-            ]
-            self._latest = Bound(trace, arguments, data, self.precision)
+            self._latest = Bound(trace, _arguments(values, trace.slots), data, self.precision)
             return self._latest
 
     def _find(self, signature: Hashable, data: list[Any]) -> tuple[Trace, list[Any]] | None:
@@ -168,6 +165,18 @@ class Program:
             call, shapes[0], walk.errors, walk.callbacks, walk.work, tape, slots, signature
         )
         return trace, [datum.value for datum, _ in needed]
+
+
+def _arguments(values: Sequence[np.ndarray], slots: Sequence[Slot]) -> list[np.ndarray]:
+    """Equal views of the same memory become one array."""
+    made: dict[Hashable, np.ndarray] = {}
+    arguments = []
+    for value, slot in zip(map(compact, values), slots, strict=True):
+        view = (value.ctypes.data, value.shape, value.strides, value.dtype, slot.dtype)
+        if view not in made:
+            made[view] = narrowed(value, slot.dtype, slot.names)
+        arguments.append(made[view])
+    return arguments
 
 
 def _is_abstract(value: Any) -> bool:

@@ -1,14 +1,45 @@
 """Matrix products."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from pytensor.graph.basic import Apply
 from pytensor.tensor.blas.batched import BatchedDot
 from pytensor.tensor.math import Dot
 
-from leapjet.lowering.registry import rule
+from leapjet.lowering.registry import raw_rule
+from leapjet.lowering.values import Datum, Value, is_traced, shape_of
+from leapjet.lowering.walk import Walk
+
+# Two copies of a smaller matrix still fit a core's cache.
+LARGE_MATRIX = 2**16
 
 
-@rule(Dot, BatchedDot)
-def product(node: Apply, a: Array, b: Array) -> Array:
+def _matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _is_large_data(value: Value) -> bool:
+    return isinstance(value, Datum) and value.value.ndim == 2 and value.value.size >= LARGE_MATRIX
+
+
+@raw_rule(Dot, BatchedDot)
+def product(walk: Walk, node: Apply, a: Value, b: Value) -> Value:
+    if not (is_traced(a) or is_traced(b)):
+        return walk.on_host(node, [a, b])
+    if _is_large_data(a) and shape_of(b)[1:] == (1,):
+        return _times_vector(walk, a, walk.array(b)[:, 0])[:, None]
+    if _is_large_data(b) and shape_of(a)[:-1] == (1,):
+        return _times_vector(walk, walk.derive(np.transpose, b), walk.array(a)[0])[None]
+    return _matmul(walk.array(a), walk.array(b))
+
+
+def _times_vector(walk: Walk, matrix: Datum, vector: Array) -> Array:
+    """The matrix is held with its long axis last, where XLA vectorises.
+
+    So a predictor and its gradient read one copy of the data, which halves what a cache must hold.
+    """
+    rows, columns = shape_of(matrix)
+    if rows <= columns:
+        return _matmul(walk.array(matrix), vector)
+    return _matmul(vector, walk.array(walk.derive(np.transpose, matrix)))

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pytensor.scalar.basic as ps
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split, TensorFromScalar
 from pytensor.tensor.blockwise import Blockwise
