@@ -101,3 +101,14 @@ def test_divergences_shorten_the_step():
 
     rough, smooth = (finished(change)[0] for change in (diverging, lambda record: record))
     np.testing.assert_allclose(rough.estimate.step_sizes, 0.7 * smooth.estimate.step_sizes)
+
+
+def test_divergences_on_the_way_to_the_posterior_do_not_count():
+    warmup, rng = new_warmup(None), np.random.default_rng(0)
+    while warmup.window:
+        record = window_of(rng, warmup.window.length)
+        numbers = warmup.draws + np.arange(warmup.window.length)
+        record.statistics[..., LP] -= 100 * np.maximum(35 - numbers, 0)
+        record.statistics[:, numbers < 50, list(STATISTICS).index("diverging")] = 1
+        warmup.learn(record, np.full(4, 0.9))
+    np.testing.assert_allclose(warmup.estimate.step_sizes, 0.9)

@@ -28,14 +28,14 @@ def _lp_tolerance(lp: np.ndarray) -> float:
     return float(5 + 5 * np.median(lp.std(axis=1)))
 
 
-def _had_arrived(earlier: np.ndarray, later: np.ndarray) -> bool:
+def had_arrived(earlier: np.ndarray, later: np.ndarray) -> bool:
     shift = np.abs(earlier - later.mean(axis=1, keepdims=True)).max(axis=1)
     return bool(np.median(shift) <= _lp_tolerance(later))
 
 
 def with_previous(draws: Draws, previous: Draws | None) -> Draws:
     """The window, and the one before it if the chains had arrived by then."""
-    if previous is None or not _had_arrived(previous.lp, draws.lp):
+    if previous is None or not had_arrived(previous.lp, draws.lp):
         return draws
     return Draws(*(np.concatenate(pair, axis=1) for pair in zip(previous, draws, strict=True)))
 
@@ -83,7 +83,7 @@ def still_serves(
 ) -> bool:
     """Whether the chains have arrived, and the metric that they ran under whitens their draws."""
     half = draws.lp.shape[1] // 2
-    if not _had_arrived(draws.lp[:, half // 2 : half], draws.lp[:, half:]):
+    if not had_arrived(draws.lp[:, half // 2 : half], draws.lp[:, half:]):
         return False
     if scales.size == 0:
         return True

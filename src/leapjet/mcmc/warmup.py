@@ -183,7 +183,7 @@ class Warmup:
         self.gradients += int(record.statistics[..., N_STEPS].sum())
         self._windows += 1
         self.moves = {}
-        if self._turns_out_rough(record.statistics[..., DIVERGING]):
+        if self._turns_out_rough(record.statistics[..., DIVERGING], draws.lp):
             self._rough = True
             # The metric is to change, so the step size must settle again.
             final = final and self._tune is not None
@@ -209,12 +209,21 @@ class Warmup:
             settled = not self.moves and self._has_settled(recent, before)
         self.window = self._next_window(settled)
 
-    def _turns_out_rough(self, diverging: np.ndarray) -> bool:
-        """Count the window's divergences. The first windows have some on any posterior."""
+    def _turns_out_rough(self, diverging: np.ndarray, lp: np.ndarray) -> bool:
+        """Count the window's divergences.
+
+        Any posterior has some in the first windows, and under a metric from chains that were
+        still on their way to it. So the verdict waits for a later window that has them too.
+        """
         schedule, (_, length) = self._schedule, diverging.shape
         if self._rough or self.draws - length < schedule.rough_after:
             return False
-        self._divergences += int(diverging[self.estimate.pooled].sum())
+        latest, previous = int(diverging[self.estimate.pooled].sum()), self._previous
+        self._divergences += latest
+        if latest < 2 or (
+            previous and not agreement.had_arrived(previous.lp, lp[:, length // 2 :])
+        ):
+            return False
         corrected = len(self.estimate.correction.variances) > 0
         share = schedule.rough_share / (3 if corrected else 1)
         watched = len(diverging) * (self.draws - schedule.rough_after)
