@@ -43,8 +43,13 @@ class Precision:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """JAX's switches are per thread, so each thread that touches JAX enters this."""
-        # Left alone, NVIDIA cards round the factors of a float32 product to 10 bits.
-        with jax.enable_x64(self.name != "float32"), jax.default_matmul_precision("highest"):
+        with (
+            jax.enable_x64(self.name != "float32"),
+            # Left alone, NVIDIA cards round the factors of a float32 product to 10 bits.
+            jax.default_matmul_precision("highest"),
+            # Programs that are compiled ahead of time cannot run in any other way.
+            jax.disable_jit(False),
+        ):
             yield
 
 

@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pymc as pm
 import pytensor
@@ -10,6 +11,7 @@ import pytensor.tensor as pt
 import pytest
 import scipy.sparse
 import scipy.stats
+from pytensor.link.jax.ops import JAXOp
 
 import leapjet as lj
 from leapjet import executables
@@ -178,3 +180,34 @@ assert before[0].items() <= after[0].items() and before[1:] == after[1:]
 assert "pytensor.link.jax.dispatch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_scan_in_this_mode_runs_inside_another_back_end():
+    start = pt.vector("start")
+    path = pytensor.scan(
+        lambda x: 2 * x, outputs_info=[start], n_steps=3, mode=lj.MODE, return_updates=False
+    )
+    found = pytensor.function([start], path, mode=QUICK)([1.0, 3.0])
+    np.testing.assert_array_equal(found, [[2, 6], [4, 12], [8, 24]])
+
+
+def test_it_runs_where_the_user_has_turned_jit_off():
+    x = pt.vector("x")
+    with jax.disable_jit():
+        assert pytensor.function([x], x.sum(), mode=lj.MODE)([1.0, 2.0]) == 3
+
+
+def test_a_split_needs_a_size_for_each_part():
+    x, sizes = pt.vector("x"), pt.lvector("sizes")
+    split = pytensor.function([x, sizes], pt.split(x, sizes, n_splits=2), mode=lj.MODE)
+    with pytest.raises(lj.LeapjetError, match="'sizes'"):
+        split(np.arange(6.0), [2, 2, 2])
+
+
+def test_a_wrapped_jax_function_of_data_keeps_its_digits():
+    form, data, x = pt.dvector().type, pytensor.shared(np.ones(2)), pt.vector("x")
+    sine = JAXOp([form], [form], lambda values: (jax.numpy.sin(values),))
+    function = pytensor.function([x], sine(data) + sine(x), mode=lj.MODE)
+    for values in ([0.1, 0.2], [0.3, 0.4]):
+        data.set_value(values)
+        np.testing.assert_allclose(function(values), 2 * np.sin(values), rtol=1e-14)

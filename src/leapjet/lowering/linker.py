@@ -53,10 +53,12 @@ class _FixShapes(GraphRewriter):
 
 
 class _Thunk:
-    """What a PyTensor `Function` calls. It reads the input cells and returns the outputs."""
+    """What a PyTensor `Function` calls. It takes the returned outputs; a scan reads the cells."""
 
-    def __init__(self, graph: FunctionGraph, cells: Sequence[list[Any]]) -> None:
-        self._graph, self._cells = graph, cells
+    def __init__(
+        self, graph: FunctionGraph, inputs: Sequence[list[Any]], outputs: Sequence[list[Any]]
+    ) -> None:
+        self._graph, self._inputs, self._outputs = graph, inputs, outputs
         self._precision = resolve_precision("auto", resolve_device(None).platform)
         traced = _traced(graph)
         arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)
@@ -68,12 +70,17 @@ class _Thunk:
 
     @brief
     def __call__(self) -> list[Any]:
-        values = [cell[0] for cell in self._cells]
+        results = self._evaluate([cell[0] for cell in self._inputs])
+        for cell, result in zip(self._outputs, results, strict=True):
+            cell[0] = result
+        return results
+
+    def _evaluate(self, values: list[Any]) -> list[Any]:
         if self._on_device:
             try:
                 return self._on_device(values)
             except NeedsValue as error:
-                warnings.warn(f"This function runs in NumPy, on the host. {error}", stacklevel=4)
+                warnings.warn(f"This function runs in NumPy, on the host. {error}", stacklevel=5)
                 self._on_device = None
         return on_host(self._graph, values)
 
@@ -82,9 +89,9 @@ class Linker(Backend):
     """Storage holds NumPy values and generators throughout, so other back ends can share it."""
 
     def create_jitable_thunk(
-        self, compute_map: Any, order: Any, input_storage: Any, *_: Any
+        self, compute_map: Any, order: Any, input_storage: Any, output_storage: Any, *_: Any
     ) -> tuple[list[_Thunk], list[Any], None]:
-        return [_Thunk(self.fgraph, input_storage)], [], None
+        return [_Thunk(self.fgraph, input_storage, output_storage)], [], None
 
 
 MODE = Mode(Linker(), rewrites().register((_FixShapes(), -1)))

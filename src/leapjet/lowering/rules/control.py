@@ -20,6 +20,7 @@ from leapjet.lowering.registry import host_rule, raw_rule, rule
 from leapjet.lowering.rules.elementwise import broadcast_shape
 from leapjet.lowering.values import NeedsValue, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
+from leapjet.precision import FLOAT64
 
 
 @raw_rule(OpFromGraph)
@@ -30,6 +31,13 @@ def inline(walk: Walk, node: Apply, *values: Value) -> list[Value]:
 @rule(JAXOp)
 def jax_function(node: Apply, *arrays: jax.Array) -> Any:
     return node.op.perform_jax(*arrays)
+
+
+@host_rule(JAXOp)
+def jax_function_on_host(node: Apply, *values: np.ndarray) -> list[Any]:
+    """At once, also during a trace, and in float64 like all work on the host."""
+    with FLOAT64.scope(), jax.ensure_compile_time_eval(), jax.default_device("cpu"):
+        return host.perform(node, *values)
 
 
 @raw_rule(IfElse)

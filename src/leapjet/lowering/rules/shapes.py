@@ -109,6 +109,8 @@ def join(node: Apply, *parts: Array) -> Array:
 
 @rule(basic.Split, known=[1])
 def split(node: Apply, x: Array, sizes: np.ndarray) -> list[Array]:
+    if len(sizes) != len(node.outputs):
+        raise ValueError(f"there are {len(sizes)} sizes for {len(node.outputs)} parts")
     return list(lax.split(x, sizes.tolist(), node.op.axis % x.ndim))
 
 
