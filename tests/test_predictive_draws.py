@@ -140,7 +140,7 @@ MORE_INVALID = {
     "Binomial": lambda bad: pm.Binomial("y", 5, bad),
     "Categorical": lambda bad: pm.Categorical("y", pt.stack([bad, 1 - bad])),
     "Censored": lambda bad: pm.Censored("y", pm.Normal.dist(0, bad), lower=0, upper=1),
-    "ExGaussian": lambda bad: pm.ExGaussian("y", 0, 1, bad),
+    "ExGaussian": lambda bad: pm.ExGaussian("y", 0, 1, nu=bad),
     "Gamma": lambda bad: pm.Gamma("y", bad, 1),
     "HalfCauchy": lambda bad: pm.HalfCauchy("y", bad),
     "HalfStudentT": lambda bad: pm.HalfStudentT("y", nu=3, sigma=bad),

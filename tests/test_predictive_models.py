@@ -30,6 +30,8 @@ BY_DEFAULT = {
 REFUSED = {"Flat": "y", "HalfFlat": "y", "ICAR": "y", "bym_zero_inflated": "spatial"}
 # PyMC's draws do not follow its own density: see tests/lowering/random/test_vectors.py.
 DRAWN_WRONGLY = {("CAR", "y")}
+# PyMC cannot draw from it, but can from the same model in the default mode.
+JAX_INSIDE = "latent_walk_jax_inner_mode"
 
 
 def assert_alike(case, ours, theirs):
@@ -51,7 +53,7 @@ def assert_close(ours, theirs):
     [
         pytest.param(name, marks=() if name in BY_DEFAULT else pytest.mark.exhaustive)
         for name in CASES
-        if name not in REFUSED
+        if name not in {*REFUSED, JAX_INSIDE}
     ],
 )
 def test_the_forward_calls_agree_with_pymcs(case):
@@ -86,3 +88,9 @@ def test_the_forward_calls_agree_with_pymcs(case):
 def test_a_prior_without_draws_is_refused_by_name(case):
     with pytest.raises(lj.LeapjetError, match=f"Cannot draw '{REFUSED[case]}'"):
         lj.sample_prior_predictive(model=CASES[case]())
+
+
+def test_a_scans_own_mode_does_not_change_its_draws():
+    theirs = pm.sample_prior_predictive(DRAWS, CASES["latent_walk"](), random_seed=1, **REFERENCE)
+    ours = lj.sample_prior_predictive(DRAWS, CASES[JAX_INSIDE](), random_seed=1)
+    assert_alike(JAX_INSIDE, ours, theirs)

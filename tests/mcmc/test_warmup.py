@@ -100,7 +100,7 @@ def test_divergences_shorten_the_step():
         return record
 
     rough, smooth = (finished(change)[0] for change in (diverging, lambda record: record))
-    np.testing.assert_allclose(rough.estimate.step_sizes, 0.7 * smooth.estimate.step_sizes)
+    np.testing.assert_allclose(rough.estimate.step_sizes, 0.5 * smooth.estimate.step_sizes)
 
 
 def test_divergences_on_the_way_to_the_posterior_do_not_count():

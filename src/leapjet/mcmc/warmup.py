@@ -50,7 +50,7 @@ class Schedule:
     """No one matrix fits a rough posterior. Under a full correction its trajectories turn before
     they reach the narrow parts, so `metric="auto"` applies only this power of it."""
     rough_window: int = 100
-    rough_step: float = 0.7
+    rough_step: float = 0.5
     """Likewise, a step that suits its wide parts is too long for the narrow ones."""
 
 
