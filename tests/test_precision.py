@@ -89,7 +89,8 @@ def test_a_regression_on_a_million_rows_is_right(precision, noise, summarised):
 def test_mixed_precision_has_rows_in_float32_and_positions_in_float64():
     model = speed.logistic_small()
     sampler = programs.texts(model, "mixed", "cpu")["sampler"]
-    assert "5000x25xf32" in sampler and "5000x25xf64" not in sampler and "26xf64" in sampler
+    assert "25x5000xf32" in sampler and "26xf64" in sampler
+    assert "25x5000xf64" not in sampler and "5000x25xf64" not in sampler
     mixed, full = (fit(model, 500, precision=name).posterior for name in ("mixed", "float64"))
     assert_mean(mixed["slopes"].values - full["slopes"].values[::-1], 0)
 

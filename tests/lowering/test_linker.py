@@ -121,10 +121,10 @@ def test_a_function_can_be_copied_and_pickled():
 
 @pytest.mark.parametrize("name", ["shared_splines", "latent_walk_jax_inner_mode"])
 def test_a_models_density_and_gradient(name):
-    model = core.CASES[name]()
-    for method in (model.compile_logp, model.compile_dlogp):
-        ours, reference = method(mode=lj.MODE), method(mode=QUICK)
-        for point in points(core.CASES[name.removesuffix("_jax_inner_mode")](), 2):
+    model, plain = core.CASES[name](), core.CASES[name.removesuffix("_jax_inner_mode")]()
+    for method in (pm.Model.compile_logp, pm.Model.compile_dlogp):
+        ours, reference = method(model, mode=lj.MODE), method(plain, mode=QUICK)
+        for point in points(plain, 2):
             np.testing.assert_allclose(ours(point), reference(point), rtol=1e-8, atol=1e-8)
 
 

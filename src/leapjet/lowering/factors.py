@@ -1,8 +1,15 @@
-"""A Cholesky factor that can be trusted on any device."""
+"""A diagonal and a Cholesky factor that serve on any device."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+
+def diagonal(a: Array, offset: int = 0) -> Array:
+    """Over the last two axes. `jnp.diagonal` has a branch, for which Apple's GPUs wait."""
+    rows, columns = a.shape[-2:]
+    i = np.arange(max(-offset, 0), min(rows, columns - offset), dtype=np.int32)
+    return jnp.asarray(a)[..., i, i + offset]
 
 
 def cholesky(a: Array) -> Array:
@@ -16,9 +23,9 @@ def cholesky(a: Array) -> Array:
         return factor
     factor = jnp.tril(factor)
     product = jnp.matmul(factor, factor.conj().swapaxes(-1, -2), precision=lax.Precision.HIGHEST)
-    scale = jnp.sqrt(jnp.abs(jnp.diagonal(a, axis1=-2, axis2=-1)))
+    scale = jnp.sqrt(jnp.abs(diagonal(a)))
     # Several times the bound on a factorisation's rounding error.
     slack = 8 * (size + 1) * float(limits.eps) * scale[..., :, None] * scale[..., None, :]
     close = (jnp.tril(jnp.abs(product - a)) <= slack).all(axis=(-2, -1))
-    positive = (jnp.diagonal(factor, axis1=-2, axis2=-1).real > 0).all(axis=-1)
+    positive = (diagonal(factor).real > 0).all(axis=-1)
     return jnp.where((close & positive)[..., None, None], factor, np.nan)

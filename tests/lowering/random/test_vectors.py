@@ -59,7 +59,7 @@ def test_car_has_the_covariance_of_its_density(x64):
     law = stats.multivariate_normal(mean, np.linalg.inv(precision))
     ours = sample(CARRV(), (DRAWS,), mean, PATH, 0.7, 3.0, True, x64=x64)
     assert_normal(ours, law.mean, law.cov)
-    density = pm.logp(pm.CAR.dist(mean, PATH, 0.7, 3.0), pm.floatX(ours[0]))
+    density = pm.logp(pm.CAR.dist(mean, PATH, 0.7, 3.0), ours[0])
     # PyMC leaves out the constants, which a difference between two points does not have.
     peak = pm.logp(pm.CAR.dist(mean, PATH, 0.7, 3.0), mean)
     expected = law.logpdf(ours[0]) - law.logpdf(mean)

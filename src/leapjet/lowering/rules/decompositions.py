@@ -71,7 +71,7 @@ def _inverse_permutation(order: Array) -> Array:
 @rule(LUFactor)
 def lu_factor(node: Apply, a: Array) -> Any:
     packed, pivots, _ = lax.linalg.lu(*inexact(a))
-    return jnp.where(jnp.all(jnp.diagonal(packed) != 0), packed, np.nan), pivots
+    return jnp.where(jnp.all(factors.diagonal(packed) != 0), packed, np.nan), pivots
 
 
 @rule(PivotToPermutations)

@@ -15,7 +15,7 @@ from pytensor.tensor.extra_ops import Bartlett, CpuContiguous, Repeat, Unique
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from leapjet.lowering import host
+from leapjet.lowering import factors, host
 from leapjet.lowering.registry import host_rule, raw_rule, rule
 from leapjet.lowering.values import Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
@@ -130,4 +130,5 @@ def _repeated_positions(length: int, counts: np.ndarray) -> np.ndarray:
 
 @rule(basic.ExtractDiag)
 def diagonal(node: Apply, x: Array) -> Array:
-    return jnp.diagonal(x, node.op.offset, node.op.axis1, node.op.axis2)
+    op = node.op
+    return factors.diagonal(jnp.moveaxis(x, (op.axis1, op.axis2), (-2, -1)), op.offset)

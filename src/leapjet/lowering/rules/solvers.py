@@ -24,9 +24,10 @@ def solve(node: Apply, a: Array, b: Array) -> Array:
     """Like SciPy, it reads only the part of `a` that the assumed structure leaves free."""
     (a, b), structure = inexact(a, b), node.op.assume_a
     if structure == "tridiagonal" and len(a) > 2:
-        below, above = jnp.pad(jnp.diagonal(a, -1), (1, 0)), jnp.pad(jnp.diagonal(a, 1), (0, 1))
+        below, on, above = (factors.diagonal(a, offset) for offset in (-1, 0, 1))
+        below, above = jnp.pad(below, (1, 0)), jnp.pad(above, (0, 1))
         columns = b.reshape(len(b), math.prod(b.shape[1:]))
-        return lax.linalg.tridiagonal_solve(below, jnp.diagonal(a), above, columns).reshape(b.shape)
+        return lax.linalg.tridiagonal_solve(below, on, above, columns).reshape(b.shape)
     if structure in ("sym", "her", "pos"):
         a = mirrored(a, node.op.lower, conjugate=structure != "sym")
     if structure == "pos":
