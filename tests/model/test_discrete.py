@@ -10,7 +10,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytensor.ifelse import ifelse
+from pytensor.conditional.op import ifelse
 
 from leapjet.errors import ModelError
 from leapjet.model.discrete.plan import plan
