@@ -168,8 +168,8 @@ class HostedRun:
                         self._states = [*map(self._first_states, self._groups)]
                         warmup = self._blank(self._tune, options.keep_warmup)
                         self._fill(warmup)
+                    self._status.divergences[:] = 0
                     with self._timed("sampling"):
-                        self._status.divergences[:] = 0
                         draws = self._blank(options.draws, positions=True)
                         self._fill(draws)
         except KeyboardInterrupt:

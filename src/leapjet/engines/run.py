@@ -90,6 +90,7 @@ class Run:
             with one_blas_thread():
                 with self._timed("tuning"):
                     warmup = self._warm_up(at_rest)
+                self._status.divergences[:] = 0
                 with self._timed("sampling"):
                     self._sample(warmup)
         except KeyboardInterrupt:
@@ -205,7 +206,6 @@ class Run:
 
     def _sample(self, warmup: Warmup) -> None:
         options, keeper = self._options, self._keeper
-        self._status.divergences[:] = 0
         self._status.total = warmup.draws + options.draws
         self._set_step_sizes(warmup.estimate.step_sizes)
         self._state = self._state_at_rest(warmup)
