@@ -1,9 +1,11 @@
 """The four calls against PyMC's, on every test model."""
 
+import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
 from pytensor.graph.traversal import ancestors
+from scipy import stats
 
 import leapjet as lj
 from tests.forward import REFERENCE, as_fit, assert_same_distribution, assert_same_layout
@@ -32,6 +34,8 @@ REFUSED = {"Flat": "y", "HalfFlat": "y", "ICAR": "y", "bym_zero_inflated": "spat
 DRAWN_WRONGLY = {("CAR", "y")}
 # PyMC cannot draw from it, but can from the same model in the default mode.
 JAX_INSIDE = "latent_walk_jax_inner_mode"
+# Its log likelihood is compared with SciPy's: PyMC's takes a tail of 1e-13 as 1 - CDF.
+CANCELLING = "robust_tobit"
 
 
 def assert_alike(case, ours, theirs):
@@ -76,12 +80,36 @@ def test_the_forward_calls_agree_with_pymcs(case):
     # PyMC refuses the log likelihood of a model that has initial values.
     model.rvs_to_initial_values.update(dict.fromkeys(model.free_RVs))
     expected = pm.compute_log_likelihood(fit, extend_inferencedata=False, **shared, **REFERENCE)
-    assert_close(lj.compute_log_likelihood(fit, extend_inferencedata=False, **shared), expected)
+    found = lj.compute_log_likelihood(fit, extend_inferencedata=False, **shared)
+    (assert_same_layout if case == CANCELLING else assert_close)(found, expected)
 
     # At one point the prior's spread cannot hide a parameter that is read wrongly.
     fit = as_fit(theirs, [0] * DRAWS)
     expected = pm.sample_posterior_predictive(fit, random_seed=2, **shared, **REFERENCE)
     assert_alike(case, lj.sample_posterior_predictive(fit, random_seed=2, **shared), expected)
+
+
+def test_a_censored_tail_is_as_exact_as_one_minus_a_rounded_cdf():
+    model = CASES[CANCELLING]()
+    scales = np.geomspace(0.1, 3, 12)
+    draws = {"intercept": 1 + 0 * scales, "nu": 23 + 0 * scales, "sigma": scales}
+    posterior = xr.Dataset({name: (("chain", "draw"), v[None]) for name, v in draws.items()})
+    posterior["beta"] = ("chain", "draw", "predictor"), np.full((1, 12, 2), 0.05)
+    found = lj.compute_log_likelihood(
+        xr.DataTree.from_dict({"posterior": posterior}),
+        model=model,
+        extend_inferencedata=False,
+        progressbar=False,
+    )["reading"].values[0]
+
+    seen = model.rvs_to_values[model["reading"]].eval()
+    latent = stats.t(23, 1 + 0.05 * model["x"].get_value().sum(axis=1), scales[:, None])
+    exact = np.select(
+        [seen == 0, seen == 2.5], [latent.logcdf(0), latent.logsf(2.5)], latent.logpdf(seen)
+    )
+    assert exact[:, seen == 2.5].min() < np.log(1e-12)
+    rounding = np.where(seen == 2.5, np.finfo(float).eps / np.exp(exact), 0)
+    np.testing.assert_array_less(np.abs(found - exact), 1e-10 + rounding)
 
 
 @pytest.mark.parametrize("case", REFUSED)
