@@ -29,7 +29,14 @@ from leapjet.results.tree import Labels
 
 
 class Job:
-    def __init__(self, model: BaseModel, request: Request, seed: np.random.SeedSequence) -> None:
+    def __init__(
+        self,
+        model: BaseModel,
+        request: Request,
+        seed: np.random.SeedSequence,
+        *,
+        rehearse: bool = True,
+    ) -> None:
         started = time.perf_counter()
         if not model.free_RVs:
             raise ModelError(
@@ -59,7 +66,8 @@ class Job:
             None if request.warm_start is None else tuned.read(request.warm_start, fitting.layout)
         )
         self._labels = Labels(model, extras.get("coords"), extras.get("dims"))
-        self._labels.rehearse(fitting.outputs.forms)
+        if rehearse:
+            self._labels.rehearse(fitting.outputs.forms)
         self._add_densities = log_densities(model, extras, names, device, request.precision)
         self._graph_time = time.perf_counter() - started
 

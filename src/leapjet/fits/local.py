@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,7 @@ def fit_all(
     request: Request,
     deliver: Deliver,
 ) -> None:
-    stop = threading.Event()
+    stop, rehearsed = threading.Event(), set[Hashable]()
 
     def report(status: Status) -> None:
         if stop.is_set():
@@ -46,7 +46,7 @@ def fit_all(
 
     def prepare(position: int, request: Request) -> TwinJob | None:
         return attempt(
-            position, lambda: TwinJob(twin, datasets[position], request, seeds[position])
+            position, lambda: TwinJob(twin, datasets[position], request, seeds[position], rehearsed)
         )
 
     def finish(position: int, job: TwinJob | None, **choices: Any) -> None:

@@ -65,7 +65,7 @@ def fit_one(model: bytes, task: bytes) -> bytes:
     dataset, seed, arguments = pickle.loads(task)
     result: Checked | Exception
     try:
-        job = TwinJob(twin_of(model), dataset, requests.read(**arguments), seed)
+        job = TwinJob(twin_of(model), dataset, requests.read(**arguments), seed, set())
         result = job.finish(lambda status: None)
     except Exception as error:
         result = error

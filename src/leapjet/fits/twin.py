@@ -2,7 +2,7 @@
 
 import pickle
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -44,6 +44,9 @@ class Twin:
                     self.model.set_dim(dim, count, labels if len(labels) == count else range(count))
             yield
 
+    def shapes(self) -> Hashable:
+        return tuple(variable.get_value(borrow=True).shape for variable in self._own)
+
 
 @lru_cache(maxsize=2)
 def _twin(pickled: bytes) -> Twin:
@@ -60,14 +63,20 @@ def twin_of(pickled: bytes) -> Twin:
 
 
 class TwinJob:
-    """The fit of one data set."""
+    """The fit of one data set. `rehearsed` has the shapes whose result is known to be storable."""
 
     def __init__(
-        self, twin: Twin, dataset: Dataset, request: Request, seed: np.random.SeedSequence
+        self,
+        twin: Twin,
+        dataset: Dataset,
+        request: Request,
+        seed: np.random.SeedSequence,
+        rehearsed: set[Hashable],
     ) -> None:
         self._twin, self._dataset, self._checks = twin, dataset, request.checks
         with twin.holding(dataset):
-            self._job = Job(twin.model, request, seed)
+            self._job = Job(twin.model, request, seed, rehearse=twin.shapes() not in rehearsed)
+            rehearsed.add(twin.shapes())
             self._keeper = self._job.in_memory()
         self.problem = self._job.fitting.problem
 
