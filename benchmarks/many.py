@@ -2,9 +2,11 @@
 
 import json
 import logging
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import arviz as az
@@ -15,6 +17,7 @@ import pymc as pm
 import leapjet as lj
 from benchmarks import pages
 from benchmarks.measure import measure
+from leapjet.devices import usable_cores
 
 FITS, GROUPS, ROWS = 200, 8, 80
 CALLS = ("cold", "warm")
@@ -38,6 +41,14 @@ def with_leapjet(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
     return lambda datasets: lj.sample_many(model, datasets, random_seed=1, progressbar=False)
 
 
+def with_processes(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
+    """The pool starts its processes at the first task, so the cold call pays for their imports."""
+    pool = ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn"))
+    return lambda datasets: lj.sample_many(
+        model, datasets, random_seed=1, progressbar=False, executor=pool, cores=1
+    )
+
+
 def with_nutpie(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
     compiled = None
 
@@ -52,7 +63,7 @@ def with_nutpie(model: pm.Model) -> Callable[[list[Any]], list[Any]]:
     return loop
 
 
-SAMPLERS = {"leapjet": with_leapjet, "nutpie": with_nutpie}
+SAMPLERS = {"nutpie": with_nutpie, "leapjet": with_leapjet, "leapjet, processes": with_processes}
 
 
 def work(sampler: str) -> None:
@@ -70,18 +81,19 @@ def work(sampler: str) -> None:
         print(json.dumps({"seconds": seconds, "ess": ess}), flush=True)
 
 
+def cell(run: dict[str, Any], peer: dict[str, Any]) -> str:
+    if "failure" in run:
+        return run["failure"]
+    text = f"{run['seconds']:.1f} s (ESS {run['ess']:.0f})"
+    if run is peer or "failure" in peer:
+        return text
+    return f"{text}, **{run['seconds'] / peer['seconds']:.2f}**"
+
+
 def main() -> None:
     found = {name: measure("benchmarks.many", [name], CALLS, 600) for name in SAMPLERS}
-    rows = []
-    for call, ours, theirs in zip(CALLS, *found.values(), strict=True):
-        cells = [
-            r.get("failure") or f"{r['seconds']:.1f} s (ESS {r['ess']:.0f})" for r in (ours, theirs)
-        ]
-        timed = "seconds" in ours and "seconds" in theirs
-        rows.append(
-            [call, *cells, f"{ours['seconds'] / theirs['seconds']:.2f}" if timed else "none"]
-        )
-    text = pages.table(["Call", *SAMPLERS, "Share of nutpie's time"], rows)
+    rows = [[name, *map(cell, runs, found["nutpie"])] for name, runs in found.items()]
+    text = pages.table(["Sampler", *map(str.capitalize, CALLS)], rows)
     print(text)
     pages.publish("scale.md", "many", f"{text}\n\n{pages.conditions('nutpie')}")
 

@@ -13,8 +13,9 @@ from leapjet.devices import usable_cores
 from leapjet.lowering.program import Bound
 
 BUDGET_BYTES = 128 * 2**20
-# On a CPU, what a batch computes should still be in the cache when it is read again.
-CACHE_BYTES = 8 * 2**20
+# On a CPU, what a batch stores should still be in the cache when it is read again. This counts all
+# that it computes, of which fusion stores about a fifth. With less, the cost of a call shows.
+CACHE_BYTES = 32 * 2**20
 # The size of a batch depends on the graph alone, so that another number of draws compiles nothing.
 LARGEST_BATCH = 500
 # Calls back to Python gain nothing from a batch, and the padding of the last one costs time.
@@ -40,9 +41,16 @@ class Batches:
             room = min(max(CACHE_BYTES, 2 * data_bytes), BUDGET_BYTES // 2)
         largest = LARGEST_PYTHON_BATCH if trace.callbacks else LARGEST_BATCH
         self.size = max(min(room // draw_bytes, largest), 1)
+
+    def _threads(self) -> int:
         # A user's Python function need not be safe to call from two threads.
-        workers = 1 if trace.callbacks or device.platform != "cpu" else usable_cores()
-        self._threads = max(min(workers, BUDGET_BYTES // (self.size * draw_bytes)), 1)
+        if self.bound.trace.callbacks or self._device.platform != "cpu":
+            return 1
+        used = self.compile().memory_analysis()
+        rows = 8 * self.size * sum(form.size for form in self._forms)
+        # The rows are gathered on the host, and copied to the device.
+        each = used.temp_size_in_bytes + used.output_size_in_bytes + 2 * rows
+        return max(min(usable_cores(), BUDGET_BYTES // max(each, 1)), 1)
 
     def lowered(self, platform: str | None = None) -> Any:
         bound, size = self.bound, self.size
@@ -63,7 +71,7 @@ class Batches:
         with bound.precision.scope():
             return executables.lower(batch, operands, self._device, platform)
 
-    def compile(self) -> Callable[..., Any]:
+    def compile(self) -> Any:
         programs, key = self.bound.trace.programs, ("batch", self.size, self._device)
         if key not in programs:
             with self.bound.precision.scope():
@@ -72,6 +80,8 @@ class Batches:
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
         """A key for each stream of each draw. It follows from the draw's number, not its batch."""
+        if not self._streams:
+            return np.zeros((self.size, 0, 2), np.uint32)
         source = np.random.PCG64(seed).advance(start * self._streams)
         words = source.random_raw(self.size * self._streams).view(np.uint32)
         return words.reshape(self.size, self._streams, 2)
@@ -109,7 +119,7 @@ class Batches:
                     result[start + own.start : start + own.stop] = np.asarray(output)[own]
             return (np.zeros(self.size, np.int32) if faults is None else np.asarray(faults))[own]
 
-        threads = self._threads if count > self.size else 1
+        threads = self._threads() if count > self.size else 1
         yield from _in_order(run, range(-(first % self.size), count, self.size), threads)
 
     def whole(
