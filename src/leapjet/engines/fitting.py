@@ -12,6 +12,7 @@ from leapjet.engines.discrete import discrete_updates
 from leapjet.engines.drivers import Problem
 from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
 from leapjet.errors import ArgumentError, LeapjetError
+from leapjet.lowering.tiles import in_tiles
 from leapjet.mcmc.chain import Latent, Target
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.flat import Layout, flat_density, sampled_density
@@ -47,10 +48,19 @@ class Fitting:
         refuse_nan(graphs, {})
         trace = bound.trace
         self._comparison = None if precision.is_full else Comparison(graphs, layout, bound, device)
+        # An array that serves twice is passed once, so that a tile of it is read once.
+        arrays = {id(array): array for array in bound.on(device)}
+        uses = tuple(map([*arrays].index, map(id, bound.on(device))))
+
+        def whole(arguments: Sequence[jax.Array], *point: Any) -> tuple[jax.Array, ...]:
+            return flat_density(trace, layout, [arguments[i] for i in uses], *point)
+
+        tiling = precision.platform == "cpu" and not options.vectorised
+        density = partial(in_tiles, whole) if tiling else whole
         self.problem = Problem(
-            lambda arguments: Target(partial(flat_density, trace, layout, arguments)),
-            bound.on(device),
-            trace.programs,
+            lambda arguments: Target(partial(density, arguments)),
+            [*arrays.values()],
+            trace.programs.setdefault(("uses", uses), {}),
             trace.work,
             device,
             precision,

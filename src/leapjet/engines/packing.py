@@ -41,4 +41,4 @@ class Packing[T]:
                 leaves[number] = (
                     array[start:end].reshape(self._shapes[number]) if group[1:] else array
                 )
-        return self._structure.unflatten(leaves[number] for number in range(len(leaves)))
+        return jax.tree.unflatten(self._structure, [leaves[i] for i in range(len(leaves))])
