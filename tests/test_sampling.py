@@ -173,6 +173,8 @@ def test_float32_as_pytensors_default_still_gives_float64_draws():
 def test_the_warnings_of_pymc_are_given(caplog):
     with pm.Model() as funnel:
         pm.Normal("x", 0, pm.math.exp(pm.Normal("neck", 0, 3)), shape=5)
+        # So short a run need not diverge in the neck, but it does at a wall.
+        pm.Potential("wall", pm.math.switch(pm.Normal("bounded") > -1, 0, -np.inf))
     with caplog.at_level(logging.INFO, "pymc"):
         fit(funnel, 300, max_treedepth=3, compute_convergence_checks=True)
     for phrase in ("divergence", "maximum tree depth", "rhat statistic", "effective sample size"):
