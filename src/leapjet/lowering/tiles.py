@@ -148,6 +148,8 @@ def _is_separable(equation: JaxprEqn, rows: int) -> bool:
     has_rows = [rows in shape for shape in shapes]
     if max(shape.count(rows) for shape in (*shapes, result)) != 1:
         return False
+    if any(isinstance(atom, Literal) and rows in _shape(atom) for atom in equation.invars):
+        return False
     match name:
         case "scatter-add":
             return has_rows == [False, True, True] and shapes[1][-1] != rows
