@@ -21,7 +21,7 @@ from tests.models import core, distributions, reports, workflows
 
 LOWER = pytest.mark.parametrize("precision", ["float32", "mixed"])
 CASES = core.CASES | distributions.CASES | reports.CASES | workflows.CASES | speed.CASES
-BY_DEFAULT = {"normal_mean", "latent_walk", "change_point", "Truncated_gamma", "LKJCholeskyCov"}
+BY_DEFAULT = {"normal_mean", "latent_walk", "change_point", "LKJCholeskyCov"}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -75,7 +75,10 @@ def million_rows(noise, summarised):
 @LOWER
 @pytest.mark.parametrize(
     ("noise", "summarised"),
-    [(1, True), (300, True), pytest.param(300, False, marks=pytest.mark.exhaustive)],
+    [
+        (1, True),
+        *(pytest.param(300, short, marks=pytest.mark.exhaustive) for short in (True, False)),
+    ],
 )
 def test_a_regression_on_a_million_rows_is_right(precision, noise, summarised):
     model, slopes, errors, scale = million_rows(noise, summarised)

@@ -21,7 +21,6 @@ BY_DEFAULT = {
     "Mixture_list",
     "GaussianRandomWalk",
     "Censored",
-    "Truncated_gamma",
     "CustomDist_logp",
     "CustomDist_dist",
     "missing_outcomes_with_dims",

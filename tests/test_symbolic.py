@@ -38,7 +38,9 @@ def test_the_op_runs_under_other_back_ends_and_advances_its_rng(mode):
     assert not np.isin(first, second).any()
 
 
-@pytest.mark.parametrize("chain_method", ["sequential", "vectorized"])
+@pytest.mark.parametrize(
+    "chain_method", ["sequential", pytest.param("vectorized", marks=pytest.mark.exhaustive)]
+)
 def test_the_pure_sampler_maps_over_keys_and_data_under_jit(chain_method):
     model = grouped()
     compiled, sets = lj.compile(model), np.random.default_rng(0).normal([[0], [3]], 1, (2, 12))

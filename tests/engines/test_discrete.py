@@ -39,7 +39,14 @@ def test_a_change_point(chain_method):
     assert_mean(result["rates"], shapes / lengths @ special.softmax(weights))
 
 
-@pytest.mark.parametrize("options", [{}, {"chain_method": "vectorized"}, {"precision": "float32"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"chain_method": "vectorized"},
+        pytest.param({"precision": "float32"}, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_thousand_labels(options):
     y = np.random.default_rng(1).normal(np.arange(1000) % 3 == 0, 0.6)
     with pm.Model() as model:
@@ -70,6 +77,7 @@ def test_coupled_labels_without_a_continuous_unknown(chain_method):
     np.testing.assert_allclose(result.sample_stats["lp"], weights[drawn])
 
 
+@pytest.mark.exhaustive
 @DRIVERS
 def test_a_population_without_an_upper_bound(chain_method):
     caught = np.array([310, 290, 330])

@@ -23,8 +23,8 @@ PYTHON_OPS = {
     "python_op_with_symbolic_gradient": "Dawson",
     "python_scalar_op_in_a_scan": "Struve",
 }
-# Every sixth model, and those with Python code, run by default.
-REPRESENTATIVE = {*list(CASES)[::6], *PYTHON_OPS}
+# Every sixth model, and those with Python code, run by default. The oracle is slow on two.
+REPRESENTATIVE = {*list(CASES)[::6], *PYTHON_OPS} - {"censored_counts", "robust_tobit"}
 
 
 def _marked(names):
