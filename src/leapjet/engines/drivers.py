@@ -8,12 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from leapjet import executables
-from leapjet.engines.packing import LARGEST_PACKED, Packing
 from leapjet.mcmc import chain as kernel
 from leapjet.mcmc.chain import Chain, Record, Settings, Target
 from leapjet.mcmc.metric import Metric
@@ -124,32 +122,23 @@ class Threaded(Driver):
         super().__init__(problem, chains)
         self._threads = threads
         self._paces = [Pace(problem.work) for _ in chains]
-        self._packing = Packing(chains[0])
 
     def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
-        problem, capacity, outgoing = self.problem, self.capacity, self._packing
-        example = (self.chains[0], settings[0], np.int32(1))
-        incoming = Packing(example)
+        problem, capacity = self.problem, self.capacity
 
-        def advance(arguments: Any, packed: list[jax.Array]) -> Any:
+        def advance(arguments: Any, chain: Chain, settings: Settings, steps: Any) -> Any:
             target = problem.target(arguments)
-            chain, record = kernel.advance_branching(target, *incoming.unpack(packed), capacity)
-            return outgoing.pack(chain, jnp), record
+            return kernel.advance_branching(target, chain, settings, steps, capacity)
 
-        operands = (problem.arguments, incoming.pack(example))
+        operands = (problem.arguments, self.chains[0], settings[0], np.int32(1))
         return executables.lower(advance, operands, problem.device, platform)
-
-    def compile(self, settings: Sequence[Settings]) -> None:
-        super().compile(settings)
-        self._incoming = Packing((self.chains[0], settings[0], np.int32(1)))
 
     def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
         until, stop, lock = int(settings[0].until), threading.Event(), threading.Lock()
         waiting = {i: int(c.draws) for i, c in enumerate(self.chains) if not _resting(c, until)}
-        if (shared := settings[0].metric.directions).size > LARGEST_PACKED:
-            with self.problem.precision.scope():
-                shared = jax.device_put(shared, self.problem.device)
-            settings = [s._replace(metric=s.metric._replace(directions=shared)) for s in settings]
+        with self.problem.precision.scope():
+            directions = jax.device_put(settings[0].metric.directions, self.problem.device)
+        settings = [s._replace(metric=s.metric._replace(directions=directions)) for s in settings]
 
         # The chain furthest behind goes next, so all have about as many draws at any moment.
         def work(tick: Callable[[], None] = lambda: None) -> None:
@@ -173,9 +162,7 @@ class Threaded(Driver):
     def _chunk(self, number: int, settings: Settings, sink: Sink) -> None:
         chain, pace = self.chains[number], self._paces[number]
         before, started = int(chain.draws), time.perf_counter()
-        packed = self._incoming.pack((chain, settings, np.int32(pace.steps)))
-        packed, record = self._program(self.problem.arguments, packed)
-        chain = self._packing.unpack([*map(np.asarray, packed)])
+        chain, record = self._program(self.problem.arguments, chain, settings, np.int32(pace.steps))
         made = int(chain.draws) - before
         if made < min(self.capacity, int(settings.until) - before):
             pace.observe(time.perf_counter() - started)
