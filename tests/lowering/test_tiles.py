@@ -26,7 +26,7 @@ def short_tiles(monkeypatch):
 
 
 def regression(data, w):
-    x, group = data
+    x, group, *_ = data
     z = jnp.tanh(x @ w + w[group])
     sums = z.sum(), z @ x, w.at[group].add(z), x.T @ (x * z[:, None])
     return *sums, z.max(), z.min(), (z > -0.99).all(), (z > 0.99).any()
@@ -51,15 +51,25 @@ def rows_change_axis(data, w):
     return *same_length, *reshaped, z.T[1], jnp.stack([z[:, 0], z[:, 1]]).sum(axis=0) * long[2:][0]
 
 
+def rows_come_last(data, w):
+    z = jnp.tanh(w @ data[2] + data[0] @ w)
+    return z, data[2] @ z, (data[3] * z).sum(axis=-1), data[2] @ (z / z.sum())
+
+
 @pytest.mark.parametrize("rows", [9, 10])
-@pytest.mark.parametrize("function", [regression, rows_meet, rows_wait_for_a_sum, rows_change_axis])
+@pytest.mark.parametrize(
+    "function", [regression, rows_meet, rows_wait_for_a_sum, rows_change_axis, rows_come_last]
+)
 def test_a_function_in_tiles_has_its_value(function, rows, short_tiles):
     rng = np.random.default_rng(rows)
     data, w = [rng.normal(size=(rows, 2)), rng.integers(2, size=rows)], rng.normal(size=2)
+    data += [rng.normal(size=(2, rows)), rng.normal(size=(2, 4, rows))]
+    prepared = tiles.cut(data)
+    assert [*prepared.cuts] == [2, 3]
     with FLOAT64.scope():
-        tiled = jax.jit(lambda data, w: tiles.in_tiles(function, data, w)).lower(data, w)
+        tiled = jax.jit(lambda data, w: tiles.in_tiles(function, data, w)).lower(prepared, w)
         assert "stablehlo.while" in tiled.as_text()
-        pairs = zip(tiled.compile()(data, w), jax.jit(function)(data, w), strict=True)
+        pairs = zip(tiled.compile()(prepared, w), jax.jit(function)(data, w), strict=True)
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-14, strict=True)
 
@@ -84,9 +94,9 @@ def sampled_density(model):
 
 def test_large_data_is_tiled_and_has_the_closed_form():
     rng = np.random.default_rng(0)
-    x, seen = rng.normal(size=(100_003, 12)), rng.integers(2, size=100_003)
+    x, seen = rng.normal(size=(100_003, 44)), rng.integers(2, size=100_003)
     with pm.Model() as model:
-        pm.Bernoulli("y", logit_p=pm.Data("x", x) @ pm.Flat("w", shape=12), observed=seen)
+        pm.Bernoulli("y", logit_p=pm.Data("x", x) @ pm.Flat("w", shape=44), observed=seen)
     text, w, logp, gradient = sampled_density(model)
     assert "stablehlo.while" in text
     np.testing.assert_allclose(logp, np.sum(seen * (x @ w) - np.logaddexp(0, x @ w)), rtol=1e-11)

@@ -12,7 +12,7 @@ from leapjet.engines.discrete import discrete_updates
 from leapjet.engines.drivers import Problem
 from leapjet.engines.interface import NoStart, Options, Outcome, Start, Status
 from leapjet.errors import ArgumentError, LeapjetError
-from leapjet.lowering.tiles import in_tiles
+from leapjet.lowering import tiles
 from leapjet.mcmc.chain import Latent, Target
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.flat import Layout, flat_density, sampled_density
@@ -55,11 +55,15 @@ class Fitting:
         def whole(arguments: Sequence[jax.Array], *point: Any) -> tuple[jax.Array, ...]:
             return flat_density(trace, layout, [arguments[i] for i in uses], *point)
 
-        tiling = precision.platform == "cpu" and not options.vectorised
-        density = partial(in_tiles, whole) if tiling else whole
+        density: Callable[..., tuple[jax.Array, ...]] = whole
+        data: Any = [*arrays.values()]
+        if precision.platform == "cpu" and not options.vectorised:
+            with precision.scope():
+                density = partial(tiles.in_tiles, whole)
+                data = jax.device_put(tiles.cut(data), device)
         self.problem = Problem(
             lambda arguments: Target(partial(density, arguments)),
-            [*arrays.values()],
+            data,
             trace.programs.setdefault(("uses", uses), {}),
             trace.work,
             device,

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-LEAST_DATA_BYTES = 8 * 2**20
+# Less than this fits many a CPU's last cache, and there tiles cost up to half as much again.
+LEAST_DATA_BYTES = 32 * 2**20
 TILE_BYTES = 2**18
 # In a shorter tile, the start of each operation costs more than the cache saves.
 FEWEST_ROWS = 256
@@ -48,9 +50,30 @@ class _Stages(NamedTuple):
     after: list[JaxprEqn]
 
 
-def in_tiles[T](function: Callable[..., T], data: Sequence[Array], *others: Any) -> T:
-    """`function(data, *others)`, inside a trace. The rows are the longest axis of `data`."""
-    rows = max((length for array in data for length in array.shape), default=0)
+class Data(NamedTuple):
+    """Arrays whose longest axis is the rows."""
+
+    arrays: Sequence[Any]
+    cuts: dict[int, Any]
+    """By position, copies of some of them, as a stack of all tiles but the first."""
+
+
+def cut(arrays: Sequence[Any]) -> Data:
+    """On the host. A tile that is in one piece is read faster than a part of each column."""
+    rows, cuts = _rows(arrays), {}
+    if tile := tile_length(rows, _bytes(arrays, rows)):
+        count, first = _split(rows, tile)
+        for position, array in enumerate(arrays):
+            if array.shape.count(rows) == 1 and array.size > rows == array.shape[-1]:
+                tiles = np.asarray(array)[..., first:].reshape(*array.shape[:-1], count, tile)
+                cuts[position] = np.ascontiguousarray(np.moveaxis(tiles, -2, 0))
+    return Data(arrays, cuts)
+
+
+def in_tiles[T](function: Callable[..., T], prepared: Data, *others: Any) -> T:
+    """`function(prepared.arrays, *others)`, inside a trace."""
+    data = prepared.arrays
+    rows = _rows(data)
     held = _bytes(data, rows)
     if not (tile := tile_length(rows, held)):
         return function(data, *others)
@@ -66,7 +89,8 @@ def in_tiles[T](function: Callable[..., T], data: Sequence[Array], *others: Any)
         return function(data, *others)
     values = _given(closed, inputs)
     _run(stages.before, values)
-    values |= _over_tiles(stages.tiled, values, needed, rows, tile)
+    cuts = {closed.jaxpr.invars[position]: tiles for position, tiles in prepared.cuts.items()}
+    values |= _over_tiles(stages.tiled, values, cuts, needed, rows, tile)
     _run(stages.after, values)
     return jax.tree.unflatten(jax.tree.structure(forms), _read(values, outputs))
 
@@ -75,6 +99,16 @@ def tile_length(rows: int, held: int) -> int:
     """In rows, for data of `held` bytes. Zero where tiles do not pay."""
     length = rows * TILE_BYTES // max(held, 1) // 16 * 16
     return length if held >= LEAST_DATA_BYTES and length >= FEWEST_ROWS else 0
+
+
+def _rows(arrays: Sequence[Any]) -> int:
+    return max((length for array in arrays for length in array.shape), default=0)
+
+
+def _split(rows: int, tile: int) -> tuple[int, int]:
+    """The number of tiles after the first, and the first's length, which is what they leave."""
+    count = math.ceil(rows / tile) - 1
+    return count, rows - count * tile
 
 
 def _bytes(arrays: Sequence[Any], rows: int) -> int:
@@ -178,7 +212,12 @@ def _resized(equation: JaxprEqn, rows: int, length: int) -> JaxprEqn:
 
 
 def _over_tiles(
-    equations: Sequence[JaxprEqn], values: Values, needed: set[Var], rows: int, tile: int
+    equations: Sequence[JaxprEqn],
+    values: Values,
+    cuts: Values,
+    needed: set[Var],
+    rows: int,
+    tile: int,
 ) -> Values:
     """The results of the reductions among `equations`, and all rows of those in `needed`."""
     maps = [e for e in equations if rows in _shape(e.outvars[0])]
@@ -186,13 +225,15 @@ def _over_tiles(
     sources = {v: _shape(v).index(rows) for v in values if rows in _shape(v)}
     kept = [v for e in maps for v in e.outvars if v in needed]
 
-    def add_tile(start: Any, length: int, totals: list[Any], wholes: list[Array]) -> Any:
-        own = values | {
-            v: lax.dynamic_slice_in_dim(
-                values[v], start, length, axis, allow_negative_indices=False
-            )
-            for v, axis in sources.items()
-        }
+    def add_tile(
+        start: Any, length: int, ready: Values, totals: list[Any], wholes: list[Array]
+    ) -> Any:
+        own = values | ready
+        for v, axis in sources.items():
+            if v not in ready:
+                own[v] = lax.dynamic_slice_in_dim(
+                    values[v], start, length, axis, allow_negative_indices=False
+                )
         _run([_resized(equation, rows, length) for equation in maps], own)
         return [_added(e, own, total) for e, total in zip(reductions, totals, strict=True)], [
             lax.dynamic_update_slice_in_dim(
@@ -201,16 +242,18 @@ def _over_tiles(
             for v, whole in zip(kept, wholes, strict=True)
         ]
 
-    # The first tile is what is left over, and gives the totals to start from.
-    count = math.ceil(rows / tile) - 1
-    first = rows - count * tile
+    def add_next(number: Array, so_far: Any) -> Any:
+        ready = {
+            v: lax.dynamic_index_in_dim(tiles, number, 0, False, allow_negative_indices=False)
+            for v, tiles in cuts.items()
+        }
+        return add_tile(first + number * tile, tile, ready, *so_far)
+
+    count, first = _split(rows, tile)
     blanks = [jnp.empty(_shape(v), v.aval.dtype) for v in kept]  # type: ignore[attr-defined]
-    totals, wholes = lax.fori_loop(
-        0,
-        count,
-        lambda i, so_far: add_tile(first + i * tile, tile, *so_far),
-        add_tile(0, first, [None] * len(reductions), blanks),
-    )
+    # The first tile gives the totals to start from.
+    start = add_tile(0, first, {}, [None] * len(reductions), blanks)
+    totals, wholes = lax.fori_loop(0, count, add_next, start)
     return dict(zip([*(e.outvars[0] for e in reductions), *kept], [*totals, *wholes], strict=True))
 
 
