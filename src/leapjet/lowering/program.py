@@ -1,6 +1,5 @@
 """A graph traced for given shapes, and bound to given data."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import LeapjetError
 from leapjet.lowering import foreign, host
+from leapjet.lowering.rewriting import GRAPH_WORK
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.values import Datum, compact
 from leapjet.lowering.walk import Walk
@@ -82,7 +82,6 @@ class Program:
         """The Python Ops that the user has been told of. The programs of one model share it."""
         self._traces: list[Trace] = []
         self._latest: Bound | None = None
-        self._lock = threading.Lock()
 
     def bind(self, inputs: Sequence[Any]) -> Bound:
         """Each input is a `ShapeDtypeStruct`, to be traced, or a host value, which is data."""
@@ -92,7 +91,7 @@ class Program:
             for variable, value in zip(self.graph.inputs, inputs, strict=True)
             if not _is_abstract(value)
         ]
-        with self._lock:
+        with GRAPH_WORK:
             latest = self._latest
             if latest and latest.trace.signature == signature and all(map(same, data, latest.data)):
                 return latest

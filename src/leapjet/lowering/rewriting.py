@@ -1,5 +1,6 @@
 """Which of PyTensor's rewrites run before the walk."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from pytensor.link.jax.linker import JAXLinker
 from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
 
 from leapjet.errors import CallError, quoted
+
+GRAPH_WORK = threading.RLock()
+"""PyTensor changes graphs and its global settings in place, so one thread at a time uses it."""
 
 
 class Backend(JAXLinker):
@@ -51,9 +55,10 @@ def rewritten(
     ]
     if missing := [v for v in roots if not isinstance(v, SharedVariable)]:
         raise CallError(f"The outputs depend on {quoted(missing)}. Add it to the inputs.")
-    graph = FunctionGraph([*inputs, *roots], list(outputs), clone=True, copy_inputs=False)
     query = rewrites(thorough).including(*including).excluding(*excluding)
-    Mode(Backend(), query).optimizer.rewrite(graph)
+    with GRAPH_WORK:
+        graph = FunctionGraph([*inputs, *roots], list(outputs), clone=True, copy_inputs=False)
+        Mode(Backend(), query).optimizer.rewrite(graph)
     return graph
 
 

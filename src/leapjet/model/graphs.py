@@ -20,7 +20,7 @@ from pytensor.tensor.random.type import RandomType
 from leapjet.errors import CallError, DataError, ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
-from leapjet.lowering.rewriting import rewritten
+from leapjet.lowering.rewriting import GRAPH_WORK, rewritten
 from leapjet.model.shortcuts import simplified
 from leapjet.precision import Precision
 
@@ -64,19 +64,21 @@ def _contents(model: BaseModel) -> list[Any]:
 class Graphs:
     def __init__(self, model: BaseModel) -> None:
         self.model = model
-        contents, cache = _contents(model), _CACHES.get(model)
-        if cache is None or list(map(id, contents)) != list(map(id, cache.contents)):
-            cache = _CACHES[model] = _Cache(contents)
+        with GRAPH_WORK:
+            contents, cache = _contents(model), _CACHES.get(model)
+            if cache is None or list(map(id, contents)) != list(map(id, cache.contents)):
+                cache = _CACHES[model] = _Cache(contents)
         self._entries = cache.entries
         self.continuous = list(model.continuous_value_vars)
         self.discrete = list(model.discrete_value_vars)
         self.unknowns = self.continuous + self.discrete
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
-        entry = self._entries.pop(key) if key in self._entries else build()
-        self._entries[key] = entry
-        if len(self._entries) > KEPT_GRAPHS:
-            del self._entries[next(iter(self._entries))]
+        with GRAPH_WORK:
+            entry = self._entries.pop(key) if key in self._entries else build()
+            self._entries[key] = entry
+            if len(self._entries) > KEPT_GRAPHS:
+                del self._entries[next(iter(self._entries))]
         return entry
 
     def rewrite(
