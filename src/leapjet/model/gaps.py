@@ -13,10 +13,8 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.math import Dot
 
 from leapjet.errors import DataError, LeapjetError
-from leapjet.lowering.host import as_host
-from leapjet.lowering.walk import Walk
 from leapjet.model.graphs import Graphs, shared_value
-from leapjet.model.starts import draw_start, start_graph
+from leapjet.model.starts import draw_start, run_on_host, start_graph
 
 type Overrides = Mapping[Variable, Any]
 
@@ -80,9 +78,8 @@ def refuse_nan(graphs: Graphs, overrides: Overrides) -> None:
 
 
 def _on_host(graph: FunctionGraph, values: list[Any], overrides: Overrides) -> list[Any]:
-    data = [as_host(v, shared_value(v, overrides)) for v in graph.inputs[len(values) :]]
     try:
-        return Walk().run(graph, [*values, *data])
+        return run_on_host(graph, values, overrides, np.random.default_rng(0))
     except LeapjetError:
         return []
 

@@ -1,6 +1,6 @@
 """Where chains start: PyMC's initial point, with the user's values and jitter."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,14 +59,24 @@ def draw_start(
     overrides: Mapping[Variable, Any] | None = None,
 ) -> Point:
     """Evaluated on the host, so that finding a start compiles nothing."""
-    values = [
+    names = [unknown.name for unknown in graphs.unknowns]
+    return dict(zip(names, run_on_host(graph, [], overrides or {}, generator), strict=True))
+
+
+def run_on_host(
+    graph: FunctionGraph,
+    values: Sequence[Any],
+    overrides: Mapping[Variable, Any],
+    generator: np.random.Generator,
+) -> list[Any]:
+    """`values` are the first inputs. The others are data, and RNGs that `generator` seeds."""
+    shared = [
         np.random.default_rng(generator.integers(2**63))
         if isinstance(variable.type, RandomType)
-        else as_host(variable, shared_value(variable, overrides or {}))
-        for variable in graph.inputs
+        else as_host(variable, shared_value(variable, overrides))
+        for variable in graph.inputs[len(values) :]
     ]
-    names = [unknown.name for unknown in graphs.unknowns]
-    return dict(zip(names, Walk().run(graph, values), strict=True))
+    return Walk().run(graph, [*values, *shared])
 
 
 def read_initvals(graphs: Graphs, initvals: Any) -> dict[Variable, Any]:
@@ -115,10 +125,7 @@ def _shape(graphs: Graphs, rv: Variable, transformed: bool) -> tuple[int, ...]:
 
 def evaluate(graph: FunctionGraph, point: Point) -> list[np.ndarray]:
     """A graph of the unknowns at one point, on the host."""
-    data = [
-        as_host(variable, shared_value(variable, {})) for variable in graph.inputs[len(point) :]
-    ]
-    return Walk().run(graph, [*point.values(), *data])
+    return run_on_host(graph, [*point.values()], {}, np.random.default_rng(0))
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
