@@ -49,6 +49,9 @@ class Precision:
             jax.default_matmul_precision("highest"),
             # Programs that are compiled ahead of time cannot run in any other way.
             jax.disable_jit(False),
+            # PyTensor's graphs mix dtypes and ranks, whatever the user forbids in their own code.
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
         ):
             yield
 

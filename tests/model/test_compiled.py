@@ -145,3 +145,11 @@ def test_a_scans_own_mode_changes_nothing():
         compiled.logp_and_grad(point),
         reference(core.latent_walk())(point),
     )
+
+
+def test_a_users_strict_promotion_does_not_reach_the_models_graph():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.math.exp(pm.Flat("rate")), observed=pm.Data("seen", [1, 4]))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        _, gradient = lj.compile(model).logp_and_grad({"rate": np.zeros(())})
+    assert float(gradient["rate"]) == pytest.approx(3)
