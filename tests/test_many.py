@@ -115,3 +115,10 @@ def test_mistakes_in_the_call_are_refused_at_once():
     ]:
         with pytest.raises(lj.LeapjetError, match=words):
             many(**arguments)
+
+
+def test_a_data_set_is_a_dict_of_names_or_variables():
+    with pytest.warns(UserWarning, match="positions 1, 2"):
+        fit, *others = many([{MODEL["seen"]: [1, 2]}, None, pd.DataFrame({"seen": [1, 2]})])
+    assert_right(fit, {"seen": [1, 2]})
+    assert all("A data set is a dict" in str(error) for error in others)

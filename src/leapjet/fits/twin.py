@@ -12,6 +12,7 @@ import xarray as xr
 from pytensor.compile.sharedvalue import SharedVariable
 
 from leapjet.engines.interface import NoStart, Status
+from leapjet.errors import CallError
 from leapjet.fits.job import Job
 from leapjet.fits.request import Request
 from leapjet.model.data import read_overrides
@@ -33,6 +34,11 @@ class Twin:
     @contextmanager
     def holding(self, dataset: Dataset) -> Iterator[None]:
         """One thread at a time sees the model, with this data. A resized dim loses its labels."""
+        if not isinstance(dataset, Mapping):
+            raise CallError(
+                f"A data set is a dict from pm.Data names to arrays, not a "
+                f"{type(dataset).__name__}. For a table, give dict(table[names])."
+            )
         with self._lock:
             values = self._own | read_overrides(self.model, dataset)
             for variable, value in values.items():

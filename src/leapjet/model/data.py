@@ -23,7 +23,8 @@ def read_overrides(model: BaseModel, data: Mapping[str, Any] | None) -> dict[Var
     containers = {v.name: v for v in model.data_vars if isinstance(v, SharedVariable)}
     overrides: dict[Variable, Any] = {}
     sized_by: dict[str, tuple[str, int]] = {}
-    for name, value in data.items():
+    for key, value in data.items():
+        name = getattr(key, "name", key)
         if name not in containers:
             raise ArgumentError(
                 f"'{name}' is not a pm.Data of the model, which has {quoted(containers)}."
