@@ -188,3 +188,11 @@ def test_a_rejection_loop_that_does_not_end_names_its_variable():
         pm.Truncated("far", pm.Poisson.dist(1.0), lower=50, max_n_steps=5)
     with pytest.raises(lj.LeapjetError, match=r"'far'.*did not converge in 5 steps"):
         prior(model, 3)
+
+
+def test_cutpoints_that_the_prior_draws_out_of_order_get_a_way_out():
+    with pm.Model() as model:
+        cuts = pm.Normal("cuts", [-1, 0, 1], transform=pm.distributions.transforms.ordered)
+        pm.OrderedProbit("rating", 0.0, cuts, observed=[0, 3], compute_p=False)
+    with pytest.raises(lj.LeapjetError, match=r"'rating'.*cumulative sum"):
+        prior(model, 100)

@@ -92,7 +92,12 @@ def _valid_probabilities(p: Array) -> Array:
     return (jnp.abs(cdf - 0.5) < 0.5 + _ROUNDING).all(axis=-1) & sums_to_one(cdf[..., -1])
 
 
-@sampler(pt.CategoricalRV, "the probabilities must be 0 or more and sum to 1", _valid_probabilities)
+@sampler(
+    pt.CategoricalRV,
+    "the probabilities must be 0 or more and sum to 1 (prior draws ignore an `ordered` transform, "
+    "so build cutpoints as a cumulative sum of positive steps)",
+    _valid_probabilities,
+)
 def categorical(stream: Stream, shape: Shape, p: Array) -> Array:
     cdf = jnp.cumsum(p, axis=-1)
     # A total that rounds to just below 1 must not yield a category past the last.
