@@ -250,3 +250,25 @@ FAULTS = {
 def test_a_fault_gets_a_clear_error(message, model, fit):
     with pytest.raises(lj.LeapjetError, match=message):
         FAULTS[message](fit, model)
+
+
+@pytest.mark.parametrize("form", [tuple, str])
+def test_labels_that_are_tuples_show_whether_a_dim_has_changed(form):
+    pairs = [("a", 1), ("b", 2)]
+    with pm.Model(coords={"pair": pairs}) as model:
+        pm.Normal("y", pm.Normal("level", dims="pair"), 1e-9, observed=[0, 0], dims="pair")
+    labels = np.fromiter(map(form, pairs), object)
+    draws = xr.Dataset({"level": (("chain", "draw", "pair"), [[[3.0, 4.0]]])}, {"pair": labels})
+    with warnings.catch_warnings(action="error", category=ImplicitFreezeWarning):
+        drawn = lj.sample_posterior_predictive(draws, model, **QUIET).posterior_predictive
+    np.testing.assert_allclose(drawn["y"], [[[3, 4]]], rtol=1e-6)
+    groups = (
+        drawn,
+        lj.sample_prior_predictive(2, model).prior,
+        lj.sample_posterior_predictive(draws, model, predictions=True, **QUIET).predictions,
+        lj.compute_log_likelihood(draws, model=model, extend_inferencedata=False),
+    )
+    assert all(group["pair"].values.tolist() == pairs for group in groups)
+    model.set_dim("pair", 2, pairs[::-1])
+    with pytest.warns(ImplicitFreezeWarning, match="level"):
+        lj.sample_posterior_predictive(draws, model, **QUIET)

@@ -5,6 +5,7 @@ import logging
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import arviz as az
 import jax
@@ -217,3 +218,25 @@ KNOWN = {
 @pytest.mark.parametrize("name", core.CASES)
 def test_the_core_models_sample_unchanged(name):
     KNOWN[name](fit(core.CASES[name](), 400, device=jax.devices("cpu")[0]))
+
+
+def test_threads_that_fit_a_new_model_at_once_share_its_graphs(monkeypatch):
+    built, logp, model = [], pm.Model.logp, grouped()
+    monkeypatch.setattr(pm.Model, "logp", lambda *a, **k: built.append(1) or logp(*a, **k))
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(fit, [model] * 3)
+    assert len(built) == 1
+    assert_normal(first.posterior["mean"], *exact_means(model))
+    for other in others:
+        xr.testing.assert_equal(other.posterior.to_dataset(), first.posterior.to_dataset())
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_all_groups_count_chains_and_draws_as_arviz_is_set_to(stored, tmp_path):
+    with az.rc_context({"data.index_origin": 1}):
+        found = fit(shared_grouped(), 3, chains=2, store=tmp_path if stored else None)
+    for group in (found.posterior, found.sample_stats):
+        assert (group["chain"].values.tolist(), group["draw"].values.tolist()) == (
+            [1, 2],
+            [1, 2, 3],
+        )

@@ -12,7 +12,7 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, dict_to_datas
 from pymc.model.core import BaseModel
 
 from leapjet.errors import ModelError, quoted
-from leapjet.results.tree import library_attrs
+from leapjet.results.tree import library_attrs, tuple_coords
 
 type Arrays = Mapping[str, np.ndarray]
 
@@ -39,9 +39,14 @@ def _signed(tree: xr.DataTree, *groups: str) -> xr.DataTree:
     return tree
 
 
+def _labelled(model: BaseModel, options: dict[str, Any]) -> dict[str, Any]:
+    coords = {**tuple_coords(model), **(options.get("coords") or {})}
+    return options | {"model": model, "coords": coords}
+
+
 def prior(model: BaseModel, arrays: Arrays, options: dict[str, Any]) -> xr.DataTree:
     with _storing(arrays):
-        tree = pm.to_inference_data(prior=arrays, model=model, **options)
+        tree = pm.to_inference_data(prior=arrays, **_labelled(model, options))
     return _signed(tree, "prior", "prior_predictive")
 
 
@@ -50,9 +55,9 @@ def posterior_predictive(
 ) -> xr.DataTree:
     with _storing(arrays):
         if predictions:
-            tree = pm.predictions_to_inference_data(arrays, model=model, **options)
+            tree = pm.predictions_to_inference_data(arrays, **_labelled(model, options))
             return _signed(tree, "predictions")
-        tree = pm.to_inference_data(posterior_predictive=arrays, model=model, **options)
+        tree = pm.to_inference_data(posterior_predictive=arrays, **_labelled(model, options))
         return _signed(tree, "posterior_predictive")
 
 
@@ -74,7 +79,7 @@ def pointwise(model: BaseModel, arrays: Arrays, sample_coords: Mapping[str, Any]
     with _storing(arrays):
         dataset = dict_to_dataset(
             arrays,
-            coords={**coords, **sample_coords},
+            coords={**coords, **tuple_coords(model), **sample_coords},
             dims=dims,
             sample_dims=list(sample_coords),
             skip_event_dims=True,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from arviz_base import rcParams
 from pymc.backends.arviz import (
     coords_and_dims_for_inferencedata,
     dict_to_dataset_drop_incompatible_coords,
@@ -21,11 +22,18 @@ from leapjet.mcmc.chain import STATISTICS
 VERSION = version("leapjet")
 
 
-def _labels(values: Any) -> Any:
-    """Those of a `MultiIndex` arrive as the rows of a table, and become tuples."""
-    if not isinstance(values, np.ndarray) or values.ndim != 2:
-        return values
-    return np.fromiter(map(tuple, values.tolist()), object, len(values))
+def numbers(start: int, stop: int) -> np.ndarray:
+    """The labels of chains or draws, from 0 or from 1 as ArviZ is set to count."""
+    return np.arange(start, stop) + rcParams["data.index_origin"]
+
+
+def tuple_coords(model: BaseModel) -> dict[str, np.ndarray]:
+    """The labels of each `MultiIndex`. PyMC makes a table of them, which xarray refuses."""
+    return {
+        dim: np.fromiter(labels, object, len(labels))
+        for dim, labels in model.coords.items()
+        if labels and isinstance(labels[0], tuple)
+    }
 
 
 class Labels:
@@ -35,8 +43,8 @@ class Labels:
         self, model: BaseModel, coords: Mapping | None = None, dims: Mapping | None = None
     ) -> None:
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
-        self._coords, self._dims = {**own_coords, **(coords or {})}, {**own_dims, **(dims or {})}
-        self._coords = {dim: _labels(values) for dim, values in self._coords.items()}
+        self._coords = {**own_coords, **tuple_coords(model), **(coords or {})}
+        self._dims = {**own_dims, **(dims or {})}
         self._model = model
 
     def dataset(
@@ -95,6 +103,6 @@ def statistics_dataset(columns: np.ndarray) -> xr.Dataset:
             name: (("chain", "draw"), columns[..., i].astype(kind))
             for i, (name, kind) in enumerate(STATISTICS.items())
         },
-        {"chain": np.arange(chains), "draw": np.arange(draws)},
+        {"chain": numbers(0, chains), "draw": numbers(0, draws)},
         {**library_attrs(), "sample_dims": ["chain", "draw"]},
     )

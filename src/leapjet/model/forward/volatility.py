@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 from pymc.model.core import BaseModel
 from pymc.sampling import forward as pymc_forward
@@ -38,6 +39,7 @@ def plan(
     if not outputs:
         return Plan([], set())
     data, coords = _fitted_to(trace)
+    coords = {dim: _comparable(labels, model.coords.get(dim)) for dim, labels in coords.items()}
     constants = pymc_forward._build_constant_data(data, coords, model)
     changing = pymc_forward._compute_volatile_vars(
         FunctionGraph(outputs=[*outputs, *implicit], clone=False),
@@ -91,6 +93,14 @@ def _fitted_to(trace: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(trace, xr.DataTree | xr.Dataset):
         coords |= _coords(group_of(trace, None, ["posterior"]))
     return data, coords
+
+
+def _comparable(then: Any, now: Any) -> Any:
+    """PyMC compares labels as arrays, where tuples become rows. A file holds tuples as text."""
+    if not now or not isinstance(now[0], tuple):
+        return then
+    alike = [*map(str, then)] == [*map(str, now)] or then.tolist() == [*now]
+    return np.asarray(now) if alike else np.full((len(then), 1), None)
 
 
 def _coords(group: xr.Dataset | xr.DataTree) -> dict[str, Any]:

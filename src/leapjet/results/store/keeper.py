@@ -18,7 +18,7 @@ from leapjet.results import tuned
 from leapjet.results.keeping import BLOCK_BYTES, Keeping
 from leapjet.results.store import layout, matching
 from leapjet.results.store.folder import DOCUMENT, Folder
-from leapjet.results.tree import Labels, statistics_dataset
+from leapjet.results.tree import Labels, numbers, statistics_dataset
 
 GROUPS = [
     *(prefix + name for prefix in ("", "warmup_") for name in ("posterior", "sample_stats")),
@@ -150,7 +150,7 @@ class Stored(Keeping):
         for i, (name, kind) in enumerate(STATISTICS.items()):
             blocks[f"sample_stats/{names.get(name, name)}"] = statistics[..., i].astype(kind)
         for group in ("posterior", "sample_stats"):
-            blocks[f"{group}/draw"] = np.arange(first, stop)
+            blocks[f"{group}/draw"] = numbers(first, stop)
         for path, block in blocks.items():
             path = prefix + path
             document = self._documents[path] = _with_draws(self._documents[path], stop)
