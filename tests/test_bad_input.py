@@ -84,3 +84,20 @@ def test_a_minibatch_is_refused_by_name(gap):
     model.set_data("gains", np.array([1.0, gap]))
     with pytest.raises(lj.LeapjetError, match=r"'y' is itself random.*whole data"):
         fit(model)
+
+
+def test_a_simulator_is_refused_by_name():
+    with pm.Model() as model:
+        pm.Simulator(
+            "y", lambda rng, at, size: rng.normal(at, 1, size), pm.Normal("at"), observed=[1.0]
+        )
+    with pytest.raises(lj.LeapjetError, match=r"'y' is itself random.*sample_smc"):
+        fit(model)
+
+
+@pytest.mark.parametrize("name", ["chain", "draw"])
+def test_a_variable_named_like_an_axis_of_the_result_is_refused(name):
+    with pm.Model() as model:
+        pm.Normal(name)
+    with pytest.raises(lj.LeapjetError, match=f"'{name}'. Rename"):
+        fit(model)

@@ -58,3 +58,10 @@ def test_what_is_no_result_is_refused(earlier, tmp_path):
     ]:
         with pytest.raises(lj.LeapjetError, match=words):
             fit(shared_grouped(), warm_start=source)
+
+
+def test_a_path_may_start_at_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    first = fit(shared_grouped(), 10, store="~/fit")
+    again, expected = (fit(shared_grouped(), 10, warm_start=each) for each in ("~/fit", first))
+    np.testing.assert_array_equal(again.posterior["mean"], expected.posterior["mean"])

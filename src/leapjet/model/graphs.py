@@ -124,6 +124,7 @@ class Graphs:
         try:
             return pytensor.grad(logp, self.continuous, disconnected_inputs="ignore")
         except (NullTypeGradError, NotImplementedError) as error:
+            self.exactly([logp])  # A random density has no gradient either, for a plainer reason.
             raise ModelError(
                 f"The density has no gradient, which NUTS needs: {str(error).strip()}\n"
                 "Give the Op a `pullback`, or sample this model with pm.sample(step=pm.Slice())."

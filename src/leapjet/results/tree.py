@@ -16,7 +16,7 @@ from pymc.backends.arviz import (
 )
 from pymc.model.core import BaseModel
 
-from leapjet.errors import ModelError
+from leapjet.errors import ModelError, quoted
 from leapjet.mcmc.chain import STATISTICS
 
 VERSION = version("leapjet")
@@ -78,6 +78,10 @@ class Labels:
 
     def rehearse(self, forms: Mapping[str, Any]) -> None:
         """Build a result of one draw, so that unusable names and coords fail before a run."""
+        if taken := [name for name in ("chain", "draw") if name in forms]:
+            raise ModelError(
+                f"The result counts its draws along {quoted(taken)}. Rename the variable."
+            )
         blank = {name: np.broadcast_to(0.0, (1, 1, *form.shape)) for name, form in forms.items()}
         try:
             xr.DataTree.from_dict({"posterior": self.dataset(blank), **self.data_groups()})

@@ -46,8 +46,9 @@ def to_dataset(tuned: Tuned, layout: Layout) -> xr.Dataset:
 def read(fit: Any, layout: Layout) -> Tuned:
     """From a result, or the path of a Zarr store or a NetCDF file that holds one."""
     if isinstance(fit, str | os.PathLike):
+        path = Path(fit).expanduser()
         try:
-            with xr.open_datatree(fit, engine="zarr" if Path(fit).is_dir() else None) as opened:
+            with xr.open_datatree(path, engine="zarr" if path.is_dir() else None) as opened:
                 return read(opened, layout)
         except ArgumentError:
             raise
