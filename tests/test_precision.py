@@ -208,3 +208,32 @@ def test_a_stored_float32_run_resumes_bit_for_bit(tmp_path):
     resumed = fit(shared_grouped(), 60, store=tmp_path, precision="float32")
     unbroken = fit(shared_grouped(), 60, precision="float32")
     np.testing.assert_array_equal(resumed.posterior["scaled"], unbroken.posterior["scaled"])
+
+
+@LOWER
+def test_a_sum_of_zero_is_checked_to_the_rounding_of_the_device(precision):
+    with pm.Model() as model:
+        pm.ZeroSumNormal("pairs", 1000, shape=(3, 2), n_zerosum_axes=2)
+        pm.ZeroSumNormal("many", shape=5000)
+        pm.ZeroSumNormal("free", shape=3, default_transform=None)
+    logp, rng = lj.compile(model, precision=precision).logp, np.random.default_rng(0)
+    reference = model.compile_logp(mode="FAST_COMPILE")
+    for _ in range(50):
+        point = {
+            "pairs_zerosum__": rng.normal(0, 1000, (2, 1)),
+            "many_zerosum__": rng.normal(size=4999),
+            "free": np.array([0.1, 0.2, -0.3]),
+        }
+        # A sum of 5,000 terms in float32.
+        assert float(logp(point)) == pytest.approx(float(reference(point)), rel=1e-5)
+    assert float(logp(point | {"free": np.array([0.1, 0.2, -0.3001])})) == -np.inf
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in PYTHON_OPS and name not in speed.CASES]
+)
+def test_every_model_passes_the_comparison_with_float64(name):
+    result = fit(CASES[name](), 20, tune=60, chains=1, max_treedepth=6, precision="float32")
+    assert np.isfinite(result.sample_stats["lp"]).all()

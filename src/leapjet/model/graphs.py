@@ -22,6 +22,7 @@ from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import GRAPH_WORK, rewritten
 from leapjet.model.shortcuts import simplified
+from leapjet.model.zero_sums import with_tolerant_checks
 from leapjet.precision import Precision
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
@@ -103,9 +104,10 @@ class Graphs:
         def build() -> dict[Variable, Variable]:
             owners = self.model.free_RVs + self.model.observed_RVs + self.model.potentials
             try:
-                return dict(zip(owners, map(as_tensor, self.model.logp(sum=False)), strict=True))
+                terms = [*map(as_tensor, self.model.logp(sum=False))]
             except (NotImplementedError, ValueError, RuntimeError) as error:
                 raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
+            return dict(zip(owners, with_tolerant_checks(terms), strict=True))
 
         return self.cached("terms", build)
 

@@ -15,6 +15,7 @@ from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.model.forward.streams import separated
 from leapjet.model.graphs import Graphs, as_tensor
 from leapjet.model.shortcuts import simplified
+from leapjet.model.zero_sums import with_tolerant_checks
 
 
 class Recipe(NamedTuple):
@@ -56,7 +57,8 @@ def densities(graphs: Graphs, rvs: Sequence[Variable]) -> Recipe:
             raise ModelError(
                 f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
             ) from error
-        terms = [simplified(term) for term in rewrite_pregrad([*map(as_tensor, terms)])]
+        terms = with_tolerant_checks([*map(as_tensor, terms)])
+        terms = [simplified(term) for term in rewrite_pregrad(terms)]
         return _recipe(graphs, [*free.values()], [], rvs, terms, [])
 
     return graphs.cached(("densities", tuple(rvs)), build)
