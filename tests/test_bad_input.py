@@ -1,5 +1,7 @@
 """Each mistake gets an error of ours that names the user's variable and a way out."""
 
+import pickle
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -101,3 +103,16 @@ def test_a_variable_named_like_an_axis_of_the_result_is_refused(name):
         pm.Normal(name)
     with pytest.raises(lj.LeapjetError, match=f"'{name}'. Rename"):
         fit(model)
+
+
+def test_an_error_survives_the_way_back_from_another_process():
+    with pytest.raises(MemoryError) as caught:
+        fit(shared_grouped(), 10**9, chains=64)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
+
+
+@pytest.mark.parametrize("outputs", [3.0, {"name": None}])
+def test_a_function_of_something_that_is_no_graph(outputs):
+    with pytest.raises(lj.LeapjetError, match="take PyTensor variables"):
+        lj.function([], outputs)

@@ -1,6 +1,6 @@
 """`compile` and `function`: models and graphs as JAX functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,10 @@ def function(
     if isinstance(inputs, Variable):
         raise CallError(f"inputs takes a list. Write [{inputs}].")
     single = isinstance(outputs, Variable)
-    fixed = with_fixed_shapes([outputs] if single else list(outputs), inputs, differentiated=False)
+    listed = [*outputs] if isinstance(outputs, Iterable) and not single else [outputs]
+    if others := [part for part in (*inputs, *listed) if not isinstance(part, Variable)]:
+        raise CallError(f"inputs and outputs take PyTensor variables, not {others[0]!r}.")
+    fixed = with_fixed_shapes(listed, inputs, differentiated=False)
     graph = rewritten(inputs, fixed, including=["local_check_parameter_to_ninf_switch"])
     program = Program(graph, resolve_precision(precision, resolve_device(None).platform))
     count = len(inputs)

@@ -43,7 +43,15 @@ class UnsupportedError(LeapjetError, NotImplementedError):
 @cache
 def also(kind: type[BaseException]) -> type[LeapjetError]:
     """An error class of ours that a handler for `kind` catches too."""
-    return type(kind.__name__, (LeapjetError, kind), {"__module__": __name__})
+
+    def reduce(error: LeapjetError) -> tuple[object, ...]:
+        return _unpickled, (kind, error.args)
+
+    return type(kind.__name__, (LeapjetError, kind), {"__module__": __name__, "__reduce__": reduce})
+
+
+def _unpickled(kind: type, arguments: tuple[object, ...]) -> LeapjetError:
+    return also(kind)(*arguments)
 
 
 def quoted(names: Iterable[object]) -> str:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pymc as pm
 import pytest
+import xarray as xr
 
 import leapjet as lj
 from tests.models import core
@@ -153,3 +154,11 @@ def test_a_users_strict_promotion_does_not_reach_the_models_graph():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         _, gradient = lj.compile(model).logp_and_grad({"rate": np.zeros(())})
     assert float(gradient["rate"]) == pytest.approx(3)
+
+
+def test_labelled_data_is_matched_by_its_dims():
+    with pm.Model(coords={"shop": [0, 1], "day": [0, 1]}) as model:
+        sales = pm.Data("sales", np.zeros((2, 2)), dims=("shop", "day"))
+        pm.Potential("first_shop", pm.Flat("weight") * sales[0].sum())
+    by_day = xr.DataArray([[1.0, 10.0], [2.0, 20.0]], dims=("day", "shop"))
+    assert float(lj.compile(model).logp({"weight": 1.0}, {"sales": by_day})) == 3

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from pymc.model.core import BaseModel
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
@@ -29,8 +30,11 @@ def read_overrides(model: BaseModel, data: Mapping[str, Any] | None) -> dict[Var
             raise ArgumentError(
                 f"'{name}' is not a pm.Data of the model, which has {quoted(containers)}."
             )
+        dims = model.named_vars_to_dims.get(name, ())
+        if isinstance(value, xr.DataArray) and set(value.dims) == set(dims):
+            value = value.transpose(*dims)
         overrides[containers[name]] = array = checked(containers[name], value)
-        for dim, length in zip(model.named_vars_to_dims.get(name, ()), array.shape, strict=False):
+        for dim, length in zip(dims, array.shape, strict=False):
             other, expected = sized_by.setdefault(dim, (name, length))
             if dim is not None and length != expected:
                 raise DataError(
