@@ -8,6 +8,7 @@ import pytensor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import special
 
 import leapjet as lj
 from benchmarks import models as speed
@@ -237,3 +238,15 @@ def test_a_sum_of_zero_is_checked_to_the_rounding_of_the_device(precision):
 def test_every_model_passes_the_comparison_with_float64(name):
     result = fit(CASES[name](), 20, tune=60, chains=1, max_treedepth=6, precision="float32")
     assert np.isfinite(result.sample_stats["lp"]).all()
+
+
+@LOWER
+def test_the_far_tail_of_erfc_keeps_its_log_and_gradient(precision):
+    far = np.linspace(-3, 40, 5000)
+    with pm.Model() as model:
+        pm.Potential("tail", pm.math.log(pm.math.erfc(pm.Flat("x", shape=5000))))
+    logp, gradient = lj.compile(model, precision=precision).logp_and_grad({"x": far})
+    scaled = special.erfcx(far)
+    assert float(logp) == pytest.approx(np.sum(np.log(scaled) - far**2), rel=1e-5)
+    # float32 rounds an exponent of 81 by 4e-6.
+    np.testing.assert_allclose(gradient["x"], -2 / np.sqrt(np.pi) / scaled, rtol=5e-5)

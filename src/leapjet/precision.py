@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import DTypeLike
 from leapjet.errors import ArgumentError, PrecisionError, quoted
 
 NAMES = ("auto", "float64", "float32", "mixed")
+# Where PyTensor's log(erfc(x)) and its gradient turn to a series: just before erfc underflows.
+_ERFC_LIMIT_64, _ERFC_LIMIT_32 = 26.641747557, 9.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,11 @@ class Precision:
         if dtype.kind in halved and dtype.itemsize >= 8:
             return np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
         return dtype
+
+    def constant(self, value: Any) -> Any:
+        """A graph's constant, unless PyTensor has chosen it for the range of float64."""
+        is_limit = isinstance(value, np.ndarray) and value.size == 1 and value == _ERFC_LIMIT_64
+        return np.full_like(value, _ERFC_LIMIT_32) if is_limit and not self.is_full else value
 
     def on_rows(self) -> "Precision":
         """What holds while a mixed program works on each row."""

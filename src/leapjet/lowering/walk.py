@@ -141,7 +141,7 @@ class Walk:
 
     def _constant(self, variable: Constant) -> Value:
         if variable not in self._constants:
-            value = host.as_host(variable, variable.data)
+            value = self.precision.constant(host.as_host(variable, variable.data))
             names = frozenset([variable.name] if variable.name else [])
             self._constants[variable] = self._hold(value, names)
         return self._constants[variable]
