@@ -4,7 +4,9 @@ import jax
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
+import leapjet as lj
 from leapjet.model.flat import Layout, flat_density, sampled_density
 from leapjet.model.graphs import Graphs
 from leapjet.precision import Precision
@@ -78,3 +80,17 @@ def test_a_large_design_is_held_once(hold, shape):
     graphs, precision, point = Graphs(model), Precision("float64"), model.initial_point()
     bound = sampled_density(graphs, Layout.of(graphs, point, precision), point, precision)
     assert len({id(array) for array in bound.on(None) if array.size == 75_000}) == 1
+
+
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+@pytest.mark.parametrize("container", [lambda name, values: values, pm.Data], ids=["array", "data"])
+def test_a_probit_keeps_its_gradient_where_a_probability_rounds_to_0_or_1(container, precision):
+    x, seen = np.array([-45, -9, -1, 0.5, 2, 9, 45]), np.array([0, 0, 1, 0, 1, 1, 1])
+    with pm.Model() as model:
+        chance = pm.math.invprobit(pm.Flat("slope") * x)
+        pm.Bernoulli("y", chance, observed=container("seen", seen))
+    logp, gradient = lj.compile(model, precision=precision).logp_and_grad({"slope": 1.0})
+    z, rounding = (2 * seen - 1) * x, 100 * float(np.finfo(precision).eps)
+    assert float(logp) == pytest.approx(stats.norm.logcdf(z).sum(), rel=rounding)
+    expected = z @ np.exp(stats.norm.logpdf(z) - stats.norm.logcdf(z))
+    assert float(gradient["slope"]) == pytest.approx(expected, rel=rounding)

@@ -1,4 +1,4 @@
-"""Rewrites of a log density, before its gradient is taken, that make each evaluation cheaper.
+"""Rewrites of a log density, before its gradient is taken, that make it cheaper or safer.
 
 Each gives the same value to rounding, and looks at the graph's mathematics alone.
 """
@@ -14,4 +14,5 @@ def simplified(logp: Variable) -> Variable:
     """With the rewrites that hold for any data."""
     graph = FunctionGraph(outputs=[logp], copy_inputs=False)
     dfs_rewriter(branches.sigmoid_is_bounded, branches.switch_arguments).rewrite(graph)
+    dfs_rewriter(branches.guard_logs).rewrite(graph)
     return graph.outputs[0]

@@ -1,4 +1,4 @@
-"""Work that a branch or a check does for nothing."""
+"""Work that a branch or a check does for nothing, or to the harm of the gradient."""
 
 import numpy as np
 import pytensor.scalar as ps
@@ -40,6 +40,27 @@ def switch_arguments(graph: FunctionGraph, node: Apply) -> list[Variable] | None
     for function in reversed(outer):
         result = function(result)
     return [result] if node.outputs[0].type.is_super(result.type) else None
+
+
+@node_rewriter([pt.switch])
+def guard_logs(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """A log that a constant condition passes over gets an argument that is safe.
+
+    Else its gradient is 0 / 0 wherever a probability has rounded to 0 or 1, as a probit's does.
+    PyTensor guards against that only while the condition cannot be folded away.
+    """
+    condition, *sides = node.inputs
+    if not isinstance(condition, Constant):
+        return None
+    guarded = list(sides)
+    for i, side in enumerate(sides):
+        whole = side.type.broadcastable == node.outputs[0].type.broadcastable
+        if whole and is_elementwise(side, (ps.Log, ps.Log1p)):
+            (argument,) = side.owner.inputs
+            if not is_elementwise(argument, ps.Switch):
+                choices = [argument, np.ones((), argument.type.dtype)]
+                guarded[i] = side.owner.op(pt.switch(condition, *choices[:: -1 if i else 1]))
+    return None if guarded == sides else [pt.switch(condition, *guarded)]
 
 
 def _common_function(graph: FunctionGraph, yes: Variable, no: Variable) -> tuple | None:
