@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 import tempfile
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ SIZES = {
     "Rows x 10": (200_000, 1_000),
     "Parameters x 10": (20_000, 10_000),
 }
+REPEATS = 7
 
 
 def counts(rows: int, groups: int) -> pm.Model:
@@ -66,8 +68,17 @@ def _measured(*arguments: object) -> dict[str, Any]:
     return measure("benchmarks.scaling", arguments, ["only"], 600)[0]
 
 
+def _medians() -> dict[str, dict[str, float]]:
+    """The sizes take turns, so that a slow spell of the machine falls on all of them."""
+    turns = [[_measured("growth", *size) for size in SIZES.values()] for _ in range(REPEATS)]
+    return {
+        label: {part: median(run[part] for run in runs) for part in ("step", "memory", "compile")}
+        for label, runs in zip(SIZES, zip(*turns, strict=True), strict=True)
+    }
+
+
 def main() -> None:
-    found = {label: _measured("growth", *size) for label, size in SIZES.items()}
+    found = _medians()
     rows = [
         [
             label,
