@@ -11,8 +11,8 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from leapjet.devices import resolve_device
-from leapjet.precision import Precision
+from leapjet.backend.devices import resolve_device
+from leapjet.backend.precision import Precision
 from tests.models import core
 
 # Their other variables are not identified, so chains need not agree on them.

@@ -17,7 +17,7 @@ import pymc as pm
 import leapjet as lj
 from benchmarks import pages
 from benchmarks.measure import measure
-from leapjet.devices import usable_cores
+from leapjet.backend.devices import usable_cores
 
 FITS, GROUPS, ROWS = 200, 8, 80
 CALLS = ("cold", "warm")

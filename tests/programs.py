@@ -6,18 +6,18 @@ import jax
 import numpy as np
 
 import leapjet as lj
-from leapjet.checks import programs
-from leapjet.fits import request
-from leapjet.fits.job import Job
+from leapjet import config
+from leapjet.audit import programs
+from leapjet.backend.precision import Precision
 from leapjet.model.graphs import Graphs
 from leapjet.model.starts import draw_start, start_graph
-from leapjet.precision import Precision
+from leapjet.pipeline.job import Job
 
 
 def texts(model, precision, platform):
     graphs, device, policy = Graphs(model), jax.devices("cpu")[0], Precision(precision, platform)
     target = {"gpu": "cuda"}.get(platform, platform)
-    job = Job(model, request.read(device=device, precision=policy), np.random.SeedSequence(0))
+    job = Job(model, config.read(device=device, precision=policy), np.random.SeedSequence(0))
     found = {
         name: lower(target).as_text()
         for name, lower in programs.of_fit(graphs, job, device, policy).items()

@@ -1,21 +1,21 @@
 """Any PyMC model, unchanged, on any JAX device."""
 
-from leapjet.checking import check
-from leapjet.checks.report import Report
-from leapjet.compiling import compile, function
-from leapjet.default import as_default
-from leapjet.engines.compiled import CompiledModel
-from leapjet.errors import LeapjetError
-from leapjet.lowering.linker import MODE
-from leapjet.many import sample_many
-from leapjet.predictive import (
+from leapjet.api.checking import check
+from leapjet.api.compiled import CompiledModel
+from leapjet.api.compiling import compile, function
+from leapjet.api.default import as_default
+from leapjet.api.many import sample_many
+from leapjet.api.predictive import (
     compute_deterministics,
     compute_log_likelihood,
     sample_posterior_predictive,
     sample_prior_predictive,
 )
-from leapjet.sampling import sample
-from leapjet.symbolic import posterior
+from leapjet.api.sampling import sample
+from leapjet.api.symbolic import posterior
+from leapjet.audit.report import Report
+from leapjet.errors import LeapjetError
+from leapjet.lowering.linker import MODE
 
 __all__ = [
     "MODE",

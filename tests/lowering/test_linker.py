@@ -14,7 +14,7 @@ import scipy.stats
 from pytensor.link.jax.ops import JAXOp
 
 import leapjet as lj
-from leapjet import executables
+from leapjet.backend import executables
 from tests.models import core
 from tests.oracle import QUICK, points
 

@@ -7,11 +7,11 @@ import pymc as pm
 import pytest
 from jax import lax
 
-from leapjet.engines.fitting import Fitting
-from leapjet.engines.interface import Options
+from leapjet.backend.precision import FLOAT64
 from leapjet.lowering import tiles
 from leapjet.model.graphs import Graphs
-from leapjet.precision import FLOAT64
+from leapjet.runners.interface import Options
+from leapjet.target.fitting import Fitting
 from tests.models import core, reports, workflows
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytensor.conditional.op import ifelse
 
+from leapjet.backend.precision import FLOAT64
 from leapjet.errors import ModelError
 from leapjet.model.discrete.plan import plan
-from leapjet.model.flat import Layout
 from leapjet.model.graphs import Graphs
 from leapjet.model.starts import draw_start, start_graph
-from leapjet.precision import FLOAT64
+from leapjet.target.flat import Layout
 from tests.oracle import QUICK
 
 N, K = 6, 3

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from leapjet.engines.interface import Status
 from leapjet.results import progress
+from leapjet.runners.interface import Status
 from tests.fitting import fit, shared_grouped
 
 

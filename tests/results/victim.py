@@ -9,8 +9,8 @@ import pathlib
 import signal
 import sys
 
-from leapjet.engines import run
 from leapjet.results import keeping
+from leapjet.runners import run
 from tests.fitting import fit, grouped
 
 ARGUMENTS = {"draws": 90, "tune": 60, "chains": 2, "discard_tuned_samples": False}

@@ -13,12 +13,12 @@ from pytensor.scalar import ScalarType
 from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor.random.type import RandomType
 
-from leapjet import executables
+from leapjet.backend import executables
+from leapjet.backend.precision import FLOAT64, Precision
 from leapjet.lowering.host import as_host
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rules.draws import key_data
 from leapjet.lowering.walk import Walk
-from leapjet.precision import FLOAT64, Precision
 
 
 def is_rng(variable: Variable) -> bool:

@@ -8,9 +8,9 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.scalar import ScalarType
 
+from leapjet.backend.precision import widened
 from leapjet.errors import DataError, LeapjetError, quoted
 from leapjet.lowering.registry import HOST_RULES, inherited
-from leapjet.precision import widened
 
 
 def as_host(variable: Variable, value: Any) -> Any:

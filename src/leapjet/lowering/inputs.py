@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 from pytensor.graph.basic import Variable
 
+from leapjet.backend.precision import Precision, widened
 from leapjet.errors import DataError
-from leapjet.precision import Precision, widened
 
 
 def is_tracer(value: Any) -> bool:

@@ -11,13 +11,13 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.sparse.type import SparseTensorType
 
-from leapjet.devices import resolve_device
+from leapjet.backend.devices import resolve_device
+from leapjet.backend.precision import resolve_precision
 from leapjet.errors import brief
 from leapjet.lowering.boundary import OnDevice, is_rng, on_host
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.rewriting import Backend, rewrites
 from leapjet.lowering.values import NeedsValue
-from leapjet.precision import resolve_precision
 
 
 def _traced(graph: FunctionGraph) -> list[bool]:

@@ -10,13 +10,13 @@ from jax import lax
 from jax.extend.core import set_current_trace, take_current_trace
 from pytensor.graph.fg import FunctionGraph
 
+from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
 from leapjet.lowering import foreign, host
 from leapjet.lowering.rewriting import GRAPH_WORK
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.values import Datum, compact
 from leapjet.lowering.walk import Walk
-from leapjet.precision import Precision, narrowed
 
 # Traces kept for one graph. Each holds its executables, so this bounds memory over many refits.
 KEPT_TRACES = 8

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from leapjet.precision import Precision
+from leapjet.backend.precision import Precision
 
 type Flat = Callable[..., Sequence[Any]]
 

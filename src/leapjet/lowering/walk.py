@@ -15,13 +15,13 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
 
+from leapjet.backend.precision import FLOAT64, Precision, narrowed
 from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering import foreign, host, rows
 from leapjet.lowering.registry import RULES, Rule, inherited
 from leapjet.lowering.tape import Tape
 from leapjet.lowering.ties import compared_at_ties
 from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
-from leapjet.precision import FLOAT64, Precision, narrowed
 
 # A constant with more entries is an argument, so that compile time does not grow with the data.
 LARGEST_LITERAL = 32

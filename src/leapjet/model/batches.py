@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from leapjet import executables
-from leapjet.devices import usable_cores
+from leapjet.backend import executables
+from leapjet.backend.devices import usable_cores
 from leapjet.lowering.program import Bound
 
 BUDGET_BYTES = 128 * 2**20

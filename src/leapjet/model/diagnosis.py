@@ -7,7 +7,7 @@ from pytensor.graph.traversal import ancestors
 
 from leapjet.errors import DataError, LeapjetError, ModelError, quoted
 from leapjet.lowering.rewriting import rewritten
-from leapjet.model import gaps
+from leapjet.model import missing_data
 from leapjet.model.graphs import Graphs
 from leapjet.model.starts import Point, evaluate
 
@@ -46,14 +46,14 @@ def _examine(graphs: Graphs, owner: Variable, point: Point) -> LeapjetError | No
         fact = f"The gradient of the density of '{owner.name}' in {quoted(steep)} is not finite."
         advice = "Look for a sqrt, log, power or division at zero, or give other initvals."
     else:
-        fact = f"The log density of '{owner.name}' is {gaps.first_bad(values)}."
+        fact = f"The log density of '{owner.name}' is {missing_data.first_bad(values)}."
         advice = _failed_check(graphs, term, point) or _support_advice(graphs, owner, values)
-    found = dict(gaps.arrays_with_gaps([term], {}))
-    sentences = [gaps.described(variable, value) for variable, value in found.items()]
+    found = dict(missing_data.arrays_with_gaps([term], {}))
+    sentences = [missing_data.described(variable, value) for variable, value in found.items()]
     if any(np.isnan(value).any() for value in found.values()) or not set(sentences).isdisjoint(
-        gaps.infinite_predictors(graphs, {})
+        missing_data.infinite_predictors(graphs, {})
     ):
-        return DataError(" ".join([fact, *sentences, gaps.WAY_OUT]))
+        return DataError(" ".join([fact, *sentences, missing_data.WAY_OUT]))
     # An infinity elsewhere may be a bound, and no fault.
     return ModelError(" ".join([fact, advice, *sentences]))
 

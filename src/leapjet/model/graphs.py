@@ -17,13 +17,13 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.type import RandomType
 
+from leapjet.backend.precision import Precision
 from leapjet.errors import CallError, DataError, ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import GRAPH_WORK, rewritten
-from leapjet.model.shortcuts import simplified
-from leapjet.model.zero_sums import with_tolerant_checks
-from leapjet.precision import Precision
+from leapjet.model.passes import simplified
+from leapjet.model.passes.zero_sums import with_tolerant_checks
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
 KEPT_GRAPHS = 32

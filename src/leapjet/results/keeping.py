@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from leapjet.engines.interface import Options, State
-from leapjet.mcmc.chain import STATISTICS, Record
-from leapjet.model.memory import allocate
-from leapjet.model.outputs import Outputs
+from leapjet.backend.memory import allocate
+from leapjet.inference.chain import STATISTICS, Record
 from leapjet.results.tree import Labels, statistics_dataset
+from leapjet.runners.interface import Options, State
+from leapjet.target.outputs import Outputs
 
 BLOCK_BYTES = 32 * 2**20
 # The sampler's buffers, the batches of Deterministics, and a block.

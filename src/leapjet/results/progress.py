@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from leapjet.engines.interface import Status
+from leapjet.runners.interface import Status
 
 REDRAW_SECONDS = 0.2
 LOG_SECONDS = 15.0

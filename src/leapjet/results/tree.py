@@ -17,7 +17,7 @@ from pymc.backends.arviz import (
 from pymc.model.core import BaseModel
 
 from leapjet.errors import ModelError, quoted
-from leapjet.mcmc.chain import STATISTICS
+from leapjet.inference.chain import STATISTICS
 
 VERSION = version("leapjet")
 

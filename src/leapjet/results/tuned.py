@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from leapjet.engines.interface import Tuned
 from leapjet.errors import ArgumentError, CallError, quoted
-from leapjet.mcmc.warmup import Estimate
-from leapjet.model.flat import Layout
+from leapjet.inference.warmup import Estimate
+from leapjet.runners.interface import Tuned
+from leapjet.target.flat import Layout
 
 _DIMS = {
     "position": ("chain", "coordinate"),

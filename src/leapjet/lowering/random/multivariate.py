@@ -10,9 +10,9 @@ from pymc.distributions.multivariate import CARRV, MatrixNormalRV
 from pytensor.tensor.random.basic import MvNormalRV
 from pytensor.tensor.random.op import RandomVariable
 
-from leapjet.lowering.factors import cholesky
 from leapjet.lowering.random.registry import as_real, sampler
 from leapjet.lowering.random.stream import Shape, Stream
+from leapjet.numerics.factors import cholesky
 
 # By default a GPU rounds the factors of a float32 product to 10 bits.
 _EXACT = lax.Precision.HIGHEST

@@ -14,13 +14,13 @@ from pytensor.link.jax.ops import JAXOp
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 
+from leapjet.backend.precision import FLOAT64
 from leapjet.errors import LeapjetError, also, quoted
 from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule, rule
 from leapjet.lowering.rules.elementwise import broadcast_shape
 from leapjet.lowering.values import NeedsValue, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
-from leapjet.precision import FLOAT64
 
 
 @raw_rule(OpFromGraph)

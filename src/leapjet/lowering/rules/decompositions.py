@@ -13,11 +13,12 @@ from pytensor.tensor.linalg.decomposition.qr import QR
 from pytensor.tensor.linalg.decomposition.schur import Schur
 from pytensor.tensor.linalg.decomposition.svd import SVD
 
-from leapjet.lowering import factors, foreign
+from leapjet.lowering import foreign
 from leapjet.lowering.registry import raw_rule, rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
+from leapjet.numerics import factors
 
 
 def mirrored(a: Array, lower: bool, conjugate: bool = True) -> Array:

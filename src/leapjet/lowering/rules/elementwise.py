@@ -16,13 +16,13 @@ from pytensor.scalar.loop import ScalarLoop
 from pytensor.scalar.math import Log1mexp, Softplus, TriGamma
 from pytensor.tensor.elemwise import Elemwise
 
+from leapjet.backend.precision import widened
 from leapjet.errors import DataError, quoted
 from leapjet.lowering import foreign, host
 from leapjet.lowering.registry import host_rule, inherited, raw_rule
 from leapjet.lowering.rules.scalars import FUNCTIONS
 from leapjet.lowering.values import Datum, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
-from leapjet.precision import widened
 
 # These compute in their operands' common dtype; all others in that of their result.
 _ON_OPERANDS = (

@@ -7,8 +7,8 @@ from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.solvers.psd import CholeskySolve
 from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 
-from leapjet.lowering import factors
 from leapjet.lowering.registry import rule
+from leapjet.numerics import factors
 
 
 def inexact(*arrays: Array) -> list[Array]:

@@ -23,11 +23,12 @@ from pytensor.tensor.optimize import (
 from scipy.optimize import Bounds
 
 from leapjet.errors import LeapjetError
-from leapjet.lowering import foreign, searches
+from leapjet.lowering import foreign
 from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.rewriting import Backend, rewritten
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
+from leapjet.numerics import searches
 
 # Where golden-section search takes its first look into an interval.
 GOLDEN = (3 - 5**0.5) / 2

@@ -13,10 +13,10 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Argmax, ProdWithoutZeros, Sum
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
+from leapjet.backend.precision import widened
 from leapjet.errors import UnsupportedError
 from leapjet.lowering.registry import host_rule, inherited, rule
 from leapjet.lowering.rules.scalars import FUNCTIONS
-from leapjet.precision import widened
 
 BLOCK = 128
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.math import MulWithoutZeros
 
-from leapjet.lowering import special
+from leapjet.lowering import special_functions
 
 
 def _variadic(
@@ -104,5 +104,5 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Complex: lax.complex,
     Sigmoid: _sigmoid,
     Softplus: _softplus,
-    **special.FUNCTIONS,
+    **special_functions.FUNCTIONS,
 }

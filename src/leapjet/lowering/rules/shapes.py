@@ -15,10 +15,11 @@ from pytensor.tensor.extra_ops import Bartlett, CpuContiguous, Repeat, Unique
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
-from leapjet.lowering import factors, host
+from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule, rule
 from leapjet.lowering.values import Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
+from leapjet.numerics import factors
 
 
 @raw_rule(

@@ -13,10 +13,10 @@ from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.lstsq import Lstsq, TensorSolve
 from pytensor.tensor.linalg.summary import Det, SLogDet
 
-from leapjet.lowering import factors
 from leapjet.lowering.registry import host_rule, rule
 from leapjet.lowering.rules.decompositions import mirrored
 from leapjet.lowering.rules.linalg import inexact
+from leapjet.numerics import factors
 
 
 @rule(Solve)

@@ -9,6 +9,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from leapjet.backend.precision import Precision
 from leapjet.lowering.program import Bound
 from leapjet.model.discrete import terms
 from leapjet.model.discrete.colouring import Independence, independence
@@ -18,7 +19,6 @@ from leapjet.model.discrete.support import Interval, support
 from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
 from leapjet.model.graphs import Graphs
 from leapjet.model.starts import Point
-from leapjet.precision import Precision
 
 
 @dataclass(frozen=True)

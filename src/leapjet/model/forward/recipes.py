@@ -14,8 +14,8 @@ from leapjet.errors import ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.model.forward.streams import separated
 from leapjet.model.graphs import Graphs, as_tensor
-from leapjet.model.shortcuts import simplified
-from leapjet.model.zero_sums import with_tolerant_checks
+from leapjet.model.passes import simplified
+from leapjet.model.passes.zero_sums import with_tolerant_checks
 
 
 class Recipe(NamedTuple):

@@ -8,16 +8,17 @@ import jax
 import numpy as np
 from pytensor.tensor.random.type import RandomType
 
+from leapjet.backend import memory
+from leapjet.backend.precision import Precision
 from leapjet.errors import DataError, PrecisionError
 from leapjet.lowering.host import as_host
 from leapjet.lowering.program import Bound
 from leapjet.lowering.walk import Walk
-from leapjet.model import batches, memory
+from leapjet.model import batches
 from leapjet.model.forward.recipes import Recipe
 from leapjet.model.forward.stored import Stored, check_dims
 from leapjet.model.graphs import Graphs
-from leapjet.model.rounding import OTHERWISE, large_data
-from leapjet.precision import Precision
+from leapjet.target.rounding import OTHERWISE, large_data
 
 
 def bound_to(

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from leapjet.engines import checkpoints
-from leapjet.engines.interface import Options, State
 from leapjet.errors import ModelError
-from leapjet.mcmc.chain import STATISTICS, Record
-from leapjet.model.flat import Layout
-from leapjet.model.outputs import Outputs
+from leapjet.inference.chain import STATISTICS, Record
 from leapjet.results import tuned
 from leapjet.results.keeping import BLOCK_BYTES, Keeping
 from leapjet.results.store import layout, matching
 from leapjet.results.store.folder import DOCUMENT, Folder
 from leapjet.results.tree import Labels, numbers, statistics_dataset
+from leapjet.runners import checkpoints
+from leapjet.runners.interface import Options, State
+from leapjet.target.flat import Layout
+from leapjet.target.outputs import Outputs
 
 GROUPS = [
     *(prefix + name for prefix in ("", "warmup_") for name in ("posterior", "sample_stats")),

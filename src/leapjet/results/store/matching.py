@@ -9,7 +9,7 @@ from pymc.model.core import BaseModel
 
 from leapjet.errors import StoreError, quoted
 from leapjet.model import identity
-from leapjet.model.flat import Layout
+from leapjet.target.flat import Layout
 
 
 def describe(model: BaseModel, layout: Layout, settings: dict[str, Any]) -> dict[str, Any]:

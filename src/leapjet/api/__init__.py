@@ -1,0 +1,1 @@
+"""The public calls, which read the arguments and put the other layers to work."""

@@ -1,0 +1,107 @@
+"""`sample_many`."""
+
+import logging
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import cloudpickle
+import xarray as xr
+from rich.console import Console
+
+from leapjet import arguments
+from leapjet import config as requests
+from leapjet.errors import ArgumentError, CallError, LeapjetError, ModelError, brief
+from leapjet.many import local, remote
+from leapjet.many.twin import Checked, twin_of
+from leapjet.model.graphs import resolve_model
+from leapjet.results.tally import tally
+
+_log = logging.getLogger("pymc.stats.convergence")
+MOST_LISTED = 10
+
+
+@brief
+def sample_many(
+    model: Any,
+    datasets: Iterable[Mapping[str, Any]],
+    *,
+    executor: Any = None,
+    random_seed: Any = None,
+    **kwargs: Any,
+) -> list[xr.DataTree | LeapjetError]:
+    """One fit for each dict of `pm.Data` values, in the same order. The model is left unchanged.
+
+    A data set that cannot be fitted has its error in its place, and a warning says which.
+
+    Parameters
+    ----------
+    executor
+        A `dask.distributed` client or a `concurrent.futures.Executor`. By default the fits run in
+        this process.
+    random_seed
+        Each fit's seed follows from this and its position alone.
+    **kwargs
+        The arguments of `sample`, except `store`.
+    """
+    model = resolve_model(model)
+    if isinstance(datasets, Mapping | str) or not isinstance(datasets, Iterable):
+        raise CallError("datasets takes a list of dicts, each from pm.Data names to values.")
+    if kwargs.pop("store", None) is not None:
+        raise ArgumentError("A store holds one fit. Call sample(store=...) for each data set.")
+    datasets = list(datasets)
+    # An executor's workers may have devices that this process lacks.
+    request = requests.read(**(kwargs if executor is None else kwargs | {"device": "cpu"}))
+    seeds = arguments.seed_sequence(random_seed).spawn(len(datasets))
+    pickled, results, lock = cloudpickle.dumps(model), {}, threading.Lock()
+
+    with tally(
+        "Sampling", len(datasets), Console() if request.progress else None, "fits"
+    ) as advance:
+
+        def deliver(position: int, result: Checked | Exception) -> None:
+            with lock:
+                results[position] = result
+                advance(1)
+
+        try:
+            if executor is not None:
+                remote.fit_all(executor, pickled, datasets, seeds, kwargs, deliver)
+            elif datasets:
+                local.fit_all(twin_of(pickled), datasets, seeds, request, deliver)
+        except KeyboardInterrupt:
+            if not results:
+                raise
+    unfinished = ModelError("Sampling was interrupted before this fit had ended.")
+    return _reported([results.get(position, unfinished) for position in range(len(datasets))])
+
+
+def _reported(results: list[Checked | Exception]) -> list[xr.DataTree | LeapjetError]:
+    fits: list[xr.DataTree | LeapjetError] = []
+    troubled = defaultdict(list)
+    for position, result in enumerate(results):
+        if isinstance(result, LeapjetError):
+            fits.append(type(result)(f"Data set {position}: {result}"))
+        elif isinstance(result, Exception):
+            fits.append(ModelError(f"Data set {position}: {type(result).__name__}: {result}"))
+        else:
+            fits.append(result[0])
+            for trouble in result[1]:
+                troubled[trouble].append(position)
+    for trouble, positions in troubled.items():
+        _log.warning(f"{len(positions)} of {len(fits)} fits have {trouble}: {_listed(positions)}.")
+    if failed := [i for i, fit in enumerate(fits) if isinstance(fit, LeapjetError)]:
+        warnings.warn(
+            f"{len(failed)} of {len(fits)} data sets have no fit, and their places in the list "
+            f"hold the errors: {_listed(failed)}.\n{fits[failed[0]]}",
+            stacklevel=4,
+        )
+    return fits
+
+
+def _listed(positions: list[int]) -> str:
+    more = len(positions) - MOST_LISTED
+    shown = ", ".join(map(str, positions[:MOST_LISTED])) + (f" and {more} more" if more > 0 else "")
+    return f"position{'s' * (len(positions) > 1)} {shown}"

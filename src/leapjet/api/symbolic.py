@@ -1,0 +1,53 @@
+"""`posterior`: sampling as a step in a PyTensor graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorVariable
+
+from leapjet import arguments
+from leapjet.backend.devices import resolve_device
+from leapjet.errors import CallError, brief
+from leapjet.lowering.boundary import is_rng
+from leapjet.model.graphs import Graphs, resolve_model
+from leapjet.runners import op
+from leapjet.target.outputs import chosen_names
+
+
+@brief
+def posterior(
+    model: Any = None,
+    *,
+    draws: int = 1000,
+    tune: int | None = None,
+    chains: int = 4,
+    rng: Any = None,
+    var_names: Sequence[str] | None = None,
+    target_accept: float = 0.8,
+    max_treedepth: int = 10,
+) -> dict[str, TensorVariable]:
+    """Posterior draws as tensors of shape (chain, draw, ...), constrained, with the Deterministics.
+
+    They are the outputs of one Op, whose inputs are the model's shared variables and an RNG, so
+    each evaluation samples with the data as it is then. Under `leapjet.MODE` the sampler and what
+    follows it are one JAX program. The sampler is that of `CompiledModel.sample`.
+
+    `rng` is a PyTensor RNG variable, or a seed or NumPy generator for a new shared one. As with
+    any random variable, `pytensor.function` repeats the draws unless it updates the RNG, which
+    `pm.draw` and `pm.compile` do.
+    """
+    graphs = Graphs(resolve_model(model))
+    if not isinstance(rng, Variable):
+        rng = pytensor.shared(np.random.default_rng(arguments.seed_sequence(rng)), name="rng")
+    elif not is_rng(rng):
+        raise CallError(f"rng takes a seed, a NumPy generator or an RNG variable, not {rng.type}.")
+    platform = resolve_device(None).platform
+    plan = op.plan(platform, draws, tune, chains, target_accept, max_treedepth)
+    sampler = op.Sample(graphs, chosen_names(graphs, var_names), plan)
+    results = dict(zip(sampler.names, sampler(rng, *sampler.data)[1:], strict=False))
+    for name, variable in results.items():
+        variable.name = name
+    return results

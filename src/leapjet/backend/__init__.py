@@ -1,0 +1,1 @@
+"""Devices, precision and compiled executables: how JAX is set to work."""

@@ -1,0 +1,1 @@
+"""Numerical methods in plain JAX, which know nothing of PyTensor or PyMC."""

@@ -1,0 +1,83 @@
+"""BlackJAX's NUTS and window adaptation, as a `hosted.Kernel`.
+
+Its `window_adaptation` runs a whole warm-up in one call. The same parts are put together here a
+draw at a time, so that a run can show progress and be interrupted.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from blackjax.adaptation.mass_matrix import mass_matrix_adaptation
+from blackjax.adaptation.step_size import dual_averaging_adaptation
+from blackjax.adaptation.window_adaptation import build_schedule
+from blackjax.mcmc import nuts
+from blackjax.mcmc.hmc import HMCState
+from jax import Array
+
+from leapjet.inference.trajectory import select
+from leapjet.runners.interface import Options
+
+
+class State(NamedTuple):
+    key: Array
+    draws: Any
+    point: HMCState
+    averaging: Any
+    mass: Any
+
+
+class Nuts:
+    def __init__(self, logp: Callable[[Array], Array], options: Options, tune: int) -> None:
+        self._logp, self._depth, self._tune = logp, options.max_treedepth, tune
+        self._new_mass, self._observe, self._estimate = mass_matrix_adaptation(True)
+        self._new_averaging, self._average, self._averaged = dual_averaging_adaptation(
+            options.target_accept
+        )
+
+    def begin(self, key: Array, position: Array, logp: Array, gradient: Array) -> State:
+        averaging = self._new_averaging(jnp.ones_like(logp))
+        point = HMCState(position, logp, gradient)
+        return State(key, np.int32(0), point, averaging, self._new_mass(len(position)))
+
+    def step(self, state: State) -> tuple[State, Array, dict[str, Any]]:
+        step_size = jnp.where(
+            state.draws < self._tune,
+            jnp.exp(state.averaging.log_step_size),
+            self._averaged(state.averaging),
+        )
+        point, info = nuts.build_kernel()(
+            jax.random.fold_in(state.key, state.draws),
+            state.point,
+            self._logp,
+            step_size,
+            state.mass.inverse_mass_matrix,
+            self._depth,
+        )
+        stopped = info.is_turning | info.is_divergent
+        statistics = {
+            "lp": point.logdensity,
+            "energy": info.energy,
+            "step_size": step_size,
+            "acceptance_rate": info.acceptance_rate,
+            "n_steps": info.num_integration_steps,
+            "tree_depth": info.num_trajectory_expansions,
+            "diverging": info.is_divergent,
+            "reached_max_treedepth": ~stopped,
+        }
+        state = state._replace(point=point)
+        if self._tune:
+            state = select(state.draws < self._tune, self._adapt(state, info), state)
+        return state._replace(draws=state.draws + 1), point.position, statistics
+
+    def _adapt(self, state: State, info: nuts.NUTSInfo) -> State:
+        with jax.ensure_compile_time_eval():
+            schedule = jnp.asarray(build_schedule(self._tune), bool)
+        slow, window_ends = schedule[jnp.minimum(state.draws, self._tune - 1)]
+        averaging = self._average(state.averaging, info.acceptance_rate)
+        mass = select(slow, self._observe(state.mass, state.point.position), state.mass)
+        afresh = self._new_averaging(self._averaged(averaging)), self._estimate(mass)
+        averaging, mass = select(window_ends, afresh, (averaging, mass))
+        return state._replace(averaging=averaging, mass=mass)

@@ -1,0 +1,93 @@
+"""The cache of compiled programs on disk."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from leapjet.backend import executables
+from tests.fitting import compilations
+
+X = np.arange(3, dtype=np.float32)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("LEAPJET_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def times(factor):
+    """The product, and whether XLA had to compile for it."""
+    device = jax.devices("cpu")[0]
+    with compilations() as events:
+        program = executables.executable(
+            executables.lower(lambda x: x * factor, [X], device), device
+        )
+    return program(X).tolist(), bool(events)
+
+
+def test_a_program_is_compiled_once(folder):
+    assert [times(2), times(2), times(3)] == [
+        ([0, 2, 4], True),
+        ([0, 2, 4], False),
+        ([0, 3, 6], True),
+    ]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:99] + b"?" + b[100:]]
+)
+def test_a_damaged_entry_is_replaced(folder, damage):
+    times(2)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [times(2), times(2)] == [([0, 2, 4], True), ([0, 2, 4], False)]
+
+
+def test_the_cache_keeps_to_its_size(folder, monkeypatch):
+    times(2)
+    (entry,) = folder.iterdir()
+    monkeypatch.setattr(executables, "LARGEST_CACHE_BYTES", 2.5 * entry.stat().st_size)
+    for factor in range(3, 7):
+        times(factor)
+    assert len(list(folder.iterdir())) == 2
+
+
+def test_writers_at_the_same_time_leave_one_whole_entry(folder):
+    with ThreadPoolExecutor(4) as pool:
+        assert {tuple(product) for product, _ in pool.map(times, [5] * 4)} == {(0, 5, 10)}
+    assert len(list(folder.iterdir())) == 1
+    assert times(5) == ([0, 5, 10], False)
+
+
+def test_the_cache_can_be_off_or_unwritable(folder, monkeypatch):
+    folder.write_text("a file in the way")
+    assert times(2) == times(2) == ([0, 2, 4], True)
+    monkeypatch.setenv("LEAPJET_CACHE", "off")
+    assert times(2) == times(2) == ([0, 2, 4], True)
+
+
+def test_a_new_process_fits_an_unchanged_model_without_compiling(folder):
+    script = """
+from tests.fitting import compilations, fit, grouped
+with compilations() as events:
+    result = fit(grouped())
+print(len(events), result.posterior["scaled"].sum().item())
+"""
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", script], text=True).split() for _ in range(2)
+    )
+    assert int(first[0]) > 0
+    assert second == ["0", first[1]]
+
+
+def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries(folder):
+    device = jax.devices("cpu")[0]
+    for entry in (1.0, 2.0):
+        table = np.arange(5000, dtype=np.float32) * entry
+        lowered = executables.lower(lambda x, table=table: x[1] * table, [X], device)
+        assert executables.executable(lowered, device)(X)[1] == entry
