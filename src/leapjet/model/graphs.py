@@ -23,7 +23,7 @@ from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import GRAPH_WORK, rewritten
 from leapjet.model.passes import simplified
-from leapjet.model.passes.zero_sums import with_tolerant_checks
+from leapjet.model.terms import as_tensor, model_terms, split_value_vars
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
 KEPT_GRAPHS = 32
@@ -37,10 +37,6 @@ def resolve_model(model: Any) -> BaseModel:
     if not isinstance(model, BaseModel):
         raise CallError(f"model= takes a pm.Model, not a {type(model).__name__}.")
     return model
-
-
-def as_tensor(variable: Variable) -> Variable:
-    return pt.as_tensor(variable, allow_xtensor_conversion=True)
 
 
 class _Cache:
@@ -70,8 +66,7 @@ class Graphs:
             if cache is None or list(map(id, contents)) != list(map(id, cache.contents)):
                 cache = _CACHES[model] = _Cache(contents)
         self._entries = cache.entries
-        self.continuous = list(model.continuous_value_vars)
-        self.discrete = list(model.discrete_value_vars)
+        self.continuous, self.discrete = split_value_vars(model)
         self.unknowns = self.continuous + self.discrete
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
@@ -100,16 +95,7 @@ class Graphs:
 
     def terms(self) -> dict[Variable, Variable]:
         """Each variable's and potential's part of the log density, not yet summed."""
-
-        def build() -> dict[Variable, Variable]:
-            owners = self.model.free_RVs + self.model.observed_RVs + self.model.potentials
-            try:
-                terms = [*map(as_tensor, self.model.logp(sum=False))]
-            except (NotImplementedError, ValueError, RuntimeError) as error:
-                raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
-            return dict(zip(owners, with_tolerant_checks(terms), strict=True))
-
-        return self.cached("terms", build)
+        return self.cached("terms", lambda: model_terms(self.model))
 
     def logp(self) -> Variable:
         def build() -> Variable:

@@ -4,18 +4,16 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pymc.logprob.basic import transformed_conditional_logp
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
-from leapjet.errors import ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.model.forward.streams import separated
-from leapjet.model.graphs import Graphs, as_tensor
+from leapjet.model.graphs import Graphs
 from leapjet.model.passes import simplified
-from leapjet.model.passes.zero_sums import with_tolerant_checks
+from leapjet.model.terms import as_tensor, pointwise_terms
 
 
 class Recipe(NamedTuple):
@@ -49,15 +47,7 @@ def densities(graphs: Graphs, rvs: Sequence[Variable]) -> Recipe:
 
     def build() -> Recipe:
         free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
-        try:
-            terms = transformed_conditional_logp(
-                rvs, rvs_to_values={**model.rvs_to_values, **free}, rvs_to_transforms={}
-            )
-        except (NotImplementedError, ValueError, RuntimeError) as error:
-            raise ModelError(
-                f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
-            ) from error
-        terms = with_tolerant_checks([*map(as_tensor, terms)])
+        terms = pointwise_terms(model, rvs, free)
         terms = [simplified(term) for term in rewrite_pregrad(terms)]
         return _recipe(graphs, [*free.values()], [], rvs, terms, [])
 

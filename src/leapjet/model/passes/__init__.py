@@ -8,11 +8,11 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter
 
 from leapjet.model.passes import branches
+from leapjet.model.passes.stability import stabilised
 
 
 def simplified(logp: Variable) -> Variable:
     """With the rewrites that hold for any data."""
     graph = FunctionGraph(outputs=[logp], copy_inputs=False)
     dfs_rewriter(branches.sigmoid_is_bounded, branches.switch_arguments).rewrite(graph)
-    dfs_rewriter(branches.guard_logs).rewrite(graph)
-    return graph.outputs[0]
+    return stabilised(graph.outputs[0])

@@ -1,0 +1,52 @@
+"""The terms of a model's log density, as PyMC derives them."""
+
+from collections.abc import Mapping, Sequence
+
+import pytensor.tensor as pt
+from pymc.logprob.basic import transformed_conditional_logp
+from pymc.model.core import BaseModel
+from pytensor.graph.basic import Variable
+
+from leapjet.errors import ModelError, quoted
+from leapjet.model.passes.zero_sums import with_tolerant_checks
+
+
+def as_tensor(variable: Variable) -> Variable:
+    """Drop the named dimensions of a variable that has them."""
+    return pt.as_tensor(variable, allow_xtensor_conversion=True)
+
+
+def split_value_vars(model: BaseModel) -> tuple[list[Variable], list[Variable]]:
+    """Return the model's continuous value variables, and its discrete ones."""
+    return list(model.continuous_value_vars), list(model.discrete_value_vars)
+
+
+def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Variable]:
+    """Derive each variable's and potential's part of the log density, not yet summed.
+
+    The terms are functions of the value variables, which are on the unconstrained scale.
+    """
+    owners = model.free_RVs + model.observed_RVs + model.potentials
+    try:
+        terms = [*map(as_tensor, model.logp(sum=False, jacobian=jacobian))]
+    except (NotImplementedError, ValueError, RuntimeError) as error:
+        raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
+    return dict(zip(owners, with_tolerant_checks(terms), strict=True))
+
+
+def pointwise_terms(
+    model: BaseModel, rvs: Sequence[Variable], values: Mapping[Variable, Variable]
+) -> list[Variable]:
+    """Derive the log density of each of `rvs`, where the free variables take `values`.
+
+    The values are on the user's scale, so there is no Jacobian.
+    """
+    try:
+        terms = transformed_conditional_logp(
+            rvs, rvs_to_values={**model.rvs_to_values, **values}, rvs_to_transforms={}
+        )
+    except (NotImplementedError, ValueError, RuntimeError) as error:
+        raise ModelError(
+            f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
+        ) from error
+    return with_tolerant_checks([*map(as_tensor, terms)])
