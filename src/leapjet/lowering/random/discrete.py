@@ -94,8 +94,8 @@ def _valid_probabilities(p: Array) -> Array:
 
 @sampler(
     pt.CategoricalRV,
-    "the probabilities must be 0 or more and sum to 1 (prior draws ignore an `ordered` transform, "
-    "so build cutpoints as a cumulative sum of positive steps)",
+    "the probabilities must be 0 or more and sum to 1 (if they come from cutpoints, build those as "
+    "a cumulative sum of positive steps, since prior draws ignore an `ordered` transform)",
     _valid_probabilities,
 )
 def categorical(stream: Stream, shape: Shape, p: Array) -> Array:

@@ -34,7 +34,11 @@ def drawing(graphs: Graphs, outputs: Sequence[Variable], kept: Collection[Variab
     def build() -> Recipe:
         given = {variable: variable.type(name=variable.name) for variable in cut}
         names = {variable: name for name, variable in model.named_vars.items()}
-        copies, rngs = separated(outputs, given, names)
+        # RNGs are handed out in the order of the outputs, which must not be the caller's.
+        ranked = [*model.basic_RVs, *model.deterministics, *names]
+        ordered = sorted(outputs, key=ranked.index)
+        separate, rngs = separated(ordered, given, names)
+        copies = [separate[ordered.index(output)] for output in outputs]
         drawn = sorted(rv.name for rv in set(model.basic_RVs).intersection(reached) - {*cut})
         return _recipe(graphs, [*given.values()], rngs, outputs, copies, drawn)
 

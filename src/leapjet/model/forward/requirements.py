@@ -1,10 +1,11 @@
-"""Checks for distributions that PyMC draws by a formula which takes any parameters."""
+"""Checks for distributions that PyMC draws from others, whose checks miss or misname a fault."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from pymc.distributions.continuous import AsymmetricLaplaceRV, KumaraswamyRV, WeibullBetaRV
 from pymc.distributions.discrete import DiscreteWeibullRV
+from pymc.distributions.mixture import MixtureRV, _HurdleRV
 from pymc.distributions.timeseries import GARCH11RV
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
@@ -26,6 +27,14 @@ def _not_negative(**positions: int) -> list[Requirement]:
     ]
 
 
+# The slack is for the rounding of float32.
+_WEIGHTS = Requirement(
+    1,
+    "the mixture's weights must be in [0, 1] and sum to 1 (in a zero-inflated or hurdle "
+    "distribution, psi must be in [0, 1])",
+    lambda w: (w < -1e-5).any(axis=-1) | (abs(w.sum(axis=-1) - 1) > 1e-3),
+)
+
 _REQUIREMENTS: dict[type, list[Requirement]] = {
     AsymmetricLaplaceRV: _not_negative(b=2, kappa=3),
     DiscreteWeibullRV: [
@@ -34,7 +43,9 @@ _REQUIREMENTS: dict[type, list[Requirement]] = {
     ],
     GARCH11RV: _not_negative(omega=0, alpha_1=1, beta_1=2),
     KumaraswamyRV: _not_negative(a=2, b=3),
+    MixtureRV: [_WEIGHTS],
     WeibullBetaRV: _not_negative(alpha=2, beta=3),
+    _HurdleRV: [_WEIGHTS],
 }
 
 
