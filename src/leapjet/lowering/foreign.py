@@ -17,6 +17,7 @@ from pytensor.tensor.exceptions import ShapeError
 from leapjet.errors import UnsupportedError
 from leapjet.lowering import host
 from leapjet.lowering.registry import RULES, Rule, inherited
+from leapjet.lowering.turns import DEPTH, user_code
 from leapjet.lowering.values import Value, is_traced, shape_of
 
 if TYPE_CHECKING:
@@ -95,16 +96,18 @@ def through_python(
     sent = {i: array for i, array in enumerate(arrays) if isinstance(array, jax.Array)}
     kept = [None if i in sent else array for i, array in enumerate(arrays)]
     forms = {i: (array.shape, array.dtype) for i, array in sent.items()}
+    depth = DEPTH.get()
 
     def on_host(*raw: Any) -> tuple[list[np.ndarray], np.ndarray]:
         inputs = list(kept)
         for (i, (shape, dtype)), entries in zip(forms.items(), raw, strict=True):
             inputs[i] = np.array(entries).view(dtype).reshape(shape)
         try:
-            outputs = [
-                np.asarray(output, result.dtype).reshape(result.shape)
-                for output, result in zip(function(*inputs), results, strict=True)
-            ]
+            with user_code(depth):
+                outputs = [
+                    np.array(output, result.dtype).reshape(result.shape)
+                    for output, result in zip(function(*inputs), results, strict=True)
+                ]
         except Exception as error:
             failure.args = (f"{name} raised {type(error).__name__}: {error}",)
             outputs = [np.zeros(result.shape, result.dtype) for result in results]

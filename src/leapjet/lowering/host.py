@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors
@@ -10,7 +11,9 @@ from pytensor.scalar import ScalarType
 
 from leapjet.backend.precision import widened
 from leapjet.errors import DataError, LeapjetError, quoted
+from leapjet.lowering.python_ops import runs_user_code
 from leapjet.lowering.registry import HOST_RULES, inherited
+from leapjet.lowering.turns import DEPTH, user_code
 
 
 def as_host(variable: Variable, value: Any) -> Any:
@@ -22,6 +25,15 @@ def as_host(variable: Variable, value: Any) -> Any:
 
 def perform(node: Apply, *values: Any) -> list[Any]:
     """The Op's own Python implementation."""
+    if not runs_user_code(node.op):
+        return _perform(node, values)
+    # The Op may use JAX, which would otherwise join the trace that is under way.
+    with user_code(DEPTH.get()), jax.core.eval_context():
+        # The Op may return an array that its next call overwrites.
+        return [x.copy() if isinstance(x, np.ndarray) else x for x in _perform(node, values)]
+
+
+def _perform(node: Apply, values: Sequence[Any]) -> list[Any]:
     inputs = [
         value[()] if isinstance(variable.type, ScalarType) else value
         for variable, value in zip(node.inputs, values, strict=True)

@@ -13,8 +13,8 @@ from pytensor.graph.fg import FunctionGraph
 from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
 from leapjet.lowering import foreign, host
-from leapjet.lowering.rewriting import GRAPH_WORK
 from leapjet.lowering.tape import Tape, same
+from leapjet.lowering.turns import DEPTH, GRAPH_WORK
 from leapjet.lowering.values import Datum, compact
 from leapjet.lowering.walk import Walk
 
@@ -41,8 +41,13 @@ class Trace:
     tape: Tape
     slots: list[Slot]
     signature: Hashable
+    depth: int
+    """Where its callbacks take their turns: see `turns.user_code`."""
     programs: dict[Hashable, Any] = field(default_factory=dict)
     """What callers have compiled from this trace."""
+
+    def serves(self, signature: Hashable) -> bool:
+        return self.signature == signature and self.depth == DEPTH.get()
 
     def raise_for(self, faults: Any) -> None:
         if faults is not None and (code := int(np.max(np.asarray(faults), initial=0))):
@@ -93,18 +98,25 @@ class Program:
         ]
         with GRAPH_WORK:
             latest = self._latest
-            if latest and latest.trace.signature == signature and all(map(same, data, latest.data)):
+            if latest and not (
+                latest.trace.serves(signature) and all(map(same, data, latest.data))
+            ):
+                latest = None
+            if latest and not latest.trace.tape.volatile:
                 return latest
             # A copy, since the user may change an array in place.
             data = [value.copy() if hasattr(value, "copy") else value for value in data]
             trace, values = self._find(signature, data) or self._trace(signature, data)
             self._traces = [trace, *(t for t in self._traces if t is not trace)][:KEPT_TRACES]
-            self._latest = Bound(trace, _arguments(values, trace.slots), data, self.precision)
+            arguments = _arguments(values, trace.slots)
+            if latest and latest.trace is trace and all(map(same, arguments, latest.arguments)):
+                return latest
+            self._latest = Bound(trace, arguments, data, self.precision)
             return self._latest
 
     def _find(self, signature: Hashable, data: list[Any]) -> tuple[Trace, list[Any]] | None:
         for trace in self._traces:
-            if trace.signature == signature and (values := trace.tape.replay(data)) is not None:
+            if trace.serves(signature) and (values := trace.tape.replay(data)) is not None:
                 return trace, [values[slot.number] for slot in trace.slots]
         return None
 
@@ -161,7 +173,15 @@ class Program:
         needed = [use for use in used if use]
         slots = [Slot(datum.slot, dtype, datum.names) for datum, dtype in needed]
         trace = Trace(
-            call, shapes[0], walk.errors, walk.callbacks, walk.work, tape, slots, signature
+            call,
+            shapes[0],
+            walk.errors,
+            walk.callbacks,
+            walk.work,
+            tape,
+            slots,
+            signature,
+            DEPTH.get(),
         )
         return trace, [datum.value for datum, _ in needed]
 

@@ -1,6 +1,5 @@
 """Which of PyTensor's rewrites run before the walk."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,7 @@ from pytensor.link.jax.linker import JAXLinker
 from pytensor.scan.rewriting.inner_graph import rewrite_scan_inner_graph
 
 from leapjet.errors import CallError, quoted
-
-GRAPH_WORK = threading.RLock()
-"""PyTensor changes graphs and its global settings in place, so one thread at a time uses it."""
+from leapjet.lowering.turns import GRAPH_WORK
 
 
 class Backend(JAXLinker):

@@ -51,6 +51,8 @@ def same(a: Any, b: Any) -> bool:
 class Tape:
     def __init__(self) -> None:
         self._steps: list[_Step] = []
+        self.volatile = False
+        """Whether a step runs a user's code, which may answer differently for the same data."""
 
     def _append(self, step: _Step, value: Any, names: frozenset[str], fixed: bool) -> Datum:
         self._steps.append(step)
@@ -64,10 +66,13 @@ class Tape:
     def constant(self, value: Any, names: frozenset[str]) -> Datum:
         return self._append(_Step(None, (), _form(value), value), value, names, fixed=True)
 
-    def result(self, function: Callable[..., Any], arguments: Sequence[Value], value: Any) -> Datum:
+    def result(
+        self, function: Callable[..., Any], arguments: Sequence[Value], value: Any, volatile: bool
+    ) -> Datum:
+        self.volatile |= volatile
         data = [argument for argument in arguments if isinstance(argument, Datum)]
         names = frozenset[str]().union(*(datum.names for datum in data))
-        if all(datum.fixed for datum in data):
+        if not volatile and all(datum.fixed for datum in data):
             return self.constant(value, names)
         slots = tuple(_Slot(a.slot) if isinstance(a, Datum) else a for a in arguments)
         return self._append(_Step(function, slots, _form(value)), value, names, fixed=False)

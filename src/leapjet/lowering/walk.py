@@ -18,6 +18,7 @@ from pytensor.graph.traversal import toposort
 from leapjet.backend.precision import FLOAT64, Precision, narrowed
 from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering import foreign, host, rows
+from leapjet.lowering.python_ops import runs_user_code
 from leapjet.lowering.registry import RULES, Rule, inherited
 from leapjet.lowering.tape import Tape
 from leapjet.lowering.ties import compared_at_ties
@@ -120,23 +121,25 @@ class Walk:
         return result if result.dtype == dtype and not result.weak_type else result.astype(dtype)
 
     def on_host(self, node: Apply, values: Sequence[Value]) -> list[Value]:
-        results = self.derive(host.evaluate, node, *values)
+        volatile = self._tape is not None and runs_user_code(node.op)
+        results = self.derive(host.evaluate, node, *values, volatile=volatile)
         return [self.derive(operator.getitem, results, i) for i in range(len(node.outputs))]
 
-    def derive(self, function: Callable[..., Any], *values: Value) -> Value:
+    def derive(self, function: Callable[..., Any], *values: Value, volatile: bool = False) -> Value:
         """`function` of known values and data, run on the host once for each data set.
 
-        It receives and returns NumPy values, and may raise to refuse the data.
+        It receives and returns NumPy values, and may raise to refuse the data. A `volatile`
+        function runs again whenever the program is bound, whether or not the data has changed.
         """
         if self._tape is None:
             return function(*values)
-        if not any(isinstance(value, Datum) for value in values):
+        if not volatile and not any(isinstance(value, Datum) for value in values):
             return self._hold(function(*values), frozenset())
         key = (function, *map(_identity, values))
         if key not in self._derived:
             result = function(*(v.value if isinstance(v, Datum) else v for v in values))
             # Holding `values` keeps the identities in the key from being reused.
-            self._derived[key] = self._tape.result(function, values, result), values
+            self._derived[key] = self._tape.result(function, values, result, volatile), values
         return self._derived[key][0]
 
     def _constant(self, variable: Constant) -> Value:
