@@ -11,6 +11,7 @@ from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.math import MulWithoutZeros
 
 from leapjet.lowering import special_functions
+from leapjet.lowering.rules import normal_tail
 
 
 def _variadic(
@@ -104,5 +105,6 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Complex: lax.complex,
     Sigmoid: _sigmoid,
     Softplus: _softplus,
+    normal_tail.LogHalfErfc: normal_tail.on_device,
     **special_functions.FUNCTIONS,
 }

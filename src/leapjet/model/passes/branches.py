@@ -1,29 +1,24 @@
-"""Work that a branch or a check does for nothing, or to the harm of the gradient."""
+"""Work that a branch or a check does for nothing."""
 
-import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.elemwise import Elemwise
 
-
-def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
-    op = variable.owner and variable.owner.op
-    return isinstance(op, Elemwise) and isinstance(op.scalar_op, kind)
+from leapjet.model.passes.links import Affine, limits, peeled
+from leapjet.model.passes.patterns import is_elementwise, number
 
 
 @node_rewriter([pt.le, pt.ge])
 def sigmoid_is_bounded(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """A probability from a logit is in [0, 1]; only NaN fails, and the logit shows that."""
-    value, bound = node.inputs
-    if not (
-        is_elementwise(value, ps.Sigmoid) and isinstance(bound, Constant) and bound.data.size == 1
-    ):
+    """A probability from a logit or a probit is in [0, 1]; only NaN fails, as its argument does."""
+    value, bound = peeled(Affine(node.inputs[0])), number(node.inputs[1])
+    if bound is None or (ends := limits(value)) is None:
         return None
-    always = bound.data.item() >= 1 if node.op == pt.le else bound.data.item() <= 0
-    return [pt.invert(pt.isnan(value.owner.inputs[0]))] if always else None
+    always = bound >= max(ends) if node.op == pt.le else bound <= min(ends)
+    return [pt.invert(pt.isnan(value.core.owner.inputs[0]))] if always else None
 
 
 @node_rewriter([pt.switch])
@@ -42,27 +37,6 @@ def switch_arguments(graph: FunctionGraph, node: Apply) -> list[Variable] | None
     return [result] if node.outputs[0].type.is_super(result.type) else None
 
 
-@node_rewriter([pt.switch])
-def guard_logs(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """A log that a constant condition passes over gets an argument that is safe.
-
-    Else its gradient is 0 / 0 wherever a probability has rounded to 0 or 1, as a probit's does.
-    PyTensor guards against that only while the condition cannot be folded away.
-    """
-    condition, *sides = node.inputs
-    if not isinstance(condition, Constant):
-        return None
-    guarded = list(sides)
-    for i, side in enumerate(sides):
-        whole = side.type.broadcastable == node.outputs[0].type.broadcastable
-        if whole and is_elementwise(side, (ps.Log, ps.Log1p)):
-            (argument,) = side.owner.inputs
-            if not is_elementwise(argument, ps.Switch):
-                choices = [argument, np.ones((), argument.type.dtype)]
-                guarded[i] = side.owner.op(pt.switch(condition, *choices[:: -1 if i else 1]))
-    return None if guarded == sides else [pt.switch(condition, *guarded)]
-
-
 def _common_function(graph: FunctionGraph, yes: Variable, no: Variable) -> tuple | None:
     """The one-argument function that both end in, and its arguments."""
     sides = [_as_unary(side) for side in (yes, no)]
@@ -79,9 +53,6 @@ def _as_unary(variable: Variable) -> tuple[Elemwise, Variable] | None:
     if not rest:
         return variable.owner.op, first
     # Canonical form writes -x as -1 * x.
-    negates = isinstance(first, Constant) and first.data.size == 1 and np.all(first.data == -1)
-    return (
-        (pt.neg, rest[0])
-        if is_elementwise(variable, ps.Mul) and negates and len(rest) == 1
-        else None
-    )
+    negates = is_elementwise(variable, ps.Mul) and number(first) == -1 and len(rest) == 1
+    # A product may be wider than its factor, and a negation would wrap around in the factor's type.
+    return (pt.neg, rest[0]) if negates and rest[0].type.dtype == variable.type.dtype else None

@@ -7,12 +7,13 @@ digits when the residuals are small beside the outcome.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
@@ -22,14 +23,16 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
 from leapjet.errors import DataError
-from leapjet.model.passes.branches import is_elementwise
-from leapjet.model.passes.linear import NotLinear, Reader, Term, is_single
+from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real, is_real, is_single
+from leapjet.model.passes.patterns import is_elementwise, number
 
 type Shapes = Callable[[Sequence[Variable]], list[tuple[int, ...]]]
 
 # The factors must have at most this share of the design's entries, and the design this many rows.
 LARGEST_SHARE = 0.5
 FEWEST_ROWS = 100
+# A block of grouped columns up to this wide is written out, which XLA runs faster than a reduction.
+WIDEST_UNROLLED = 4
 
 
 class Factors(Op):
@@ -67,20 +70,26 @@ class Factors(Op):
         if groups:
             outputs[0][0] = _factor_by_group(design, index.astype(np.int64) % count, count)
         else:
-            factor = np.linalg.qr(design, mode="r")
-            outputs[0][0] = np.pad(factor, ((0, design.shape[1] - len(factor)), (0, 0)))[None]
+            outputs[0][0] = _square_factors(design[None])
+
+
+def _square_factors(designs: np.ndarray) -> np.ndarray:
+    """Factorise a stack of designs. One with fewer rows than columns gets rows of zeros."""
+    factors = np.linalg.qr(designs, mode="r")
+    _, rows, width = factors.shape
+    return np.pad(factors, ((0, 0), (0, width - rows), (0, 0)))
 
 
 def _factor_by_group(design: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
-    """Modified Gram-Schmidt in all groups at once. Its factor is as stable as Householder's."""
-    columns = np.array(design.T)
-    factors = np.zeros((count, len(columns), len(columns)))
-    for i, column in enumerate(columns):
-        factors[:, i, i] = norms = np.sqrt(np.bincount(index, column * column, count))
-        unit = column / np.where(norms > 0, norms, 1)[index]
-        for j in range(i + 1, len(columns)):
-            factors[:, i, j] = np.bincount(index, unit * columns[j], count)
-            columns[j] -= factors[:, i, j][index] * unit
+    """Factorise all groups of one size in one call, since there can be very many groups."""
+    order = np.argsort(index, kind="stable")
+    sizes = np.bincount(index, minlength=count)
+    starts = np.cumsum(sizes) - sizes
+    factors = np.zeros((count, design.shape[1], design.shape[1]))
+    for size in np.unique(sizes[sizes > 0]):
+        alike = sizes == size
+        rows = order[starts[alike, None] + np.arange(size)]
+        factors[alike] = _square_factors(design[rows])
     return factors
 
 
@@ -109,10 +118,10 @@ class _Totals:
         if rows is None:
             rows = self._rows(vector)
         if is_single(vector):
-            return vector[0] * rows
+            return as_real(vector[0]) * rows
         if vector not in self._reader.varying:
-            return pt.specify_shape(vector, rows).sum()
-        if vector.owner is None:
+            return as_real(pt.specify_shape(vector, rows)).sum()
+        if vector.owner is None or not is_real(vector):
             raise NotLinear
         op, inputs = vector.owner.op, vector.owner.inputs
         by_row = [i for i, x in enumerate(inputs) if getattr(x, "ndim", 0) and not is_single(x)]
@@ -125,9 +134,9 @@ class _Totals:
         if (is_elementwise(vector, ps.Mul) and len(by_row) == 1) or (
             is_elementwise(vector, ps.TrueDiv) and by_row == [0]
         ):
-            return op(*(self.of(x, rows) if i in by_row else x[0] for i, x in enumerate(inputs)))
+            return op(*(as_real(x[0]) if is_single(x) else self.of(x, rows) for x in inputs))
         if is_elementwise(vector, ps.Sqr) or (
-            is_elementwise(vector, ps.Pow) and _is_two(inputs[1])
+            is_elementwise(vector, ps.Pow) and number(inputs[1]) == 2
         ):
             return self._sum_of_squares(self._reader.terms(inputs[0]), rows)
         raise NotLinear
@@ -152,31 +161,37 @@ class _Totals:
         if len(indices) > 1:
             raise NotLinear
         (length,), *sizes = self._shapes([pt.zeros([rows]), *(term.weights for term in terms)])
-        groups, width = max(size[0] for size in sizes), sum(size[1] for size in sizes)
-        if length < FEWEST_ROWS or groups * width > LARGEST_SHARE * length:
+        heights, widths = zip(*sizes, strict=True)
+        grouped = tuple(term.group is not None for term in terms)
+        if len(set(compress(heights, grouped))) > 1:
+            raise NotLinear
+        if length < FEWEST_ROWS or max(heights) * sum(widths) > LARGEST_SHARE * length:
             raise NotLinear
         index = indices.pop() if indices else pt.zeros(0, "int64")
         parts = [part for term in terms for part in (term.columns, term.weights.shape)]
-        factors = Factors(tuple(term.group is not None for term in terms))(rows, index, *parts)
+        factors = Factors(grouped)(rows, index, *parts)
         self.squares += 1
-        if index.type.shape == (0,):
-            weights = pt.concatenate([term.weights[0] for term in terms])
-            return pt.sqr(factors[0] @ weights).sum()
-        # Groups run along the last axis, where XLA vectorises. One without rows must not count,
-        # even if its weights are not finite.
-        columns = factors.transpose(2, 1, 0)
-        seen = pt.any(pt.neq(columns, 0), axis=(0, 1))
-        residuals, start = 0, 0
-        for term, (_, count) in zip(terms, sizes, strict=True):
-            weights = pt.specify_shape(term.weights, (None, count))
-            for i in range(count):
-                weight = (
-                    pt.switch(seen, weights[:, i], 0) if term.group is not None else weights[0, i]
-                )
-                residuals = residuals + columns[start + i] * weight
-            start += count
-        return pt.sqr(residuals).sum()
+        if any(grouped):
+            return pt.sqr(_residuals_by_group(factors, terms, widths)).sum()
+        weights = pt.concatenate([term.weights[0] for term in terms])
+        return pt.sqr(factors[0] @ weights).sum()
 
 
-def _is_two(exponent: Variable) -> bool:
-    return isinstance(exponent, Constant) and exponent.data.size == 1 and exponent.data.item() == 2
+def _residuals_by_group(factors: Variable, terms: list[Term], widths: Sequence[int]) -> Variable:
+    """Multiply each group's factor by its weights, with the groups on the last axis for XLA."""
+    columns = factors.transpose(2, 1, 0)
+    # A group without rows must not count, even if its weights are not finite.
+    seen = pt.any(pt.neq(columns, 0), axis=(0, 1))
+    residuals, start = 0, 0
+    for term, width in zip(terms, widths, strict=True):
+        weights = pt.specify_shape(term.weights, (1 if term.group is None else None, width))
+        if width > WIDEST_UNROLLED:
+            block = factors[:, :, start : start + width]
+            weights = weights if term.group is None else pt.switch(seen[:, None], weights, 0)
+            residuals += (block * weights[:, None]).sum(axis=2).T
+        else:
+            for i in range(width):
+                weight = weights[0, i] if term.group is None else pt.switch(seen, weights[:, i], 0)
+                residuals += columns[start + i] * weight
+        start += width
+    return residuals

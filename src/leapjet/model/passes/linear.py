@@ -1,4 +1,8 @@
-"""Reading a vector over rows as a sum of data columns times weights that the unknowns determine."""
+"""Reading a vector over rows as a sum of data columns times weights that the unknowns determine.
+
+Only arithmetic on floats is taken apart, because integers wrap around. Whatever is not taken apart
+is computed as the model says, and then becomes float64.
+"""
 
 from collections.abc import Collection
 from functools import cache
@@ -13,7 +17,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from leapjet.model.passes.branches import is_elementwise
+from leapjet.model.passes.patterns import is_elementwise
 
 
 class Term(NamedTuple):
@@ -30,6 +34,14 @@ class NotLinear(Exception):
 
 def is_single(variable: Variable) -> bool:
     return all(variable.type.broadcastable)
+
+
+def is_real(variable: Variable) -> bool:
+    return variable.type.dtype.startswith("float")
+
+
+def as_real(variable: Variable) -> Variable:
+    return variable.astype("float64")
 
 
 def varying_in(output: Variable, unknowns: Collection[Variable]) -> set[Variable]:
@@ -51,14 +63,19 @@ class Reader:
 
     def _terms(self, vector: Variable) -> list[Term]:
         if vector not in self.varying:
-            return [Term(vector[:, None], _ONE)]
+            return [Term(_column(vector), _ONE)]
         if is_single(vector):
-            return [Term(_ONE, vector[:, None])]
+            return [Term(_ONE, _column(vector))]
         if vector.owner is None:
             raise NotLinear
         op, inputs = vector.owner.op, vector.owner.inputs
         if isinstance(op, SpecifyShape):
             return self.terms(inputs[0])
+        if isinstance(op, Subtensor | AdvancedSubtensor):
+            table, index = self._gathered(vector)
+            return [Term(_ONE, _column(table), index)]
+        if not is_real(vector):
+            raise NotLinear
         if is_elementwise(vector, ps.Add):
             return [term for part in inputs for term in self.terms(part)]
         if is_elementwise(vector, ps.Neg):
@@ -71,10 +88,9 @@ class Reader:
             return self._product(inputs[:1], inputs[1])
         if isinstance(op, DimShuffle) and op.input_ndim == 2 and len(op.shuffle) == 1:
             return [self._matrix_product(inputs[0], op.shuffle[0])]
-        if isinstance(op, Sum) and op.axis == (1,) and inputs[0].ndim == 2:
+        if isinstance(op, Sum) and op.axis == (1,) and inputs[0].ndim == 2 and is_real(inputs[0]):
             return [self._row_sums(inputs[0])]
-        table, index = self._gathered(vector)
-        return [Term(_ONE, table[:, None], index)]
+        raise NotLinear
 
     def _product(self, factors: list[Variable], divisor: Variable | None = None) -> list[Term]:
         by_row = [f for f in factors if f in self.varying and not is_single(f)]
@@ -84,7 +100,7 @@ class Reader:
         steps = [(pt.mul, f) for f in factors if f not in by_row]
         for apply, factor in steps + ([] if divisor is None else [(pt.true_div, divisor)]):
             part = "weights" if factor in self.varying else "columns"
-            terms = [t._replace(**{part: apply(getattr(t, part), factor[:, None])}) for t in terms]
+            terms = [t._replace(**{part: apply(getattr(t, part), _column(factor))}) for t in terms]
         return terms
 
     def _matrix_product(self, product: Variable, row_axis: int) -> Term:
@@ -94,7 +110,7 @@ class Reader:
         design, weights = (left, right.T) if row_axis == 0 else (right.T, left)
         if product.owner.inputs[row_axis] in self.varying:
             raise NotLinear
-        return Term(design, weights)
+        return Term(as_real(design), as_real(weights))
 
     def _row_sums(self, matrix: Variable) -> Term:
         factors = matrix.owner.inputs if is_elementwise(matrix, ps.Mul) else []
@@ -103,8 +119,9 @@ class Reader:
             raise NotLinear
         (design,) = (factor for factor in factors if factor is not moving[0])
         if moving[0].type.broadcastable[0]:
-            return Term(design, moving[0])
-        return Term(design, *self._gathered(moving[0]))
+            return Term(as_real(design), as_real(moving[0]))
+        table, index = self._gathered(moving[0])
+        return Term(as_real(design), as_real(table), index)
 
     def _gathered(self, rows: Variable) -> tuple[Variable, Variable]:
         """`table` and `index`, where `rows` is `table[index]` and the index is data."""
@@ -122,6 +139,10 @@ class Reader:
         else:
             raise NotLinear
         return table[:, *rest], index
+
+
+def _column(vector: Variable) -> Variable:
+    return as_real(vector)[:, None]
 
 
 def _negated(terms: list[Term]) -> list[Term]:
