@@ -1,0 +1,56 @@
+"""Observations of a scan, in the types from which PyMC can derive their density.
+
+PyMC feeds the observations into the scan. PyTensor refuses them if one of their axes is declared
+to have length 1 and the scan's is not, as with a panel of one column whose length is a dim's.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import Array
+from pymc.model.core import BaseModel
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import Op
+from pytensor.scan.op import Scan
+from pytensor.tensor.shape import specify_shape
+from pytensor.tensor.type import TensorType
+
+from leapjet.lowering.python_ops import ops_within
+from leapjet.lowering.registry import rule
+
+
+class Undeclared(Op):
+    """Give the same array a type that declares none of its lengths."""
+
+    __props__ = ()
+
+    def make_node(self, array: Variable) -> Apply:
+        return Apply(self, [array], [TensorType(array.type.dtype, [None] * array.type.ndim)()])
+
+    def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        return False
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list[list]) -> None:
+        outputs[0][0] = inputs[0].copy()
+
+
+@rule(Undeclared)
+def undeclared(node: Apply, array: Array) -> Array:
+    return array
+
+
+def with_series_as_declared(model: BaseModel) -> BaseModel:
+    """Return the model, or a shallow copy, with each scan observed in a type that suits it."""
+    values = {}
+    for rv in model.observed_RVs:
+        is_scan = any(isinstance(op, Scan) for op in ops_within(rv.owner.op))
+        value = model.rvs_to_values[rv]
+        if is_scan and value.type.broadcastable != rv.type.broadcastable:
+            values[rv] = specify_shape(Undeclared()(value), rv.type.shape)
+    if not values:
+        return model
+    # PyMC's own copy would have other variables.
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), rvs_to_values={**model.rvs_to_values, **values})
+    return twin
