@@ -8,6 +8,8 @@ from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
+from leapjet.model.passes.series import with_series_as_declared
+from leapjet.model.passes.supports import with_closed_supports
 from leapjet.model.passes.zero_sums import with_tolerant_checks
 
 
@@ -26,11 +28,13 @@ def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Varia
 
     The terms are functions of the value variables, which are on the unconstrained scale.
     """
+    model = with_series_as_declared(model)
     owners = model.free_RVs + model.observed_RVs + model.potentials
     try:
         terms = [*map(as_tensor, model.logp(sum=False, jacobian=jacobian))]
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
+    terms = with_closed_supports(terms, owners)
     return dict(zip(owners, with_tolerant_checks(terms), strict=True))
 
 
@@ -41,6 +45,7 @@ def pointwise_terms(
 
     The values are on the user's scale, so there is no Jacobian.
     """
+    model = with_series_as_declared(model)
     try:
         terms = transformed_conditional_logp(
             rvs, rvs_to_values={**model.rvs_to_values, **values}, rvs_to_transforms={}
@@ -49,4 +54,4 @@ def pointwise_terms(
         raise ModelError(
             f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
         ) from error
-    return with_tolerant_checks([*map(as_tensor, terms)])
+    return with_tolerant_checks(with_closed_supports([*map(as_tensor, terms)], rvs))
