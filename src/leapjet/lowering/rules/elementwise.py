@@ -41,7 +41,7 @@ _ON_HOST: dict[type, Callable[..., Any]] = {
     Softplus: lambda x: np.logaddexp(0, x),
     Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     TriGamma: lambda x: scipy.special.polygamma(1, x),
-    normal_tail.LogHalfErfc: normal_tail.on_host,
+    **normal_tail.ON_HOST,
 }
 
 

@@ -1,42 +1,75 @@
-"""The log of a tail of the normal distribution, as a scalar Op that PyTensor lacks."""
+"""The log of a tail of the normal distribution, as a scalar Op that PyTensor lacks.
+
+The Ops take `x` and a `sign` of 1 or -1 apart, so that XLA shares the work on `x` between both
+tails and their slopes.
+"""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 import pytensor.scalar as ps
 import scipy.special
 from jax import Array
-from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import Elemwise
 
 from leapjet.numerics.special.error import erfcx
 
+_ROOT_PI = math.sqrt(math.pi)
 
-class LogHalfErfc(ps.UnaryScalarOp):
-    """Compute `log(erfc(x) / 2)`, which is accurate where `erfc(x)` rounds to 0 or to 2."""
+
+class LogHalfErfc(ps.BinaryScalarOp):
+    """Compute `log(erfc(sign * x) / 2)`, also where `erfc` rounds to 0."""
 
     name = "log_half_erfc"
-    resolve_dtypes = ps.Erfcx.resolve_dtypes
+    resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
-    def impl(self, x: ArrayLike) -> ArrayLike:
-        return on_host(x)
+    def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        return scipy.special.log_ndtr(-math.sqrt(2) * sign * x)
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
     ) -> list[Variable]:
-        factor = ps.constant(-2 / math.sqrt(math.pi), dtype="float64")
-        return [slopes[0] * factor / ps.erfcx(inputs[0])]
+        return [slopes[0] * Slope()(*inputs), inputs[1].zeros_like(dtype="float64")]
+
+
+class Slope(ps.BinaryScalarOp):
+    """Compute the derivative of `LogHalfErfc` by `x`."""
+
+    name = "log_half_erfc_slope"
+    resolve_dtypes = ps.ArcTan2.resolve_dtypes
+
+    def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        return -2 / _ROOT_PI * sign / scipy.special.erfcx(sign * x)
+
+    def pullback(
+        self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
+    ) -> list[Variable]:
+        (x, sign), (slope,) = inputs, outputs
+        return [-slopes[0] * slope * (slope + 2 * x), sign.zeros_like(dtype="float64")]
 
 
 log_half_erfc = Elemwise(LogHalfErfc())
 
 
-def on_host(x: ArrayLike) -> ArrayLike:
-    return scipy.special.log_ndtr(np.multiply(x, -math.sqrt(2)))
-
-
-def on_device(x: Array) -> Array:
+def _tail(x: Array, sign: Array) -> tuple[Array, Array]:
+    """Return whether this is the smaller tail, and its mass, which is then times `exp(x * x)`."""
+    smaller = sign * x > 0
     scaled = erfcx(jnp.abs(x)) / 2
-    return jnp.where(x > 0, jnp.log(scaled) - x * x, jnp.log1p(-scaled * jnp.exp(-x * x)))
+    return smaller, jnp.where(smaller, scaled, 1 - scaled * jnp.exp(-x * x))
+
+
+def _log(x: Array, sign: Array) -> Array:
+    smaller, mass = _tail(x, sign)
+    return jnp.log(mass) - jnp.where(smaller, x * x, 0)
+
+
+def _slope(x: Array, sign: Array) -> Array:
+    smaller, mass = _tail(x, sign)
+    return -sign / _ROOT_PI * jnp.where(smaller, 1, jnp.exp(-x * x)) / mass
+
+
+ON_DEVICE: dict[type, Callable[..., Array]] = {LogHalfErfc: _log, Slope: _slope}
+ON_HOST = {kind: kind().impl for kind in ON_DEVICE}

@@ -105,6 +105,6 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Complex: lax.complex,
     Sigmoid: _sigmoid,
     Softplus: _softplus,
-    normal_tail.LogHalfErfc: normal_tail.on_device,
+    **normal_tail.ON_DEVICE,
     **special_functions.FUNCTIONS,
 }

@@ -137,7 +137,7 @@ def _link(core: Variable, left: float, right: float) -> Product | None:
     (x,) = core.owner.inputs
     x = x.astype("float64")
     if not is_elementwise(core, ps.Sigmoid):
-        log = log_half_erfc(x if left else -x)
+        log = log_half_erfc(x, 1 if left else -1)
     elif left:
         log = -pt.softplus(x)
     else:

@@ -21,6 +21,8 @@ from leapjet.model.passes.patterns import addends, is_data, is_elementwise
 # The slope at a weight of 0 is the ratio of its component's density to the mixture's. Its log is
 # capped here, so that a sum of such slopes is finite in float32 too.
 LARGEST_LOG_RATIO = 60
+# A weight that float64 can tell from 0 keeps that log below this.
+NO_CAP = 1000
 
 
 @node_rewriter([LogSumExp, LogAddExp])
@@ -34,9 +36,9 @@ def weights_outside_logs(graph: FunctionGraph, node: Apply) -> list[Variable] | 
     peak = disconnected_grad(highest)
     infinite = pt.isinf(peak)
     shift = pt.switch(infinite, 0, peak)
-    shares = [_share(weight, rest - shift) for weight, rest in terms]
+    shares = [_share(weight, rest, shift) for weight, rest in terms]
     total = reduce(pt.add, shares).sum(axis, keepdims=True)
-    result = pt.log(pt.switch(infinite, 1, total)) + peak
+    result = pt.log(total + infinite) + peak
     return [result.squeeze(axis).astype(node.outputs[0].type.dtype)]
 
 
@@ -63,11 +65,11 @@ def _argument_of_log(variable: Variable) -> Variable | None:
     return 1 + variable.owner.inputs[0] if is_elementwise(variable, ps.Log1p) else None
 
 
-def _share(weight: Variable | None, log: Variable) -> Variable:
+def _share(weight: Variable | None, log: Variable, shift: Variable) -> Variable:
     if weight is None:
-        return pt.exp(log)
-    capped = pt.eq(weight, 0) & (log > LARGEST_LOG_RATIO)
-    return weight * pt.exp(pt.switch(capped, LARGEST_LOG_RATIO, log))
+        return pt.exp(log - shift)
+    cap = pt.switch(pt.eq(weight, 0), LARGEST_LOG_RATIO, NO_CAP)
+    return weight * pt.exp(log - disconnected_grad(pt.maximum(shift, log - cap)))
 
 
 @node_rewriter([pt.switch])
