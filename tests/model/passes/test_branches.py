@@ -8,10 +8,10 @@ from leapjet.model.passes import simplified
 from tests.model.passes.host import evaluated
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8"])
-def test_a_product_with_minus_one_does_not_become_a_negation_of_small_integers(dtype):
+@pytest.mark.parametrize("dtype", ["uint32", "uint64", "int32"])
+def test_a_product_with_minus_one_does_not_become_a_negation_of_integers(dtype):
     taken, a, b = pt.vector(dtype="bool"), pt.vector(dtype=dtype), pt.vector(dtype=dtype)
-    values = np.array([-128, 1]).astype(dtype)
+    values = np.array([-(2**31), 1]).astype(dtype)
     minus = np.array([-1.0])
     switch = pt.switch(taken, pt.arctan(minus * a), pt.arctan(minus * b))
     (result,) = evaluated([simplified(switch)], {taken: np.array([1, 0]), a: values, b: values})
