@@ -1,9 +1,11 @@
-"""Digests of a model and of its data that are the same in every process."""
+"""Digests of a model and of its data that are the same in every process.
+
+Stores hold these digests, so what each function gives for a given model must never change.
+"""
 
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -16,11 +18,15 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import RandomType
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
+    """Digest arrays by their numbers, and all else by its `repr`, less what looks like an address.
+
+    Text that may hold a hexadecimal number must be encoded first, or a change to it is missed.
+    """
     total = hashlib.sha256()
     for part in parts:
         if scipy.sparse.issparse(part):
-            matrix = part.tocsr()
+            matrix = part.tocsr()  # type: ignore[attr-defined]
             part = digest(matrix.shape, matrix.data, matrix.indices, matrix.indptr)
         if isinstance(part, np.ndarray | np.generic) and part.dtype.kind in "biufc":
             # The same numbers as integers or as floats are the same data.
@@ -43,7 +49,7 @@ def coords_digests(model: BaseModel) -> dict[str, str]:
 
 
 def structure_digest(model: BaseModel) -> str:
-    """Of the graph as the user wrote it. Another version of PyMC may build it differently."""
+    """Digest the graph as the user wrote it. Another version of PyMC may build it differently."""
     variables = [*model.basic_RVs, *model.potentials, *model.deterministics]
     transforms = [type(model.rvs_to_transforms.get(rv)).__name__ for rv in model.free_RVs]
     names = [variable.name for variable in variables]
@@ -51,6 +57,7 @@ def structure_digest(model: BaseModel) -> str:
 
 
 def graph_digest(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> str:
+    """Digest a graph's Ops, by their names, and its constants and shared values."""
     found = {variable: f"input {i}" for i, variable in enumerate(inputs)}
 
     def of(variable: Variable) -> str:

@@ -4,10 +4,8 @@ Readers go by the consolidated metadata in the root's `zarr.json`, which is repl
 and only after all that it describes is on disk.
 """
 
-import asyncio
 import io
 import json
-import os
 import shutil
 import signal
 import threading
@@ -15,30 +13,25 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import filelock
 import numpy as np
 import zarr
-from zarr.core.buffer import Buffer
-from zarr.storage import LocalStore, StorePath
+from zarr.storage import StorePath
 
 from leapjet.errors import StoreError, also
+from leapjet.results.store import disk
 
 FORMAT = 1
 DOCUMENT = "zarr.json"
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+# What reading a file that is missing, cut short or altered may raise.
+READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
-
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-class _Durable(LocalStore):
-    async def set(self, key: str, value: Buffer) -> None:
-        await super().set(key, value)
-        await asyncio.to_thread(_flush, self.root / key)
+type Document = dict[str, Any]
+"""A JSON object, such as the Zarr metadata of an array or a group."""
 
 
 class Folder:
@@ -46,10 +39,10 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.run: dict[str, Any] = {}
-        self.documents: dict[str, Any] = {}
-        self._attributes: dict[str, Any] = {}
-        self._store = _Durable(path)
+        self.run: Document = {}
+        self.documents: dict[str, Document] = {}
+        self._attributes: Document = {}
+        self._store = disk.DurableStore(path)
         self._lock = filelock.FileLock(path / "checkpoint" / "lock", blocking=False)
 
     @contextmanager
@@ -108,21 +101,22 @@ class Folder:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        """Report any failure to read as damage to the store."""
         try:
             yield
         except StoreError:
             raise
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except READ_ERRORS as error:
             raise self.damaged(f"{type(error).__name__}: {error}") from None
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Ctrl-C waits until the write is whole."""
-        interrupts: list[Any] = []
+        """Hold Ctrl-C back until the write is whole, and explain a failure to write."""
+        interrupts: list[tuple[int, FrameType | None]] = []
         handler = signal.getsignal(signal.SIGINT)
         deferring = callable(handler) and threading.current_thread() is threading.main_thread()
         if deferring:
-            signal.signal(signal.SIGINT, lambda *arguments: interrupts.append(arguments))
+            signal.signal(signal.SIGINT, lambda number, frame: interrupts.append((number, frame)))
         try:
             yield
         except OSError as error:
@@ -139,23 +133,22 @@ class Folder:
             handler(*interrupts[0])  # type: ignore[misc, operator]
 
     def put(self, key: str, content: bytes) -> None:
-        target = self.path / key
-        partial = target.with_name(f"{target.stem}.new.partial")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        _flush(partial)
-        partial.replace(target)
+        disk.write(self.path / key, content)
 
-    def put_document(self, path: str, document: Mapping[str, Any]) -> None:
+    def put_document(self, path: str, document: Document) -> None:
         self.put(f"{path}/{DOCUMENT}", json.dumps(document).encode())
         self.documents[path] = document
 
-    def array(self, path: str, document: Mapping[str, Any]) -> Any:
-        """An array under this metadata, whatever its own file says: data goes in before size."""
-        return zarr.Array.from_dict(StorePath(self._store, path), dict(document))
+    def array(self, path: str, document: Document) -> zarr.Array:
+        """Open an array under this metadata, not its own file's, so that draws can precede it.
+
+        Every chunk is written. Zarr would leave out one that is all NaN, and lose the NaNs' bits.
+        """
+        place = StorePath(self._store, path)
+        return zarr.Array(zarr.AsyncArray(dict(document), place, {"write_empty_chunks": True}))
 
     def checksum(self, path: str) -> int:
-        """Of the bytes in an array's chunks."""
+        """Compute the CRC32 of the files that hold an array's chunks."""
         total = 0
         for file in sorted((self.path / path).rglob("*"), key=Path.as_posix):
             if file.is_file() and file.relative_to(self.path / path).parts[0] == "c":
@@ -170,8 +163,10 @@ class Folder:
             if (self.path / group).exists():
                 shutil.rmtree(self.path / group)
 
-    def commit(self, run: dict[str, Any], state: Mapping[str, np.ndarray]) -> None:
-        number, archive = self.run.get("checkpoint", [0])[0] + 1, io.BytesIO()
+    def commit(self, run: Document, state: Mapping[str, np.ndarray]) -> None:
+        """Save the sampler's state, then make it and the documents the store's, in one step."""
+        number = self.run.get("checkpoint", [0])[0] + 1
+        archive = io.BytesIO()
         np.savez(archive, allow_pickle=False, **state)
         content = np.frombuffer(archive.getbuffer(), np.uint8)
         self.put(f"checkpoint/{DOCUMENT}", json.dumps(_GROUP).encode())
@@ -187,13 +182,14 @@ class Folder:
         self._put_root(run | {"checkpoint": [number, zlib.crc32(content.data)]})
         for old in (self.path / "checkpoint").iterdir():
             if old.name.isdigit() and old.name != str(number):
-                shutil.rmtree(old)
+                # Windows keeps a file that is open. The next commit then removes it.
+                shutil.rmtree(old, ignore_errors=True)
 
     def amend(self) -> None:
         """Commit the documents, with the run as it was."""
         self._put_root(self.run)
 
-    def _put_root(self, run: dict[str, Any]) -> None:
+    def _put_root(self, run: Document) -> None:
         ours = {"leapjet_format": FORMAT, "leapjet_run": json.dumps(run)}
         listed = {"kind": "inline", "must_understand": False, "metadata": self.documents}
         root = _GROUP | {"attributes": self._attributes | ours, "consolidated_metadata": listed}
@@ -201,6 +197,7 @@ class Folder:
         self.run = run
 
     def state(self) -> dict[str, np.ndarray]:
+        """Read the sampler's state as of the last commit."""
         number, checksum = self.run["checkpoint"]
         content = np.asarray(zarr.open_array(self.path / "checkpoint" / f"{number:d}", mode="r"))
         if zlib.crc32(content.data) != checksum:

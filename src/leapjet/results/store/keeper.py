@@ -1,9 +1,8 @@
 """The keeper that writes each block of draws to the store, and knows where to resume."""
 
+import copy
 import json
-import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,9 +10,10 @@ import xarray as xr
 from leapjet.errors import ModelError
 from leapjet.inference.chain import STATISTICS, Record
 from leapjet.results import tuned
-from leapjet.results.keeping import BLOCK_BYTES, Keeping
+from leapjet.results.keeping import Keeping
 from leapjet.results.store import layout, matching
-from leapjet.results.store.folder import DOCUMENT, Folder
+from leapjet.results.store.folder import DOCUMENT, Document, Folder
+from leapjet.results.store.growing import Growing
 from leapjet.results.tree import Labels, numbers, statistics_dataset
 from leapjet.runners import checkpoints
 from leapjet.runners.interface import Options, State
@@ -24,25 +24,13 @@ GROUPS = [
     *(prefix + name for prefix in ("", "warmup_") for name in ("posterior", "sample_stats")),
     *("observed_data", "constant_data", "sampler"),
 ]
-
-
-def _draw_axis(document: dict[str, Any]) -> int:
-    return document["dimension_names"].index("draw")
-
-
-def _with_draws(document: dict[str, Any], count: int) -> dict[str, Any]:
-    shape = list(document["shape"])
-    shape[_draw_axis(document)] = count
-    return document | {"shape": shape}
-
-
-def _continued(checksum: int, block: np.ndarray, axis: int) -> int:
-    """Draw by draw, so that the sum does not depend on where the blocks end."""
-    rows = np.ascontiguousarray(np.moveaxis(block, axis, 0), block.dtype.newbyteorder("<"))
-    return zlib.crc32(rows.ravel().view(np.uint8).data, checksum)
+# A Deterministic that varies among this many evaluations at one point is taken to be random.
+REPEATS = 8
 
 
 class Stored(Keeping):
+    """If the folder holds a run, it is checked against the call, and `saved` is its last state."""
+
     def __init__(
         self,
         outputs: Outputs,
@@ -51,71 +39,99 @@ class Stored(Keeping):
         seed: np.random.SeedSequence,
         folder: Folder,
         unknowns: Layout,
-        description: dict[str, Any],
+        description: matching.Description,
     ) -> None:
         super().__init__(outputs, labels, options, seed)
-        self._folder, self._unknowns = folder, unknowns
-        self._run: dict[str, Any] = {"call": description}
-        self._documents: dict[str, Any] = {}
-        self._written = False
+        self._folder = folder
+        self._unknowns = unknowns
+        self._description = description
+        self._run: Document = copy.deepcopy(folder.run or {"call": description.facts})
+        self._arrays: dict[str, Growing] = {}
+        self._committed_stage: tuple[bool, bool] | None = None
         if folder.run:
-            with folder.reading():
-                matching.refuse_another(folder.path, folder.run["call"], description)
-                self._run = json.loads(json.dumps(folder.run))
-                self.draws, self._warmup_draws = self._run["draws"], self._run["warmup_draws"]
-                self._words = np.array(self._run["words"], np.uint32)
-                self._verify()
-                self.saved = folder.state()
+            self._resume()
 
-    def _length(self, path: str) -> int:
-        return self._warmup_draws if path.startswith("warmup_") else self.draws
+    def _resume(self) -> None:
+        folder = self._folder
+        with folder.reading():
+            matching.refuse_another(folder.path, self._run["call"], self._description.facts)
+            self.draws = self._run["draws"]
+            self._warmup_draws = self._run["warmup_draws"]
+            self._words = np.array(self._run["words"], np.uint32)
+            self.saved = folder.state()
+        computed = self._computed_at(self.saved)
+        groups = self._empty_draws() | self._labels.data_groups()
+        with folder.reading():
+            self._verify(computed)
+            matching.refuse_other_labels(folder, groups)
+            if self.draws:
+                last = {name: self._array("posterior", name).last() for name in computed}
+                matching.refuse_other_values(folder.path, last, computed)
 
-    def _verify(self) -> None:
-        """Zarr reads a lost chunk as a fill value, so all is checked against the commit's sums."""
+    def _computed_at(self, state: State) -> dict[str, np.ndarray]:
+        """Evaluate the result's variables a few times at the last draw that the state holds."""
+        if not (self.draws or self._warmup_draws):
+            return {}
+        point = checkpoints.tuned(state)
+        parts = (point.positions, *point.discrete)
+        count = min(REPEATS, max(self.rows, 2))
+        position, *discrete = (np.repeat(part[:, None], count, axis=1) for part in parts)
+        last = max(self.draws - 1, 0)
+        return self._outputs.of(position, discrete, self._words[0], last)[0]
+
+    def _verify(self, computed: dict[str, np.ndarray]) -> None:
+        """Check every array against the commit's sums, since Zarr reads a lost chunk as filler."""
         folder = self._folder
         for path in folder.documents:
             json.loads((folder.path / path / DOCUMENT).read_bytes())
         for path, expected in self._run["fixed"].items():
             if path not in folder.documents or folder.checksum(path) != expected:
                 raise folder.damaged(f"'{path}' fails its checksum")
+        examples = {self._stand_in(name): values[:, :1] for name, values in computed.items()}
         for path, expected in self._run["growing"].items():
-            document = self._documents[path] = _with_draws(
-                folder.documents[path], self._length(path)
-            )
-            array, axis, checksum = folder.array(path, document), _draw_axis(document), 0
-            rows = max(BLOCK_BYTES * self._length(path) // max(array.nbytes, 1), 1)
-            for start in range(0, self._length(path), rows):
-                block = array[(slice(None),) * axis + (slice(start, start + rows),)]
-                checksum = _continued(checksum, block, axis)
-            if checksum != expected:
+            array = self._arrays[path] = Growing(folder, path, folder.documents[path])
+            array.verify(self._warmup_draws if path.startswith("warmup_") else self.draws)
+            if array.checksum == expected:
+                continue
+            example = examples.get(path.partition("posterior/")[2], np.array(np.nan))
+            if not array.lost_only_nan_bits(expected, example):
                 raise folder.damaged(f"'{path}' fails its checksum")
+
+    def _stand_in(self, name: str) -> str:
+        return self._run["names"].get(name, name)
+
+    def _array(self, group: str, name: str) -> Growing:
+        return self._arrays[f"{group}/{self._stand_in(name)}"]
+
+    def _empty_draws(self) -> dict[str, xr.Dataset]:
+        """Make the groups that hold draws, with their labels but with no draw."""
+        values = {name: np.empty(*form) for name, form in self._blank(0).items()}
+        statistics = np.empty((self._options.chains, 0, len(STATISTICS)))
+        groups = {}
+        for prefix in ("", "warmup_") if self._options.keep_warmup else ("",):
+            groups[f"{prefix}posterior"] = self._labels.dataset(values)
+            groups[f"{prefix}sample_stats"] = statistics_dataset(statistics)
+        return groups
 
     def _begin(self) -> None:
         """Write every group, without draws."""
-        folder, chains = self._folder, self._options.chains
+        folder = self._folder
         folder.clear(GROUPS)
-        empty = {name: np.empty(*form) for name, form in self._blank(0).items()}
-        groups = self._labels.data_groups()
-        for prefix in ("", "warmup_")[: 1 + self._options.keep_warmup]:
-            groups[f"{prefix}posterior"] = self._labels.dataset(empty)
-            groups[f"{prefix}sample_stats"] = statistics_dataset(
-                np.empty((chains, 0, len(STATISTICS)))
-            )
+        growing = self._empty_draws()
+        groups = self._labels.data_groups() | growing
         names = layout.safe_names(
             (str(name) for dataset in groups.values() for name in dataset.variables),
             folds_case=(folder.path / DOCUMENT.upper()).exists(),
         )
-        self._run |= {"names": names, "words": self._words.tolist(), "fixed": {}, "growing": {}}
+        self._run |= {"names": names, "words": self._words.tolist(), "fixed": {}}
         for group, dataset in groups.items():
             for path, document in self._put(group, layout.renamed(dataset, names)).items():
-                if "draw" in (document.get("dimension_names") or ()) and not group.endswith(
-                    "_data"
-                ):
-                    self._run["growing"][path], self._documents[path] = 0, document
+                if group in growing and "draw" in (document.get("dimension_names") or ()):
+                    self._arrays[path] = Growing(folder, path, document)
                 elif document["node_type"] == "array":
                     self._run["fixed"][path] = folder.checksum(path)
 
-    def _put(self, group: str, dataset: xr.Dataset) -> dict[str, Any]:
+    def _put(self, group: str, dataset: xr.Dataset) -> dict[str, Document]:
         documents, chunks = layout.files(group, dataset)
         for key, content in chunks.items():
             self._folder.put(key, content)
@@ -126,9 +142,10 @@ class Stored(Keeping):
     def keep(
         self, record: Record | None, tuning: bool, state: Callable[[], State] | None = None
     ) -> None:
+        """Write the record's draws. With a state, commit all that is written so far."""
         values = {} if record is None else self._values(record, tuning)
         with self._folder.writing():
-            if "growing" not in self._run:
+            if not self._arrays:
                 self._begin()
             if record is not None:
                 self._append(values, record.statistics, tuning)
@@ -136,9 +153,6 @@ class Stored(Keeping):
                 self._commit(state(), tuning)
 
     def _append(self, values: dict[str, np.ndarray], statistics: np.ndarray, tuning: bool) -> None:
-        prefix, names = "warmup_" if tuning else "", self._run["names"]
-        first = self._length(prefix)
-        stop = first + statistics.shape[1]
         for name, block in values.items():
             if block.dtype != self._outputs.forms[name].dtype:
                 raise ModelError(
@@ -146,18 +160,14 @@ class Stored(Keeping):
                     f"missing: {self._faults[-1][1]}\nMake it a float, or leave it out with "
                     "var_names."
                 )
-        blocks = {f"posterior/{names.get(name, name)}": block for name, block in values.items()}
-        for i, (name, kind) in enumerate(STATISTICS.items()):
-            blocks[f"sample_stats/{names.get(name, name)}"] = statistics[..., i].astype(kind)
-        for group in ("posterior", "sample_stats"):
-            blocks[f"{group}/draw"] = numbers(first, stop)
-        for path, block in blocks.items():
-            path = prefix + path
-            document = self._documents[path] = _with_draws(self._documents[path], stop)
-            array, axis = self._folder.array(path, document), _draw_axis(document)
-            block = np.asarray(block, array.dtype)
-            array[(slice(None),) * axis + (slice(first, stop),)] = block
-            self._run["growing"][path] = _continued(self._run["growing"][path], block, axis)
+        prefix = "warmup_" if tuning else ""
+        first = self._warmup_draws if tuning else self.draws
+        stop = first + statistics.shape[1]
+        kinds = enumerate(STATISTICS.items())
+        columns = {name: statistics[..., i].astype(kind) for i, (name, kind) in kinds}
+        for group, blocks in (("posterior", values), ("sample_stats", columns)):
+            for name, block in (blocks | {"draw": numbers(first, stop)}).items():
+                self._array(prefix + group, name).append(block)
         if tuning:
             self._warmup_draws = stop
         else:
@@ -167,35 +177,42 @@ class Stored(Keeping):
         folder = self._folder
         if not tuning and "sampler" not in folder.documents:
             self._put("sampler", tuned.to_dataset(checkpoints.tuned(state), self._unknowns))
-        for path, document in self._documents.items():
-            if document != folder.documents[path]:
-                folder.put_document(path, document)
-        folder.commit(self._run | {"draws": self.draws, "warmup_draws": self._warmup_draws}, state)
-        self._written = True
+        for path, array in self._arrays.items():
+            if array.document != folder.documents[path]:
+                folder.put_document(path, array.document)
+        # An Op may hold large arrays, which are too slow to digest at every commit.
+        stage = (tuning, self.draws >= self._options.draws)
+        if stage != self._committed_stage:
+            self._description.forget_working_state(self._run["call"])
+        sums = {path: array.checksum for path, array in self._arrays.items()}
+        progress = {"draws": self.draws, "warmup_draws": self._warmup_draws, "growing": sums}
+        folder.commit(self._run | progress, state)
+        self._committed_stage = stage
 
     def tree(self, attrs: dict[str, object], sampler: xr.Dataset | None) -> xr.DataTree:
-        """Lazy: draws are read from the store when they are used."""
+        """Finish the store, and give a result that reads the draws from it when they are used."""
         folder = self._folder
-        if self._written or "engine" not in folder.documents["posterior"]["attributes"]:
+        if self._committed_stage or "engine" not in folder.documents["posterior"]["attributes"]:
             with folder.writing():
                 if sampler is not None:
                     self._put("sampler", sampler)
                 for group in ("posterior", "sample_stats"):
                     document = folder.documents[group]
-                    folder.put_document(
-                        group, document | {"attributes": document["attributes"] | attrs}
-                    )
+                    attributes = document["attributes"] | attrs
+                    folder.put_document(group, document | {"attributes": attributes})
                 folder.amend()
-        stored = xr.open_groups(folder.path, engine="zarr", consolidated=True)
-        original = {new: old for old, new in self._run["names"].items()}
-        groups = {}
-        for path, dataset in stored.items():
-            if (group := path.strip("/")) in ("posterior", "sample_stats"):
-                dataset = dataset.isel(draw=slice(self._options.draws))
-            if group:
-                groups[group] = layout.renamed(dataset, original).drop_encoding()
-        labelled = self._labels.dataset({n: np.empty(*form) for n, form in self._blank(0).items()})
-        for group in groups.keys() & {"posterior", "warmup_posterior"}:
-            own = labelled.drop_dims("draw").coords
-            groups[group] = groups[group].drop_vars(list(own)).assign_coords(own)[list(labelled)]
-        return xr.DataTree.from_dict(groups | self._labels.data_groups())
+        groups = {group: self._filled(group, empty) for group, empty in self._empty_draws().items()}
+        groups |= self._labels.data_groups()
+        return xr.DataTree.from_dict(groups if sampler is None else groups | {"sampler": sampler})
+
+    def _filled(self, group: str, empty: xr.Dataset) -> xr.Dataset:
+        variables = {
+            name: self._array(group, str(name)).variable(blank.variable)
+            for name, blank in empty.data_vars.items()
+        }
+        draws = numbers(0, self._array(group, "draw").length)
+        dataset = empty.drop_vars(list(variables)).assign_coords(draw=draws).assign(variables)
+        dataset.attrs = self._folder.documents[group]["attributes"]
+        if group.startswith("warmup_"):
+            return dataset
+        return dataset.isel(draw=slice(self._options.draws))

@@ -5,25 +5,34 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import xarray as xr
 from zarr.codecs import Crc32cCodec
+from zarr.core.buffer import Buffer
 from zarr.storage import MemoryStore
 
 from leapjet.model.identity import digest
-from leapjet.results.store.folder import DOCUMENT
+from leapjet.results.store.folder import DOCUMENT, Document
 
 CHUNK_BYTES = 2**20
 MOST_CHUNK_DRAWS = 500
 LONGEST_NAME_BYTES = 200
-_UNSAFE = re.compile(r"[/\\\x00-\x1f]|^\.+$|^(?:zarr\.json|\.z(?:array|group|attrs|metadata))$")
+# Windows's rules hold everywhere, so that a store can be copied there.
+_UNSAFE = re.compile(
+    r"""
+    [<>:"/\\|?*\x00-\x1f]                                           # a forbidden character
+    | [. ]$                                                         # an end that Windows drops
+    | ^(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³])[ ]*(\.|$)  # a device
+    | ^(zarr\.json|\.z(array|group|attrs|metadata))$                # one of Zarr's own files
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def safe_names(names: Iterable[str], folds_case: bool) -> dict[str, str]:
-    """A stand-in for each name that cannot be a folder's, or that the disk takes for another."""
+    """Choose a stand-in for each name that a folder cannot have, or would share with another."""
     replaced, seen = {}, set()
     for name in dict.fromkeys(names):
         folded = unicodedata.normalize("NFC", name).casefold() if folds_case else name
@@ -38,8 +47,8 @@ def renamed(dataset: xr.Dataset, names: dict[str, str]) -> xr.Dataset:
     return dataset.rename(used) if used else dataset
 
 
-def _plain(dataset: xr.Dataset) -> xr.Dataset:
-    """Labels that Zarr has no type for become text, so that nothing needs pickling."""
+def plain(dataset: xr.Dataset) -> xr.Dataset:
+    """Turn labels that Zarr has no type for into text, so that nothing needs pickling."""
     indexes = dataset.xindexes
     dataset = dataset.reset_index([d for d in dataset.dims if d in indexes and indexes.is_multi(d)])
     for name, variable in list(dataset.variables.items()):
@@ -58,18 +67,24 @@ def _chunks(variable: xr.Variable) -> list[int]:
     return [chains, int(np.clip(CHUNK_BYTES // (chains * draw_bytes), 1, MOST_CHUNK_DRAWS)), *rest]
 
 
-def files(group: str, dataset: xr.Dataset) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The metadata of the group and its arrays, by path, and the content of their chunks."""
-    dataset = _plain(dataset)
-    encoding: dict[Any, dict[str, Any]] = {
+def files(group: str, dataset: xr.Dataset) -> tuple[dict[str, Document], dict[str, bytes]]:
+    """Give the metadata of the group and its arrays, by path, and the content of their chunks."""
+    dataset = plain(dataset)
+    encoding: dict[Hashable, dict[str, object]] = {
         name: {"chunks": _chunks(variable), "compressors": [Crc32cCodec()]}
         for name, variable in dataset.variables.items()
         if "draw" in variable.dims
     }
-    contents: dict[str, Any] = {}
+    contents: dict[str, Buffer] = {}
     with warnings.catch_warnings(action="ignore"):
         dataset.to_zarr(
-            MemoryStore(contents), group=group, encoding=encoding, consolidated=False, zarr_format=3
+            MemoryStore(contents),
+            group=group,
+            encoding=encoding,
+            consolidated=False,
+            zarr_format=3,
+            # A chunk of zeros must replace the one that an earlier write left.
+            write_empty_chunks=True,
         )
     own = {key: value.to_bytes() for key, value in contents.items() if key != DOCUMENT}
     documents = {

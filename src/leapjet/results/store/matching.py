@@ -1,42 +1,126 @@
 """Whether a call is the one that began a store."""
 
+import re
+import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pymc as pm
 import pytensor
+import xarray as xr
 from pymc.model.core import BaseModel
 
 from leapjet.errors import StoreError, quoted
 from leapjet.model import identity
+from leapjet.model.python_ops import PythonOps
+from leapjet.results.store import layout
+from leapjet.results.store.folder import Document, Folder
 from leapjet.target.flat import Layout
 
-
-def describe(model: BaseModel, layout: Layout, settings: dict[str, Any]) -> dict[str, Any]:
-    pairs = zip(layout.names, layout.forms, strict=True)
-    return {
-        "unknowns": [[name, list(form.shape)] for name, form in pairs],
-        "data": identity.data_digests(model),
-        "coords": identity.coords_digests(model),
-        "structure": identity.structure_digest(model),
-        "built_with": [pm.__version__, pytensor.__version__],
-        "settings": settings,
-    }
+# Another device or version rounds differently, in float32 too. Digests catch smaller changes.
+RELATIVE_TOLERANCE = 1e-3
+ABSOLUTE_TOLERANCE = 1e-5
 
 
-def refuse_another(path: Path, then: dict[str, Any], now: dict[str, Any]) -> None:
+class Description:
+    """A call to `sample`. `facts` is what a store records of it, and a resuming call must match."""
+
+    def __init__(self, model: BaseModel, unknowns: Layout, settings: Document) -> None:
+        self._ops = PythonOps(model)
+        pairs = zip(unknowns.names, unknowns.forms, strict=True)
+        self.facts: Document = {
+            "unknowns": [[name, list(form.shape)] for name, form in pairs],
+            "data": identity.data_digests(model),
+            "coords": identity.coords_digests(model),
+            "structure": identity.structure_digest(model),
+            "built_with": [pm.__version__, pytensor.__version__],
+            "python": sys.implementation.cache_tag,
+            "python_ops": self._ops.digests(),
+            "settings": settings,
+        }
+
+    def forget_working_state(self, recorded: Document) -> None:
+        """Drop from the recorded facts what Python Ops change as they run, such as a cache."""
+        for name in _changed(self.facts["python_ops"], self._ops.digests()):
+            recorded.get("python_ops", {}).pop(name, None)
+
+
+def describe(model: BaseModel, unknowns: Layout, settings: Document) -> Description:
+    return Description(model, unknowns, settings)
+
+
+def refuse_another(path: Path, then: Document, now: Document) -> None:
+    """Raise an error that names the difference, if the facts of two calls differ."""
     if difference := _difference(then, now):
-        raise StoreError(
-            f"The store '{path}' holds a run with {difference}. Nothing was changed. Repeat the "
-            "call that began it, or give store= a new path."
-        )
+        raise _refusal(path, difference)
 
 
-def _changed(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def refuse_other_labels(folder: Folder, groups: Mapping[str, xr.Dataset]) -> None:
+    """Raise an error if the store has other dims, or other labels of text, than these groups."""
+    for group, dataset in groups.items():
+        stored = layout.plain(layout.renamed(dataset, folder.run["names"]))
+        for name, variable in stored.variables.items():
+            if (document := folder.documents.get(f"{group}/{name}")) is None:
+                continue
+            dims = tuple(document.get("dimension_names") or ())
+            if dims != variable.dims:
+                raise _refusal(folder.path, f"other dims: '{name}' has {dims}, not {variable.dims}")
+            if variable.dtype.kind not in "biufcMm":
+                labels = np.asarray(folder.array(f"{group}/{name}", document))
+                if _texts(labels.flat) != _texts(variable.values.flat):
+                    raise _refusal(folder.path, f"other coords: they differ in '{name}'")
+
+
+def refuse_other_values(
+    path: Path, last: Mapping[str, np.ndarray], computed: Mapping[str, np.ndarray]
+) -> None:
+    """Raise an error if the model now gives other values at the store's last draw.
+
+    This finds what no digest can, such as a change to a file that an Op reads. `computed` holds
+    several evaluations along its draws, and a variable that varies among them is random.
+    """
+    for name, values in computed.items():
+        if not _close(values[:, :1], values):
+            continue
+        if not _close(last[name], values[:, :1]):
+            raise _refusal(path, f"another model: '{name}' now has another value at the last draw")
+
+
+def _close(then: np.ndarray, now: np.ndarray) -> bool:
+    """Compare to the scale of the largest entry, leaving out those that were not finite."""
+    then = then.astype(np.result_type(then, float))
+    finite = np.isfinite(then)
+    scale = np.abs(then[finite]).max(initial=0)
+    close = np.isclose(then, now, 0, ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * scale)
+    return bool((close | ~finite).all())
+
+
+def _texts(labels: Iterable[object]) -> list[str]:
+    """Give the labels as text, without the address in memory that a plain object shows."""
+    return [re.sub(r" at 0x[0-9a-fA-F]+>", ">", str(label)) for label in labels]
+
+
+def _refusal(path: Path, difference: str) -> StoreError:
+    return StoreError(
+        f"The store '{path}' holds a run with {difference}. Nothing was changed. Repeat the "
+        "call that began it, or give store= a new path."
+    )
+
+
+def _changed(then: Document, now: Document) -> list[str]:
     return [name for name in then | now if then.get(name) != now.get(name)]
 
 
-def _difference(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+def _changed_in_python(then: Document, now: Document) -> list[str]:
+    """Name the parts of Python Ops that differ, if the two sets of digests can be compared."""
+    if (then["built_with"], then.get("python")) != (now["built_with"], now["python"]):
+        return []
+    before, after = then["python_ops"], now["python_ops"]
+    return [name for name in before if name in after and before[name] != after[name]]
+
+
+def _difference(then: Document, now: Document) -> str | None:
     if then["unknowns"] != now["unknowns"]:
         names = _changed(dict(then["unknowns"]), dict(now["unknowns"]))
         return f"another model: its unknowns differ in {quoted(names) if names else 'their order'}"
@@ -46,6 +130,12 @@ def _difference(then: dict[str, Any], now: dict[str, Any]) -> str | None:
     # Under another version the graphs may differ; the run still compares the log densities.
     if then["built_with"] == now["built_with"] and then["structure"] != now["structure"]:
         return "another model: a distribution, a constant or a Deterministic differs"
+    if names := _changed_in_python(then, now):
+        return (
+            f"another model: its Python code, or a value that this code reads, differs in "
+            f"{quoted(names)} (an attribute that has no bearing on the results can be left out by "
+            "its class's __getstate__)"
+        )
     before, after = then["settings"], now["settings"]
     # A call without a seed takes the store's.
     names = [n for n in _changed(before, after) if n != "random_seed" or after[n] is not None]
