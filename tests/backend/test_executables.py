@@ -91,3 +91,19 @@ def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries(fo
         table = np.arange(5000, dtype=np.float32) * entry
         lowered = executables.lower(lambda x, table=table: x[1] * table, [X], device)
         assert executables.executable(lowered, device)(X)[1] == entry
+
+
+@pytest.mark.parametrize(
+    "dropped", [{"xla_cpu_option_of_the_past": 1}, {"xla_cpu_prefer_vector_width": "widest"}]
+)
+def test_an_option_that_xla_refuses_is_left_out_and_the_others_stay(dropped, folder, monkeypatch):
+    device, compile, tried = jax.devices("cpu")[0], jax.stages.Lowered.compile, []
+
+    def record(lowered, options):
+        tried.append(options)
+        return compile(lowered, options)
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", record)
+    lowered = executables.lower(lambda x: x * 7, [X], device)
+    assert executables.executable(lowered, device, dropped)(X).tolist() == [0, 7, 14]
+    assert tried[-1] == executables.CPU_OPTIONS

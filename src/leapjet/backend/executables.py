@@ -1,12 +1,13 @@
 """XLA compilation, behind a cache on disk that spares a new process the wait."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from jax.experimental import serialize_executable
 
 LARGEST_CACHE_BYTES = 512 * 2**20
 
-CPU_OPTIONS: dict[str, Any] = {
+type CompilerOptions = Mapping[str, str | int]
+
+# These only save time, so any that the installed XLA does not know is left out.
+CPU_OPTIONS: CompilerOptions = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
@@ -26,7 +30,7 @@ CPU_OPTIONS: dict[str, Any] = {
 
 
 def cache_folder() -> Path | None:
-    """`LEAPJET_CACHE` names the folder, or is "off"."""
+    """Find the cache's folder. The variable `LEAPJET_CACHE` may name it, or be "off"."""
     chosen = os.environ.get("LEAPJET_CACHE")
     if chosen == "off":
         return None
@@ -39,7 +43,7 @@ def lower(
     device: jax.Device,
     platform: str | None = None,
 ) -> Any:
-    """For the device; or, to be read and not run, for a platform that need not be here."""
+    """Lower for the device, or for a platform that need not be here if it is only to be read."""
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
     with jax.default_device(device):
         traced = jax.jit(function, keep_unused=True).trace(*forms)
@@ -49,14 +53,15 @@ def lower(
 def executable(
     lowered: Any,
     device: jax.Device,
-    cpu_options: dict[str, Any] | None = None,
+    cpu_options: CompilerOptions | None = None,
     others: Sequence[jax.Device] = (),
 ) -> Any:
-    options = CPU_OPTIONS | (cpu_options or {}) if device.platform == "cpu" else {}
+    """Load the compiled program from the cache, or compile it and put it there."""
+    options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
     text, folder = lowered.as_text(), cache_folder()
     # A program that calls back holds the address of a Python function in this process.
     if folder is None or "callback" in text:
-        return lowered.compile(options)
+        return _compile(lowered, device, options)
     # Two programs may read alike and still take other arguments.
     text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
     # JAX moves large constants out of the text, and serialises them with the executable.
@@ -69,7 +74,7 @@ def executable(
             return serialize_executable.deserialize_and_load(
                 stored, lowered.in_tree, lowered.out_tree, device.client, [device, *others]
             )
-    compiled = lowered.compile(options)
+    compiled = _compile(lowered, device, options)
     # A full or read-only disk, or a plugin that cannot serialise, costs only the next start.
     with contextlib.suppress(OSError, ValueError, jax.errors.JaxRuntimeError):
         _write(path, serialize_executable.serialize(compiled)[0])
@@ -77,10 +82,32 @@ def executable(
     return compiled
 
 
+def _compile(
+    lowered: jax.stages.Lowered, device: jax.Device, options: CompilerOptions
+) -> jax.stages.Compiled:
+    try:
+        return lowered.compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        known = {name: value for name, value in options.items() if _accepts(device, name, value)}
+        if known == options:
+            raise
+    return lowered.compile(dict(known))
+
+
+@functools.cache
+def _accepts(device: jax.Device, name: str, value: str | int) -> bool:
+    """Try an option on the smallest of programs, since XLA does not list those that it knows."""
+    try:
+        lower(lambda x: -x, [np.float32(0)], device).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
 def _key(
-    text: str, device: jax.Device, others: Sequence[jax.Device], options: dict[str, Any]
+    text: str, device: jax.Device, others: Sequence[jax.Device], options: CompilerOptions
 ) -> str:
-    """Everything that the machine code depends on. A home folder may serve unlike processors."""
+    """Digest all that the machine code depends on. A home folder may serve unlike processors."""
     features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     facts = (
         text,
@@ -108,7 +135,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Under another name first, so that no other process sees half an entry."""
+    """Write under another name first, so that no other process sees half an entry."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".xla", delete=False) as file:
         file.write(_digest(path, content) + content)
