@@ -145,7 +145,9 @@ class Folder:
         Every chunk is written. Zarr would leave out one that is all NaN, and lose the NaNs' bits.
         """
         place = StorePath(self._store, path)
-        return zarr.Array(zarr.AsyncArray(dict(document), place, {"write_empty_chunks": True}))
+        metadata = zarr.Array.from_dict(place, dict(document)).metadata
+        assert metadata.zarr_format == 3
+        return zarr.Array(zarr.AsyncArray(metadata, place, {"write_empty_chunks": True}))
 
     def checksum(self, path: str) -> int:
         """Compute the CRC32 of the files that hold an array's chunks."""
@@ -203,4 +205,5 @@ class Folder:
         if zlib.crc32(content.data) != checksum:
             raise self.damaged("the sampler's state fails its checksum")
         with np.load(io.BytesIO(content.data), allow_pickle=False) as archive:
-            return dict(archive)
+            # Before 2.2, NumPy's savez takes that keyword for one more array to save.
+            return {name: archive[name] for name in archive if name != "allow_pickle"}

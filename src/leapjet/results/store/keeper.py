@@ -163,8 +163,7 @@ class Stored(Keeping):
         prefix = "warmup_" if tuning else ""
         first = self._warmup_draws if tuning else self.draws
         stop = first + statistics.shape[1]
-        kinds = enumerate(STATISTICS.items())
-        columns = {name: statistics[..., i].astype(kind) for i, (name, kind) in kinds}
+        columns = {name: statistics[..., i] for i, name in enumerate(STATISTICS)}
         for group, blocks in (("posterior", values), ("sample_stats", columns)):
             for name, block in (blocks | {"draw": numbers(first, stop)}).items():
                 self._array(prefix + group, name).append(block)

@@ -48,7 +48,7 @@ class CheckedDraws(BackendArray):
     def for_xarray(self) -> indexing.MemoryCachedArray:
         """Wrap the array as xarray does one from a file: it is read once, and edited in memory."""
         lazy = indexing.LazilyIndexedArray(self)
-        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))
+        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))  # type: ignore[arg-type]
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         support = indexing.IndexingSupport.OUTER
