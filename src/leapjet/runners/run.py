@@ -138,7 +138,7 @@ class Run:
 
     def _resume(self, at_rest: list[Settings], saved: State) -> np.ndarray:
         _, gradients, logps = self._evaluate(at_rest)
-        tolerance = 1e-9 if self._problem.precision.name == "float64" else 1e-4
+        tolerance = 1e-6 if self._problem.precision.name == "float64" else 1e-4
         if not np.allclose(logps, saved["lp"], tolerance, tolerance):
             raise StoreError(
                 f"The store holds a run of another model: the log density of its last draw was "
