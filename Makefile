@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-jax-0.11 lint apple bench bench-quick
+.PHONY: setup demo test test-all test-jax-0.11 test-lowest lint apple bench bench-quick
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -28,6 +28,17 @@ test-jax-0.11: setup
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps --target out/jax-0.11 \
 		"jax==0.11.*" "jaxlib==0.11.*"
 	PYTHONPATH=$(CURDIR)/out/jax-0.11 $(PYTEST) $(TESTS)
+
+# The lowest version of each dependency that pyproject.toml allows, on the oldest Python. The test
+# tools have no floors, so they are added afterwards, around those versions. TESTS picks files.
+LOWEST := out/lowest
+test-lowest: $(UV)
+	PATH="$(PATH):$(PYENV)" $(UV) venv --quiet --allow-existing --python 3.12 $(LOWEST)
+	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct --upgrade \
+		--extra blackjax --extra numpyro pyproject.toml --output-file $(LOWEST)/floors.txt
+	$(UV) pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/floors.txt \
+		--group dev --editable .
+	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) $(TESTS)
 
 lint: setup
 	$(BIN)/ruff check .
