@@ -94,7 +94,7 @@ def _traced(
         return [walk.array(output) for output in walk.run(op.fgraph, values)]
     if isinstance(op, ScalarLoop):
         return _scalar_loop(walk, op, values, shape)
-    if function := inherited(FUNCTIONS, op):
+    if function := inherited(FUNCTIONS, op) or getattr(op, "on_device", None):
         dtypes = [walk.precision.dtype(dtype) for dtype in _operand_dtypes(node, op)]
         operands = [_cast(walk, value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
         return [function(*operands)]
@@ -191,7 +191,7 @@ def on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
                 function(*operands) if n_inputs == len(operands) else reduce(function, operands)
             ]
     scalar_node = op.make_node(*(ps.get_scalar_type(v.type.dtype)() for v in node.inputs))
-    each = np.vectorize(
+    each = getattr(op, "on_host", None) or np.vectorize(
         lambda *xs: _on_scalars(scalar_node, xs), [widened(v.type.dtype) for v in node.outputs]
     )
     return host.as_list(node, each(*values))
