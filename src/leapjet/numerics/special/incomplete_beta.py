@@ -27,13 +27,13 @@ from leapjet.numerics.special.tails import (
 )
 
 
-def _log_peak(a: Array, b: Array) -> Array:
+def beta_log_peak(a: Array, b: Array) -> Array:
     """log(x^a (1 - x)^b / B(a, b)) at its maximum, x = a / (a + b)."""
     errors = stirling_error(jnp.stack([a + b, a, b]))
     return -0.5 * jnp.log(1 / a + 1 / b) - HALF_LOG_2PI + errors[0] - errors[1] - errors[2]
 
 
-def _tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
+def beta_tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
     """The caller gives y = 1 - x too, since either may be the one that is known accurately."""
     lower = x * (b + 1) < y * (a + 1)
     a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
@@ -68,7 +68,8 @@ def _tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
         lambda: a * jnp.log(x) + log_rising(b, a) - log_factorial(a) + jnp.log1p(total),
         log_density + jnp.log(ratio),
     )
-    return Tails(log_near, lower, log_density)
+    log_ratio = jnp.where(small, log_near - log_density, jnp.log(ratio))
+    return Tails(log_near, lower, log_density, log_ratio)
 
 
 @elementwise
@@ -79,7 +80,7 @@ def betainc(a: Array, b: Array, x: Array) -> Array:
         ((x == 0) | (x == 1), x),
         (at_zero, 1),
         (at_one, 0),
-        otherwise=_tails(a, b, x, 1 - x, _log_peak(a, b)).probability(lower=True),
+        otherwise=beta_tails(a, b, x, 1 - x, beta_log_peak(a, b)).probability(lower=True),
     )
 
 
@@ -96,7 +97,7 @@ def betaincinv(a: Array, b: Array, p: Array) -> Array:
     mirrored = p > 0.5
     a, b = jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
     log_target = jnp.log(jnp.minimum(p, 1 - p))
-    log_peak = _log_peak(a, b)
+    log_peak = beta_log_peak(a, b)
     reach = -math.log(tiny(p)) - 1
 
     # The tail is below exp(a u) / (a B(a, b)), which bounds the root u from the left.
@@ -108,7 +109,7 @@ def betaincinv(a: Array, b: Array, p: Array) -> Array:
     start = jnp.maximum(bound, jnp.log(a1 / b1) - jnp.log1p(w + 0.5 * w * w))
 
     def step(_: Array, u: Array) -> tuple[State, Array]:
-        tails = _tails(a, b, lax.logistic(u), lax.logistic(-u), log_peak)
+        tails = beta_tails(a, b, lax.logistic(u), lax.logistic(-u), log_peak)
         change, more = tails.newton(True, log_target)
         moved = jnp.clip(u + change, -reach, reach)
         return (moved,), more & (jnp.abs(moved - u) > 2 * eps(u) * (1 + jnp.abs(u)))

@@ -25,7 +25,8 @@ from leapjet.numerics.special.tails import (
 )
 
 
-def _tails(a: Array, x: Array) -> Tails:
+def gamma_tails(a: Array, x: Array) -> Tails:
+    """The tails at x of the gamma distribution of shape a and scale 1."""
     log_density = 0.5 * jnp.log(a) - HALF_LOG_2PI - stirling_error(a) - deviance(a, x / a, x - a)
     lower = x < jnp.maximum(a, 1.5)
     large = a >= LARGE_SHAPE
@@ -48,7 +49,8 @@ def _tails(a: Array, x: Array) -> Tails:
     log_near = jnp.where(
         small, a * jnp.log(x) - log_factorial(a) + jnp.log1p(total), log_density + jnp.log(ratio)
     )
-    return Tails(log_near, lower, log_density)
+    log_ratio = jnp.where(small, log_near - log_density, jnp.log(ratio))
+    return Tails(log_near, lower, log_density, log_ratio)
 
 
 def _probability(a: Array, x: Array, lower: bool) -> Array:
@@ -57,7 +59,7 @@ def _probability(a: Array, x: Array, lower: bool) -> Array:
         (~((a >= 0) & (x >= 0)) | ((a == x) & none), np.nan),
         (none, float(not lower)),
         (whole, float(lower)),
-        otherwise=_tails(a, x).probability(lower),
+        otherwise=gamma_tails(a, x).probability(lower),
     )
 
 
@@ -75,7 +77,7 @@ def _quantile(a: Array, p: Array, of_lower: bool) -> Array:
     start = jnp.maximum(jnp.minimum(bound, a + 1), wilson_hilferty)
 
     def step(_: Array, x: Array) -> tuple[State, Array]:
-        change, more = _tails(a, x).newton(lower, log_target)
+        change, more = gamma_tails(a, x).newton(lower, log_target)
         # The upper tail falls as exp(-x), so a long overshoot would take long to undo.
         x += x * jnp.expm1(jnp.minimum(change, 2))
         return (x,), more & (jnp.abs(change) > 2 * eps(x)) & (x > 0)

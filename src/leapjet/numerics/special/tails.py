@@ -28,6 +28,7 @@ class Tails(NamedTuple):
     log_near: Array
     near_is_lower: Array
     log_density: Array  # of log x for the gamma distribution, of logit x for the beta
+    log_ratio: Array  # log_near - log_density, with the digits that the subtraction would lose
 
     def probability(self, lower: Array | bool) -> Array:
         return jnp.where(
@@ -64,17 +65,22 @@ def series_or_fraction(
     """r(1) + r(1) r(2) + ... where `is_series`, and 1 / (head + a1 / (b1 + a2 / ...)) elsewhere.
 
     `level(n)` is (an, bn). Steed's method sums the differences of the fraction's convergents, so
-    one loop serves both.
+    one loop serves both. A whole shape ends the fraction early, but not its derivative in the
+    shape, so the loop watches a bound on the term, which no single factor can make vanish.
     """
 
-    def step(n: Array, total: Array, term: Array, quotient: Array) -> tuple[State, Array]:
+    def step(n: Array, *state: Array) -> tuple[State, Array]:
+        total, term, bound, quotient = state
         top, bottom = level(n)
         following = 1 / (bottom + top * quotient)
-        term *= jnp.where(is_series, ratio(n), -top * quotient * following)
-        return (total + term, term, following), jnp.abs(term) > 0.25 * eps(term) * jnp.abs(total)
+        factor = jnp.where(is_series, ratio(n), -top * quotient * following)
+        term *= factor
+        bound *= jnp.maximum(jnp.abs(factor), 1e-3)
+        return (total + term, term, bound, following), bound > 0.25 * eps(term) * jnp.abs(total)
 
     first = 1 / head
-    start = (jnp.where(is_series, 0, first), jnp.where(is_series, 1, first), first)
+    term = jnp.where(is_series, 1, first)
+    start = (jnp.where(is_series, 0, first), term, jnp.abs(term), first)
     return iterate(step, start, active, 1000)[0]
 
 
