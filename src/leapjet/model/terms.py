@@ -1,4 +1,4 @@
-"""The terms of a model's log density, as PyMC derives them."""
+"""The terms of a model's log density, as PyMC derives them, with stable tails."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,6 +11,7 @@ from leapjet.errors import ModelError, quoted
 from leapjet.model.passes.series import with_series_as_declared
 from leapjet.model.passes.supports import with_closed_supports
 from leapjet.model.passes.zero_sums import with_tolerant_checks
+from leapjet.model.tails import with_stable_tails
 
 
 def as_tensor(variable: Variable) -> Variable:
@@ -34,8 +35,7 @@ def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Varia
         terms = [*map(as_tensor, model.logp(sum=False, jacobian=jacobian))]
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
-    terms = with_closed_supports(terms, owners)
-    return dict(zip(owners, with_tolerant_checks(terms), strict=True))
+    return dict(zip(owners, _corrected(terms, owners), strict=True))
 
 
 def pointwise_terms(
@@ -54,4 +54,11 @@ def pointwise_terms(
         raise ModelError(
             f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
         ) from error
-    return with_tolerant_checks(with_closed_supports([*map(as_tensor, terms)], rvs))
+    return _corrected([*map(as_tensor, terms)], rvs)
+
+
+def _corrected(terms: list[Variable], owners: Sequence[Variable]) -> list[Variable]:
+    """Apply the passes that must see each term as PyMC wrote it."""
+    terms = with_stable_tails(terms, owners)
+    terms = with_closed_supports(terms, owners)
+    return with_tolerant_checks(terms)

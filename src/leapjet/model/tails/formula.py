@@ -1,0 +1,80 @@
+"""A scalar Op for a log probability that is written in JAX, with its derivatives."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+from jax import Array
+from pytensor.graph.basic import Variable
+from pytensor.tensor.elemwise import Elemwise
+
+from leapjet.numerics.special.numerics import elementwise
+
+type Function = Callable[..., Array | tuple[Array, ...]]
+
+
+class Formula(ps.ScalarOp):
+    """Result number `part` of `function`, differentiated in each of the arguments in `slopes`."""
+
+    __props__ = ("function", "part", "slopes")
+
+    def __init__(self, function: Function, part: int = 0, slopes: tuple[int, ...] = ()) -> None:
+        self.function, self.part, self.slopes = function, part, slopes
+
+    def __str__(self) -> str:
+        return f"{self.function.__name__}[{self.part}]" + "".join(f"'{i}" for i in self.slopes)
+
+    def output_types(self, types: Sequence[ps.ScalarType]) -> list[ps.ScalarType]:
+        reals = [kind.dtype for kind in types if kind.dtype.startswith("float")]
+        return [ps.get_scalar_type(ps.upcast(pytensor.config.floatX, *reals))]
+
+    def on_device(self, *arguments: Array) -> Array:
+        return _compiled(self.function, self.slopes)(*arguments)[self.part]
+
+    def on_host(self, *arguments: np.ndarray | float) -> np.ndarray:
+        """Compute in float64 on the CPU, also in the middle of a trace."""
+        arrays = np.broadcast_arrays(*(np.asarray(argument, float) for argument in arguments))
+        with jax.core.eval_context(), jax.enable_x64(True), jax.default_device("cpu"):
+            return np.array(self.on_device(*map(jnp.asarray, arrays)))
+
+    def impl(self, *arguments: float) -> float:
+        return float(self.on_host(*arguments))
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], changes: Sequence[Variable]
+    ) -> list[Variable]:
+        """An entry that a switch passes over adds nothing, even if its slope is infinite."""
+        (change,) = changes
+        slopes = (Formula(self.function, self.part, (*self.slopes, i)) for i in range(len(inputs)))
+        return [ps.switch(ps.eq(change, 0), 0, change * slope(*inputs)) for slope in slopes]
+
+
+def applied(function: Function, *arguments: Variable | float, part: int = 0) -> Variable:
+    """Apply one result of `function` to tensors, entry by entry."""
+    return Elemwise(Formula(function, part))(*arguments)
+
+
+@cache
+def _compiled(function: Function, slopes: tuple[int, ...]) -> Callable[..., Array]:
+    """Give all results at once, so that the two tails at a point share their work."""
+
+    def results(*arguments: Array) -> list[Array]:
+        if not slopes:
+            return jax.tree.leaves(function(*arguments))
+        i = slopes[-1]
+
+        def along(moved: Array) -> Array:
+            return _compiled(function, slopes[:-1])(*arguments[:i], moved, *arguments[i + 1 :])
+
+        values, changes = jax.jvp(along, (arguments[i],), (jnp.ones_like(arguments[i]),))
+        # Where a probability is 0 or has reached 1, the chain rule may multiply 0 by infinity.
+        return [
+            jnp.where(jnp.isinf(value) | ((value == 0) & ~jnp.isfinite(change)), 0, change)
+            for value, change in zip(values, changes, strict=True)
+        ]
+
+    return elementwise(results)  # type: ignore[arg-type]
