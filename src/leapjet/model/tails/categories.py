@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 import numpy as np
-import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
-from pytensor.tensor.basic import Alloc
+from pytensor.graph.basic import Variable, equal_computations
+from pytensor.scalar.math import Sigmoid
+from pytensor.tensor.basic import Alloc, Join, get_underlying_scalar_constant_value
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
@@ -15,8 +15,8 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from leapjet.model.discrete.conditions import operation
 from leapjet.model.tails.families import Sides, at, between
-from leapjet.model.tails.matching import arguments_of
-from leapjet.numerics.special import distribution_tails, standard_tails
+from leapjet.model.tails.matching import unpadded
+from leapjet.numerics.special.standard_tails import logistic
 
 REARRANGING = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 """Ops whose every entry is an entry of their first input."""
@@ -42,13 +42,17 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
     op = operation(source)
     is_cumulative = isinstance(op, CumOp) and op.mode == "add" and op.axis == source.ndim - 1
     p = source.owner.inputs[0] if is_cumulative else source
-    if ordered := _cutpoints(p, stable):
-        family, cuts = ordered
+    if (cuts := _cutpoints(p)) is not None:
+        cuts = pt.atleast_Nd(stable(cuts), n=p.ndim)
         far = pt.full_like(cuts[..., :1], np.inf)
-        start = at(family, read(pt.concatenate([-far, cuts], axis=-1)))
-        end = at(family, read(pt.concatenate([cuts, far], axis=-1)))
+        start = at(logistic, read(pt.concatenate([-far, cuts], axis=-1)))
+        end = at(logistic, read(pt.concatenate([cuts, far], axis=-1)))
         mass = between(start, end)
         return end if is_cumulative else Sides(mass, pt.log1mexp(mass))
+    if isinstance(op, ps.Exp) and isinstance(operation(unpadded(p.owner.inputs[0])), Join):
+        # An ordered probit joins the logs of its probabilities, and PyMC exponentiates them.
+        mass = read(stable(p.owner.inputs[0]))
+        return Sides(mass, pt.log1mexp(mass))
     if not is_cumulative:
         return None
     p = stable(p)
@@ -61,19 +65,29 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
     return Sides(pt.log(stable(probability)), log_rest)
 
 
-def _cutpoints(p: Variable, stable: Stable) -> tuple[distribution_tails.Family, Variable] | None:
-    """Return the standard distribution and the points at which it is cut into `p`, if it is."""
-    if isinstance(op := operation(p), DimShuffle) and op.is_left_expand_dims:
-        inner = _cutpoints(p.owner.inputs[0], stable)
-        return inner and (inner[0], op(inner[1]))
-    if p.ndim == 0 or not isinstance(operation(p), ps.Sub | ps.Exp):
+def _cutpoints(p: Variable) -> Variable | None:
+    """Return z if `p` is the differences of [0, sigmoid(z), 1] along its last axis.
+
+    PyMC folds the constants in a parameter before it derives a density, so only the outline of
+    the graph can be relied on.
+    """
+    p = unpadded(p)
+    if not isinstance(operation(p), ps.Sub):
         return None
-    ndims = (p.ndim - 1, p.ndim, p.ndim - 1)
-    if found := arguments_of(pm.OrderedLogistic.compute_p, p, ndims[:2]):
-        eta, cutpoints = map(stable, found)
-        return standard_tails.logistic, pt.atleast_Nd(cutpoints - eta[..., None], n=p.ndim)
-    if found := arguments_of(pm.OrderedProbit.compute_p, p, ndims):
-        eta, cutpoints, sigma = map(stable, found)
-        cuts = (cutpoints - eta[..., None]) / sigma[..., None]
-        return standard_tails.normal, pt.atleast_Nd(cuts, n=p.ndim)
-    return None
+    later, earlier = map(unpadded, p.owner.inputs)
+    if not (isinstance(operation(later), Subtensor) and later.ndim > 0):
+        return None
+    table = later.owner.inputs[0]
+    if not isinstance(op := operation(table), Join) or op.axis != table.ndim - 1:
+        return None
+    if not equal_computations([later, earlier], [table[..., 1:], table[..., :-1]]):
+        return None
+    first, *middle, last = table.owner.inputs
+    if len(middle) != 1 or not isinstance(operation(middle[0]), Sigmoid):
+        return None
+    return middle[0].owner.inputs[0] if _is_column(first, 0) and _is_column(last, 1) else None
+
+
+def _is_column(variable: Variable, entry: int) -> bool:
+    value = get_underlying_scalar_constant_value(variable, raise_not_constant=False)
+    return variable.type.shape[-1] == 1 and not isinstance(value, Variable) and value == entry

@@ -28,9 +28,13 @@ class Formula(ps.ScalarOp):
     def __str__(self) -> str:
         return f"{self.function.__name__}[{self.part}]" + "".join(f"'{i}" for i in self.slopes)
 
-    def output_types(self, types: Sequence[ps.ScalarType]) -> list[ps.ScalarType]:
-        reals = [kind.dtype for kind in types if kind.dtype.startswith("float")]
-        return [ps.get_scalar_type(ps.upcast(pytensor.config.floatX, *reals))]
+    def resolve_dtypes(
+        self, dtypes: Sequence[str | type]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The result is real, even if every argument is an integer."""
+        given = tuple(np.dtype(dtype).name for dtype in dtypes)
+        reals = [dtype for dtype in given if dtype.startswith("float")]
+        return given, (np.result_type(pytensor.config.floatX, *reals).name,)
 
     def on_device(self, *arguments: Array) -> Array:
         return _compiled(self.function, self.slopes)(*arguments)[self.part]

@@ -52,10 +52,6 @@ def _matches(pattern: Variable, variable: Variable, found: dict[Variable, Variab
     ours, theirs = pattern.owner, variable.owner
     if ours is None:
         return True
-    if _adds_last_axis(pattern):
-        if _adds_last_axis(variable):
-            return _matches(ours.inputs[0], theirs.inputs[0], found)
-        return variable.type.ndim == 0 and _matches(ours.inputs[0], variable, found)
     if theirs is None or len(ours.inputs) != len(theirs.inputs):
         return False
     pairs = zip(ours.inputs, theirs.inputs, strict=True)
@@ -90,8 +86,3 @@ def unpadded(variable: Variable) -> Variable:
             break
         variable = node.inputs[0]
     return variable
-
-
-def _adds_last_axis(variable: Variable) -> bool:
-    op = variable.owner and variable.owner.op
-    return isinstance(op, DimShuffle) and tuple(op.new_order) == (*range(op.input_ndim), "x")

@@ -163,5 +163,5 @@ def _mixed(weights: Variable, parts: Variable) -> Variable:
 
 
 def _like(old: Variable, new: Variable) -> Variable:
-    """Restore the leading axes of length 1 that matching drops."""
-    return pt.atleast_Nd(new, n=old.ndim)
+    """Restore the leading axes of length 1 that matching drops, and the dtype."""
+    return pt.atleast_Nd(new, n=old.ndim).astype(old.dtype)
