@@ -22,6 +22,7 @@ from leapjet.errors import CallError, DataError, ModelError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Bound, Program
 from leapjet.lowering.rewriting import GRAPH_WORK, rewritten
+from leapjet.model.discrete.integers import with_integer_counts
 from leapjet.model.passes import simplified
 from leapjet.model.terms import as_tensor, model_terms, split_value_vars
 
@@ -36,7 +37,7 @@ def resolve_model(model: Any) -> BaseModel:
             raise CallError("There is no model. Call this inside `with model:`, or pass model=.")
     if not isinstance(model, BaseModel):
         raise CallError(f"model= takes a pm.Model, not a {type(model).__name__}.")
-    return model
+    return with_integer_counts(model)
 
 
 class _Cache:
