@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable, equal_computations
+from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.basic import Alloc, Join, get_underlying_scalar_constant_value
 from pytensor.tensor.elemwise import DimShuffle
@@ -14,9 +14,10 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from leapjet.model.discrete.conditions import operation
-from leapjet.model.tails.families import Sides, at, between
+from leapjet.model.tails.families import Sides, at
+from leapjet.model.tails.formula import applied
 from leapjet.model.tails.matching import unpadded
-from leapjet.numerics.special.standard_tails import logistic
+from leapjet.numerics.special.standard_tails import logistic, logistic_between
 
 REARRANGING = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 """Ops whose every entry is an entry of their first input."""
@@ -29,7 +30,8 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
 
     `stable` gives the rewritten form of a variable. Only the entries that are read are computed.
     """
-    source, steps = probability, []
+    source = probability
+    steps: list[Apply] = []
     while isinstance(operation(source), REARRANGING):
         steps.insert(0, source.owner)
         source = source.owner.inputs[0]
@@ -45,10 +47,10 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
     if (cuts := _cutpoints(p)) is not None:
         cuts = pt.atleast_Nd(stable(cuts), n=p.ndim)
         far = pt.full_like(cuts[..., :1], np.inf)
-        start = at(logistic, read(pt.concatenate([-far, cuts], axis=-1)))
-        end = at(logistic, read(pt.concatenate([cuts, far], axis=-1)))
-        mass = between(start, end)
-        return end if is_cumulative else Sides(mass, pt.log1mexp(mass))
+        start = read(pt.concatenate([-far, cuts], axis=-1))
+        end = read(pt.concatenate([cuts, far], axis=-1))
+        mass = applied(logistic_between, start, end)
+        return at(logistic, end) if is_cumulative else Sides(mass, pt.log1mexp(mass))
     if isinstance(op, ps.Exp) and isinstance(operation(unpadded(p.owner.inputs[0])), Join):
         # An ordered probit joins the logs of its probabilities, and PyMC exponentiates them.
         mass = read(stable(p.owner.inputs[0]))

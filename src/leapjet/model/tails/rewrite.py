@@ -68,11 +68,13 @@ class Rewrite:
     def _visit(self, node: Apply, out: Variable) -> None:
         op = operation(out)
         if isinstance(op, CheckParameterValue):
-            self._distribution(node, out) or self._mixture(node, out) or self._carry(node, [0])
+            if not (self._distribution(node, out) or self._mixture(node, out)):
+                self._carry(node, [0])
         elif isinstance(op, ps.Log | ps.Log1p | Log1mexp):
             self._logarithm(node, out)
         elif isinstance(op, ps.Switch):
-            self._difference(out) or self._carry(node, [1, 2])
+            if not self._difference(out):
+                self._carry(node, [1, 2])
         elif isinstance(op, ps.Add):
             self._normal_difference(out)
         elif isinstance(op, ps.Sub):

@@ -79,6 +79,13 @@ def logistic(z: Array) -> LogTails:
     return _ordered(larger - _size(z), larger, z < 0)
 
 
+def logistic_between(start: Array, end: Array) -> Array:
+    """log(F(b) - F(a)) = log(F(b) F(-a) (1 - exp(a - b))), with a single logarithm."""
+    linear = jnp.where(end < 0, end, 0) - jnp.where(start < 0, 0, start)
+    spread = (1 + jnp.exp(-_size(start))) * (1 + jnp.exp(-_size(end)))
+    return jnp.where(start >= end, -np.inf, linear + jnp.log(-jnp.expm1(start - end) / spread))
+
+
 def laplace(z: Array) -> LogTails:
     """The smaller tail is exp(-|z|) / 2."""
     return from_one(-_size(z) - LOG_2, z < 0)
