@@ -177,3 +177,16 @@ def test_a_survival_in_a_potential_is_right():
         life = pm.Weibull.dist(2.5, pm.math.exp(pm.Flat("log_scale")))
         pm.Potential("alive", pm.logccdf(life, 450.0))
     assert_density(model, {"log_scale": 0.0}, lambda s: -((450 / mp.exp(s)) ** 2.5))
+
+
+@pytest.mark.exhaustive
+def test_a_survival_that_is_a_sum_is_right():
+    with pm.Model() as model:
+        base = pm.BetaBinomial.dist(pm.Flat("a"), 90, 200)
+        pm.Censored("y", base, lower=None, upper=190, observed=190)
+
+    def log_density(a):
+        terms = (mp.binomial(200, k) * mp.beta(k + a, 290 - k) for k in range(190, 201))
+        return mp.log(sum(terms) / mp.beta(a, 90))
+
+    assert_density(model, {"a": 0.3}, log_density)

@@ -12,6 +12,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
+from pytensor.tensor.basic import ARange
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 
@@ -62,6 +63,9 @@ def _same_step(ours: Apply, theirs: Apply) -> bool:
     if isinstance(ours.op, All):
         # A check reduces its condition over however many axes that has.
         return isinstance(theirs.op, All) and theirs.outputs[0].type.ndim == 0
+    if isinstance(ours.op, ARange):
+        # Its dtype follows that of the arguments.
+        return isinstance(theirs.op, ARange)
     if ours.op != theirs.op:
         return False
     # Other Ops count their axes from the left.
