@@ -12,6 +12,7 @@ import leapjet as lj
 from leapjet.model import identity
 
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
+LEAST_ESS = 50
 
 
 def fit(model, draws=200, **arguments):
@@ -48,11 +49,16 @@ def exact_means(model):
 
 
 def assert_mean(draws, expected):
-    """Within 4.5 Monte Carlo standard errors, for draws of (chain, draw, ...)."""
+    """Within 4.5 Monte Carlo standard errors, for draws of (chain, draw, ...).
+
+    Poor mixing would widen that tolerance, so it fails too.
+    """
     draws = np.asarray(draws, float)
-    columns = draws.reshape(*draws.shape[:2], -1)
-    errors = [az.mcse(columns[..., i], method="mean") for i in range(columns.shape[-1])]
-    z = (draws.mean(axis=(0, 1)) - expected).ravel() / np.ravel(errors)
+    columns = np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0)
+    errors = np.ravel([az.mcse(column, method="mean") for column in columns])
+    effective = (columns.std(axis=(1, 2)) / errors) ** 2
+    assert effective.min() > LEAST_ESS, effective
+    z = (draws.mean(axis=(0, 1)) - expected).ravel() / errors
     assert np.abs(z).max() < 4.5, z
 
 

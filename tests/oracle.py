@@ -11,9 +11,13 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.mode import Mode
 
 import leapjet as lj
+from leapjet.config import SampleConfig
 from leapjet.lowering.host import as_host
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.walk import Walk
+from leapjet.model.data import ModelData
+from leapjet.model.graphs import ModelGraphs
+from leapjet.target.build import build_target
 
 # The default rewrites and each Op's reference implementation, without seconds of Numba for each
 # graph. The exhaustive tests also compare with Numba itself.
@@ -54,18 +58,26 @@ def points(model, count=3):
         }
 
 
+def target_of(model, **arguments):
+    """The very target that `sample` builds for these arguments."""
+    return build_target(ModelGraphs(model), ModelData(), SampleConfig.from_arguments(**arguments))
+
+
 def assert_matches(model, mode=QUICK):
-    compiled, expected = lj.compile(model), reference(model, mode)
+    """The sampled density has PyMC's value, and its gradient wherever that value is finite."""
+    target, expected, finite = target_of(model), reference(model, mode), []
     for point in points(model):
-        logp, gradients = compiled.logp_and_grad(point)
+        logp, flat = target.logdensity_and_grad(*target.coordinates.from_model(point))
         expected_logp, expected_gradients = expected(point)
         np.testing.assert_allclose(logp, expected_logp, rtol=1e-6)
-        if np.isfinite(expected_logp):
-            assert gradients.keys() == expected_gradients.keys()
-            for name, slope in expected_gradients.items():
+        finite.append(np.isfinite(expected_logp))
+        if finite[-1]:
+            found = target.coordinates.to_model(flat, ())
+            for gradient, (name, exact) in zip(found, expected_gradients.items(), strict=True):
                 # An entry that cancels to zero is compared on the scale of the others.
-                floor = 1e-8 * max(np.abs(slope).max(initial=0), 1)
-                np.testing.assert_allclose(gradients[name], slope, 1e-6, floor, err_msg=name)
+                floor = 1e-8 * max(np.abs(exact).max(initial=0), 1)
+                np.testing.assert_allclose(gradient, exact, 1e-6, floor, err_msg=name)
+    assert any(finite), "no gradient has been compared"
 
 
 def assert_same_function(inputs, outputs, values, rtol=1e-9, atol=1e-11):

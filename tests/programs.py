@@ -1,30 +1,20 @@
 """The StableHLO of a model's programs, without the comparisons that `check` also makes."""
 
-import contextlib
-
-import jax
-import numpy as np
-
-import leapjet as lj
-from leapjet import config
 from leapjet.audit import programs
 from leapjet.backend.precision import Precision
-from leapjet.model.graphs import Graphs
-from leapjet.model.starts import draw_start, start_graph
-from leapjet.pipeline.job import Job
+from leapjet.config import SampleConfig
+from leapjet.lowering.random import IMPROPER
+from leapjet.model.starts import default_point
+from tests.oracle import target_of
 
 
 def texts(model, precision, platform):
-    graphs, device, policy = Graphs(model), jax.devices("cpu")[0], Precision(precision, platform)
-    target = {"gpu": "cuda"}.get(platform, platform)
-    job = Job(model, config.read(device=device, precision=policy), np.random.SeedSequence(0))
-    found = {
-        name: lower(target).as_text()
-        for name, lower in programs.of_fit(graphs, job, device, policy).items()
-    }
-    point = draw_start(graphs, start_graph(graphs, jitter=False), np.random.default_rng(0))
-    for name, lower in programs.forward(graphs, point, device, policy).items():
-        # An improper prior has no draws.
-        with contextlib.suppress(lj.LeapjetError):
-            found[name] = lower(target).as_text()
-    return found
+    arguments = {"device": "cpu", "precision": Precision(precision, platform)}
+    target, config = target_of(model, **arguments), SampleConfig.from_arguments(**arguments)
+    point = default_point(target.graphs, target.data)
+    found = programs.of_fit(target, config)
+    found |= programs.forward(target.graphs, point, config.device, config.precision)
+    if any(isinstance(rv.owner.op, IMPROPER) for rv in model.free_RVs):
+        del found["prior_predictive"]
+    name_in_jax = {"gpu": "cuda"}.get(platform, platform)
+    return {name: lower(name_in_jax).as_text() for name, lower in found.items()}

@@ -1,11 +1,12 @@
 """Checks of the public calls' arguments, and what becomes of those that only `pm.sample` has."""
 
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pytensor.graph.basic import Variable
 
 from leapjet.errors import ArgumentError, CallError, quoted
 
@@ -27,18 +28,19 @@ _REFUSED = {
     "nuts_sampler": (None, "leapjet runs its own NUTS; leave the argument out."),
 }
 
-# PyMC's names for ways to start: whether each jitters, and its metric.
-_INITS = {
-    "auto": (True, None),
-    "jitter+adapt_diag": (True, "diag"),
-    "jitter+adapt_diag_grad": (True, "diag"),
-    "adapt_diag": (False, "diag"),
-    "jitter+adapt_full": (True, "low_rank"),
-    "adapt_full": (False, "low_rank"),
-}
+# PyMC's ways to start. A diagonal is its default, so naming one forbids no low-rank update here.
+_INITS = (
+    "auto",
+    "jitter+adapt_diag",
+    "jitter+adapt_diag_grad",
+    "adapt_diag",
+    "jitter+adapt_full",
+    "adapt_full",
+)
 
 
 def count(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    """Check that the argument `name` is a whole number within its limits."""
     whole = isinstance(value, numbers.Real) and np.isfinite(value) and value == int(value)  # type: ignore[call-overload]
     if isinstance(value, bool) or not whole or value < least:
         raise ArgumentError(f"{name} must be a whole number of {least} or more, but is {value!r}.")
@@ -48,12 +50,14 @@ def count(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
 
 
 def probability(name: str, value: Any) -> float:
+    """Check that the argument `name` lies strictly between 0 and 1."""
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):
         raise ArgumentError(f"{name} must lie strictly between 0 and 1, but is {value!r}.")
     return float(value)
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    """Check that the argument `name` is one of the `allowed` strings."""
     if not isinstance(value, str) or value not in allowed:
         raise ArgumentError(
             f"{name}={value!r} is not available. The choices are {quoted(allowed)}."
@@ -64,6 +68,7 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 def known_keys(
     name: str, given: Mapping[str, Any] | None, allowed: Collection[str]
 ) -> dict[str, Any]:
+    """Check that the argument `name` is None, or a dict with none but the `allowed` keys."""
     if not isinstance(given, Mapping | None):
         raise CallError(f"{name} takes a dict, not a {type(given).__name__}.")
     if unknown := [key for key in given or {} if key not in allowed]:
@@ -71,7 +76,33 @@ def known_keys(
     return dict(given or {})
 
 
+def idata_kwargs(given: Mapping[str, Any] | None, allowed: Collection[str]) -> dict[str, Any]:
+    """Check the keys of `idata_kwargs`, and the form of the coords and dims among them."""
+    options = known_keys("idata_kwargs", given, allowed)
+    for key, content in (("coords", "dimension to its labels"), ("dims", "variable to its dims")):
+        value = options.get(key)
+        if value is None:
+            continue
+        if not isinstance(value, Mapping) or any(
+            isinstance(entry, numbers.Number) for entry in value.values()
+        ):
+            raise CallError(
+                f"idata_kwargs['{key}'] takes a dict from each {content}, not {value!r}."
+            )
+    return options
+
+
+def names(argument: str, given: Any) -> list[Any]:
+    """Return the names in an argument that holds one name or variable, or several."""
+    if isinstance(given, str | Variable):
+        given = [given]
+    if not isinstance(given, Iterable):
+        raise CallError(f"{argument} takes a list of the names of variables, not {given!r}.")
+    return [getattr(item, "name", item) for item in given]
+
+
 def seed_sequence(random_seed: Any) -> np.random.SeedSequence:
+    """Turn any seed that PyMC accepts into NumPy's own form."""
     if isinstance(random_seed, np.random.Generator | np.random.RandomState):
         return np.random.SeedSequence(int.from_bytes(random_seed.bytes(16)))
     if isinstance(random_seed, np.random.SeedSequence):
@@ -86,18 +117,33 @@ def seed_sequence(random_seed: Any) -> np.random.SeedSequence:
 
 
 @dataclass(frozen=True)
-class Borrowed:
-    """What the other arguments of `pm.sample` ask for."""
+class PymcArguments:
+    """What the arguments that `sample` shares with `pm.sample`, and does not list, ask for."""
 
     nuts: dict[str, Any]
-    jitter: bool
-    metric: str | None
+    init: str
     start_attempts: int
     cores: int | None
     quiet: bool
 
+    @property
+    def jitter(self) -> bool:
+        return not self.init.startswith("adapt")
 
-def read_borrowed(given: Mapping[str, Any]) -> Borrowed:
+    @property
+    def full_mass_matrix(self) -> bool:
+        return self.init.endswith("adapt_full")
+
+    def nuts_settings(self, **own: Any) -> dict[str, Any]:
+        """Join the settings inside `nuts=` with those of `own` that are not None."""
+        given = {name: value for name, value in own.items() if value is not None}
+        if twice := sorted(given.keys() & self.nuts.keys()):
+            raise ArgumentError(f"{twice[0]} is given twice, once inside nuts=. Give it once.")
+        return given | self.nuts
+
+
+def read_pymc_arguments(given: Mapping[str, Any]) -> PymcArguments:
+    """Honour, ignore or refuse each of the other arguments of `pm.sample`."""
     rest = {name: value for name, value in given.items() if name not in _IGNORED}
     for name, (nothing, way_out) in _REFUSED.items():
         if rest.pop(name, nothing) is not nothing:
@@ -108,16 +154,14 @@ def read_borrowed(given: Mapping[str, Any]) -> Borrowed:
         nuts |= known_keys(
             name, rest.pop(name, None), ["target_accept", "max_treedepth", "chain_method"]
         )
-    jitter, metric = _INITS[choice("init", rest.pop("init", "auto"), _INITS)]
-    retries = count("jitter_max_retries", rest.pop("jitter_max_retries", 10), 0)
-    cores, quiet = rest.pop("cores", None), bool(rest.pop("quiet", False))
+    cores = rest.pop("cores", None)
+    found = PymcArguments(
+        nuts=nuts,
+        init=choice("init", rest.pop("init", "auto"), _INITS),
+        start_attempts=1 + count("jitter_max_retries", rest.pop("jitter_max_retries", 10), 0),
+        cores=None if cores is None else count("cores", cores, 1),
+        quiet=bool(rest.pop("quiet", False)),
+    )
     if rest:
         raise CallError(f"sample() has no argument {quoted(rest)}.")
-    return Borrowed(
-        nuts,
-        jitter,
-        metric,
-        retries + 1,
-        cores if cores is None else count("cores", cores, 1),
-        quiet,
-    )
+    return found

@@ -1,23 +1,30 @@
 """The arguments of a fit, checked, with their defaults filled in."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
 
 import jax
+import numpy as np
 
 from leapjet import arguments
 from leapjet.backend.devices import DeviceLike, resolve_devices, usable_cores
-from leapjet.backend.precision import Precision, resolve_precision
-from leapjet.errors import ArgumentError
-from leapjet.runners import external
-from leapjet.runners.interface import Options
+from leapjet.backend.precision import FLOAT64, Precision, resolve_precision
+from leapjet.errors import ArgumentError, CallError
 
+EXTERNAL_ENGINES = ("numpyro", "blackjax")
+TARGET_ACCEPT = 0.8
+MAX_TREEDEPTH = 10
 KEPT_DRAWS = 4000
 # Chains on a GPU cost little, but much under 250 draws each they no longer show convergence.
 GPU_CHAINS = 16
-# A trajectory's points are numbered in 32 bits.
+# The length of a traced warm-up cannot follow from its draws.
+TRACED_TUNE = 500
+# A trajectory's points are numbered in 32 bits, and so are a chain's draws.
 LARGEST_TREEDEPTH = 30
+MOST_DRAWS = 2**30
 _IDATA_KEYS = (
     "coords",
     "dims",
@@ -29,98 +36,185 @@ _IDATA_KEYS = (
 
 
 @dataclass(frozen=True)
-class Request:
-    options: Options
-    devices: list[jax.Device]
-    precision: Precision
-    engine: str
-    var_names: Any
-    initvals: Any
-    jitter: bool
-    warm_start: Any
-    extras: dict[str, Any]
-    """`idata_kwargs`"""
-    progress: bool
-    checks: bool
+class SampleConfig:
+    """How a model is to be sampled. `leapjet.sample` documents the fields that it shares."""
 
+    draws: int
+    tune: int | None
+    """The length of the warm-up, or None if it is to end when the mass matrix has settled."""
+    chains: int
+    target_accept: float = TARGET_ACCEPT
+    max_treedepth: int = MAX_TREEDEPTH
+    metric: str = "auto"
+    vectorised: bool = False
+    """Whether all chains run in one program under masks, or each on its own with real branches."""
+    threads: int = 1
+    engine: str = "leapjet"
+    devices: tuple[jax.Device, ...] = ()
+    precision: Precision = FLOAT64
+    seed: np.random.SeedSequence | None = None
+    seeded: bool = False
+    """Whether the user chose the seed."""
+    init: str = "auto"
+    jitter: bool = True
+    start_attempts: int = 11
+    initvals: Any = None
+    warm_start: Any = None
+    var_names: Any = None
+    idata_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    keep_warmup: bool = False
+    store: Path | None = None
+    progress: bool = False
+    checks: bool = False
 
-def read(
-    *,
-    draws: Any = None,
-    tune: Any = None,
-    chains: Any = None,
-    target_accept: Any = None,
-    max_treedepth: Any = None,
-    var_names: Any = None,
-    initvals: Any = None,
-    progressbar: Any = True,
-    compute_convergence_checks: bool = True,
-    discard_tuned_samples: bool = True,
-    idata_kwargs: Mapping[str, Any] | None = None,
-    device: DeviceLike = None,
-    precision: str | Precision = "auto",
-    metric: str = "auto",
-    engine: str = "leapjet",
-    chain_method: str | None = None,
-    warm_start: Any = None,
-    **others: Any,
-) -> Request:
-    borrowed = arguments.read_borrowed(others)
-    arguments.choice("engine", engine, ["leapjet", *external.ENGINES])
-    extras = arguments.known_keys("idata_kwargs", idata_kwargs, _IDATA_KEYS)
-    devices = resolve_devices(device)
-    if len(devices) > 1:
-        refuse_on_other_engines(engine, "spread chains over several devices")
-    if warm_start is not None:
-        refuse_on_other_engines(engine, "use warm_start")
-        if initvals is not None:
-            raise ArgumentError("warm_start and initvals both say where to start. Give one.")
-
-    own = {"target_accept": target_accept, "max_treedepth": max_treedepth}
-    nuts = {k: v for k, v in (own | {"chain_method": chain_method}).items() if v is not None}
-    if twice := sorted(nuts.keys() & borrowed.nuts.keys()):
-        raise ArgumentError(f"{twice[0]} is given twice, once inside nuts=. Give it once.")
-    nuts |= borrowed.nuts
-    policy = resolve_precision(precision, devices[0].platform)
-    on_cpu = policy.platform == "cpu"
-    method = nuts.get("chain_method", "parallel" if on_cpu else "vectorized")
-    arguments.choice("chain_method", method, ["parallel", "vectorized", "sequential"])
-    if draws is None and chains is None and not on_cpu:
-        draws, chains = KEPT_DRAWS // GPU_CHAINS, GPU_CHAINS
-    chains = arguments.count("chains", 4 if chains is None else chains, 1)
-    metric = arguments.choice("metric", metric, ["auto", "diag", "low_rank"])
-    options = Options(
-        draws=arguments.count("draws", KEPT_DRAWS // 4 if draws is None else draws, 0, 2**30),
-        tune=tune if tune is None else arguments.count("tune", tune, 0, 2**30 - 1),
-        chains=chains,
-        target_accept=arguments.probability(
-            "target_accept", nuts.get("target_accept", Options.target_accept)
-        ),
-        max_treedepth=arguments.count(
-            "max_treedepth", nuts.get("max_treedepth", Options.max_treedepth), 1, LARGEST_TREEDEPTH
-        ),
-        metric=borrowed.metric or metric if metric == "auto" else metric,
-        vectorised=method == "vectorized" or len(devices) > 1,
+    @classmethod
+    def from_arguments(
+        cls,
+        *,
+        draws: Any = None,
+        tune: Any = None,
+        chains: Any = None,
+        random_seed: Any = None,
+        target_accept: Any = None,
+        max_treedepth: Any = None,
+        var_names: Any = None,
+        initvals: Any = None,
+        progressbar: Any = True,
+        compute_convergence_checks: bool = True,
+        discard_tuned_samples: bool = True,
+        idata_kwargs: Mapping[str, Any] | None = None,
+        device: DeviceLike = None,
+        precision: str | Precision = "auto",
+        metric: str = "auto",
+        engine: str = "leapjet",
+        chain_method: str | None = None,
+        store: Any = None,
+        warm_start: Any = None,
+        **others: Any,
+    ) -> Self:
+        """Check the arguments of `leapjet.sample`, other than the model."""
+        pymc = arguments.read_pymc_arguments(others)
+        nuts = pymc.nuts_settings(
+            target_accept=target_accept, max_treedepth=max_treedepth, chain_method=chain_method
+        )
+        idata_kwargs = arguments.idata_kwargs(idata_kwargs, _IDATA_KEYS)
+        devices = tuple(resolve_devices(device))
+        policy = resolve_precision(precision, devices[0].platform)
+        on_cpu = policy.platform == "cpu"
+        method = nuts.pop("chain_method", "parallel" if on_cpu else "vectorized")
+        arguments.choice("chain_method", method, ["parallel", "vectorized", "sequential"])
+        arguments.choice("metric", metric, ["auto", "diag", "low_rank"])
+        if draws is None and chains is None and not on_cpu:
+            draws, chains = KEPT_DRAWS // GPU_CHAINS, GPU_CHAINS
+        chains = arguments.count("chains", 4 if chains is None else chains, 1)
         # More threads than cores let the system share them out, so that all chains end together.
-        threads=1 if method == "sequential" else min(chains, borrowed.cores or 4 * usable_cores()),
-        start_attempts=borrowed.start_attempts,
-        keep_warmup=bool(extras.get("save_warmup", not discard_tuned_samples)),
-    )
-    return Request(
-        options=options,
-        devices=devices,
-        precision=policy,
-        engine=engine,
-        var_names=var_names,
-        initvals=initvals,
-        jitter=borrowed.jitter,
-        warm_start=warm_start,
-        extras=extras,
-        progress=bool(progressbar) and not borrowed.quiet,
-        checks=compute_convergence_checks and not borrowed.quiet,
-    )
+        threads = min(chains, pymc.cores or 4 * usable_cores())
+        config = cls(
+            draws=arguments.count(
+                "draws", KEPT_DRAWS // 4 if draws is None else draws, 0, MOST_DRAWS
+            ),
+            tune=None if tune is None else arguments.count("tune", tune, 0, MOST_DRAWS - 1),
+            chains=chains,
+            **_checked_nuts(**nuts),
+            metric="low_rank" if pymc.full_mass_matrix and metric == "auto" else metric,
+            vectorised=method == "vectorized" or len(devices) > 1,
+            threads=1 if method == "sequential" else threads,
+            engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),
+            devices=devices,
+            precision=policy,
+            seed=arguments.seed_sequence(random_seed),
+            seeded=random_seed is not None,
+            init=pymc.init,
+            jitter=pymc.jitter,
+            start_attempts=pymc.start_attempts,
+            initvals=initvals,
+            warm_start=warm_start,
+            var_names=var_names,
+            idata_kwargs=idata_kwargs,
+            keep_warmup=bool(idata_kwargs.get("save_warmup", not discard_tuned_samples)),
+            store=None if store is None else _folder(store),
+            progress=bool(progressbar) and not pymc.quiet,
+            checks=compute_convergence_checks and not pymc.quiet,
+        )
+        config._refuse_conflicts()
+        return config
+
+    @classmethod
+    def traced(
+        cls,
+        precision: Precision,
+        *,
+        draws: Any,
+        tune: Any,
+        chains: Any,
+        target_accept: Any,
+        max_treedepth: Any,
+        metric: Any = "auto",
+        chain_method: Any = None,
+    ) -> Self:
+        """Check the arguments of the traced sampler, whose whole run is one JAX program."""
+        method = chain_method or ("sequential" if precision.platform == "cpu" else "vectorized")
+        arguments.choice("chain_method", method, ["sequential", "vectorized"])
+        return cls(
+            draws=arguments.count("draws", draws, 1, MOST_DRAWS),
+            tune=arguments.count("tune", TRACED_TUNE if tune is None else tune, 0, MOST_DRAWS - 1),
+            chains=arguments.count("chains", chains, 1),
+            **_checked_nuts(target_accept, max_treedepth),
+            metric=arguments.choice("metric", metric, ["auto", "diag"]),
+            vectorised=method == "vectorized",
+            precision=precision,
+        )
+
+    @property
+    def device(self) -> jax.Device:
+        """The device for all work that is not spread over several."""
+        return self.devices[0]
+
+    @property
+    def run_seed(self) -> np.random.SeedSequence:
+        """The seed of the starts and the chains."""
+        return self._child_seed(0)
+
+    @property
+    def output_seed(self) -> np.random.SeedSequence:
+        """The seed of the Deterministics that are random."""
+        return self._child_seed(1)
+
+    def _child_seed(self, number: int) -> np.random.SeedSequence:
+        """Unlike `SeedSequence.spawn`, which counts its calls, this always gives the same child."""
+        assert self.seed is not None
+        return np.random.SeedSequence(self.seed.entropy, spawn_key=(*self.seed.spawn_key, number))
+
+    def _refuse_conflicts(self) -> None:
+        if self.warm_start is not None and self.initvals is not None:
+            raise ArgumentError("warm_start and initvals both say where to start. Give one.")
+        if self.engine == "leapjet":
+            return
+        if self.metric == "low_rank":
+            raise ArgumentError(
+                f"engine={self.engine!r} adapts a diagonal metric only. Use metric='diag', or "
+                "engine='leapjet'."
+            )
+        wishes = {
+            "spread chains over several devices": len(self.devices) > 1,
+            "use warm_start": self.warm_start is not None,
+            "write to a store": self.store is not None,
+        }
+        for wish, is_wanted in wishes.items():
+            if is_wanted:
+                raise ArgumentError(f"engine={self.engine!r} cannot {wish}. Use engine='leapjet'.")
 
 
-def refuse_on_other_engines(engine: str, wish: str) -> None:
-    if engine != "leapjet":
-        raise ArgumentError(f"engine={engine!r} cannot {wish}. Use engine='leapjet'.")
+def _checked_nuts(
+    target_accept: Any = TARGET_ACCEPT, max_treedepth: Any = MAX_TREEDEPTH
+) -> dict[str, Any]:
+    return {
+        "target_accept": arguments.probability("target_accept", target_accept),
+        "max_treedepth": arguments.count("max_treedepth", max_treedepth, 1, LARGEST_TREEDEPTH),
+    }
+
+
+def _folder(store: Any) -> Path:
+    if not isinstance(store, str | os.PathLike) or "://" in str(store) or not str(store):
+        raise CallError(f"store takes the path of a folder on this machine, not {store!r}.")
+    return Path(store).expanduser().absolute()

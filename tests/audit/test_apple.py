@@ -27,6 +27,33 @@ COUNTED = re.compile(
 )
 
 
+def scatter_indices(operation):
+    if operation.name == "stablehlo.scatter":
+        yield operation.operands[len(operation.results)]
+    for region in operation.regions:
+        for block in region:
+            for inner in block:
+                yield from scatter_indices(inner.operation)
+
+
+def is_clamped(value):
+    """Whether it comes from a clamp, through operations that only rearrange it."""
+    name = getattr(getattr(value.owner, "operation", None), "name", "").removeprefix("stablehlo.")
+    if name in ("broadcast_in_dim", "reshape", "convert", "transpose", "concatenate"):
+        return all(map(is_clamped, value.owner.operands))
+    return name in ("clamp", "iota", "constant")
+
+
+@pytest.mark.parametrize("mode", ["clip", "promise_in_bounds"])
+def test_the_audit_follows_the_indices_of_a_scatter(mode):
+    def write(x, i):
+        return x.at[i].add(jax.lax.clamp(0.0, x[:2], 1.0), mode=mode)
+
+    lowered = jax.jit(write).lower(np.ones(5, np.float32), np.arange(2))
+    module = lowered.compiler_ir()
+    assert [*map(is_clamped, scatter_indices(module.operation))] == [mode == "clip"]
+
+
 @pytest.mark.skipif(not jax.__version__.startswith("0.11."), reason="jax-mps needs jax 0.11")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", CASES)
@@ -47,7 +74,7 @@ def test_every_program_keeps_to_the_profile(name):
         assert not apple.outside_profile(text)
         assert len(COUNTED.findall(text)) == text.count("stablehlo.while")
         assert "stablehlo.case" not in text
-        assert ("stablehlo.scatter" in text) <= ("stablehlo.clamp" in text)
+        assert all(map(is_clamped, scatter_indices(module.operation)))
 
 
 def test_what_the_plugin_lacks_is_found():

@@ -9,13 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leapjet.inference import chain as kernel
 from leapjet.inference import noise
-from leapjet.inference.metric import Metric
+from leapjet.inference.chain import NutsKernel
+from leapjet.inference.draws import SampleStats
+from leapjet.inference.integrators import Evaluation, leapfrog
+from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFunctions
+from leapjet.inference.metrics import InverseMassMatrix
 from tests.inference import recursive
 
 SIZE, DRAWS = 4, 12
-KERNELS = {"branching": kernel.advance_branching, "masked": kernel.advance_masked}
+KERNELS = ("branching", "masked")
+TARGET = TargetFunctions(lambda position, _: Evaluation(*density(position, jnp)))
 
 
 def density(x, xp=np):
@@ -28,8 +32,7 @@ def density(x, xp=np):
 
 @cache
 def program(name):
-    target = kernel.Target(lambda position, _: density(position, jnp))
-    return jax.jit(partial(KERNELS[name], target, capacity=DRAWS))
+    return jax.jit(partial(NutsKernel(7).advance, TARGET, capacity=DRAWS, masked=name == "masked"))
 
 
 @jax.jit
@@ -44,16 +47,17 @@ def compare(name, seed, step, depth_limit, chunk):
     key, position = rng.integers(2**32, size=2, dtype=np.uint32), rng.uniform(-1, 1, SIZE)
     directions = np.linalg.qr(rng.normal(size=(SIZE, 2)))[0].T
     scale, stretch = rng.uniform(0.5, 1.5, SIZE), rng.uniform(-0.5, 1, 2)
-    metric = Metric(scale, directions[:, None], stretch[:, None], np.int32(2))
+    metric = InverseMassMatrix(scale, directions[:, None], stretch[:, None], np.int32(2))
     root = np.diag(scale)
     for direction, amount in zip(directions, stretch, strict=True):
         root = root @ (np.eye(SIZE) + amount * np.outer(direction, direction))
-    settings = kernel.Settings(metric, 0.8, np.int32(depth_limit), False, np.int32(DRAWS))
-    chain, found = kernel.new_chain(key, position, kernel.Latent((), ()), step, 7), []
+    settings = KernelSettings(metric, 0.8, np.int32(depth_limit), False, np.int32(DRAWS))
+    chain, found = NutsKernel(7).new_chain(key, position, DiscreteState()), []
+    chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
     with jax.enable_x64(True), np.errstate(all="ignore"):
         while len(found) < DRAWS:
             chain, record = program(name)(chain, settings, np.int32(chunk))
-            rows = zip(np.asarray(record.position), np.asarray(record.statistics), strict=True)
+            rows = zip(np.asarray(record.position), np.asarray(record.packed_stats), strict=True)
             found += list(rows)[: int(chain.draws) - len(found)]
         every = []
         for draw, (drawn, row) in enumerate(found):
@@ -63,7 +67,7 @@ def compare(name, seed, step, depth_limit, chunk):
                 density, root, position, momentum, step, depth_limit, rows.__getitem__
             )
             np.testing.assert_allclose(drawn, expected, rtol=1e-7, atol=1e-9)
-            np.testing.assert_allclose(row, [statistics[n] for n in kernel.STATISTICS], 1e-6, 1e-9)
+            np.testing.assert_allclose(row, SampleStats(**statistics), 1e-6, 1e-9)
             position = drawn
             every.append(statistics)
     return every
@@ -93,3 +97,19 @@ def test_divergences_and_the_depth_limit_agree_too(name, step, depth_limit, even
 def test_subtrees_that_turn_within_themselves_agree_too(name):
     draws = [draw for seed in range(8) for draw in compare(name, seed, 0.2, 7, 500)]
     assert any(d["n_steps"] < 2 ** d["tree_depth"] - 1 and not d["diverging"] for d in draws)
+
+
+def test_the_integrator_is_an_argument():
+    def half_steps(density, matrix, state, step):
+        return leapfrog(density, matrix, state, step / 2)
+
+    def draws(kernel, step):
+        chain = kernel.new_chain(np.ones(2, np.uint32), np.zeros(SIZE), DiscreteState())
+        chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
+        unit = InverseMassMatrix(np.ones(SIZE), np.zeros((0, 1, SIZE)), np.zeros((0, 1)), 0)
+        settings = KernelSettings(unit, 0.8, np.int32(7), False, np.int32(DRAWS))
+        advance = partial(kernel.advance, TARGET, capacity=DRAWS, masked=False)
+        with jax.enable_x64(True):
+            return np.asarray(jax.jit(advance)(chain, settings, np.int32(5000))[1].position)
+
+    np.testing.assert_allclose(draws(NutsKernel(7, half_steps), 0.4), draws(NutsKernel(7), 0.2))

@@ -9,14 +9,13 @@ from jax import lax
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.lowering import tiles
-from leapjet.model.graphs import Graphs
-from leapjet.runners.interface import Options
-from leapjet.target.fitting import Fitting
 from tests.models import core, reports, workflows
+from tests.oracle import target_of
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:An optimisation")
 
 CASES = core.CASES | reports.CASES | workflows.CASES
+TILED = {"shared_splines", "factor_analysis"}
 
 
 @pytest.fixture
@@ -76,20 +75,10 @@ def test_a_function_in_tiles_has_its_value(function, rows, short_tiles):
 
 def sampled_density(model):
     """The program's text, a start, and the density and gradient that the sampler finds there."""
-    fitting = Fitting(
-        Graphs(model),
-        Options(draws=1, tune=0, chains=1),
-        initvals=None,
-        jitter=True,
-        names=[],
-        device=jax.devices("cpu")[0],
-        precision=FLOAT64,
-    )
-    problem, start = fitting.problem, fitting.start(0, np.random.default_rng(0))
-    operands = problem.arguments, start.position, start.latent.values
-    with FLOAT64.scope():
-        lowered = jax.jit(lambda data, *x: problem.target(data).density(*x)).lower(*operands)
-        return lowered.as_text(), start.position, *map(np.asarray, lowered.compile()(*operands))
+    target = target_of(model)
+    start = next(target.starts[0].candidates(np.random.default_rng(0)))
+    position, discrete = target.coordinates.from_model(start)
+    return target.lowered().as_text(), position, *target.logdensity_and_grad(position, discrete)
 
 
 def test_large_data_is_tiled_and_has_the_closed_form():
@@ -107,8 +96,18 @@ def test_large_data_is_tiled_and_has_the_closed_form():
 @pytest.mark.parametrize("case", CASES)
 def test_a_models_density_is_the_same_in_tiles(case, request):
     model = CASES[case]()
-    _, _, *expected = sampled_density(model)
+    whole_text, _, *expected = sampled_density(model)
     request.getfixturevalue("short_tiles")
-    _, _, *found = sampled_density(model)
+    tiled_text, _, *found = sampled_density(model)
+    assert tiled_text != whole_text or case not in TILED
     for ours, whole in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-8, atol=1e-9 * np.abs(whole).max(initial=1))
+
+
+def test_tiles_that_change_the_density_are_dropped_with_a_warning(short_tiles, monkeypatch):
+    monkeypatch.setitem(tiles._COMBINED_BY, "reduce_sum", lax.max)
+    with pm.Model() as model:
+        pm.Laplace("y", pm.Flat("centre"), 1, observed=pm.Data("seen", np.arange(10.0)))
+    with pytest.warns(UserWarning, match="plain density is used"):
+        _, centre, logp, _ = sampled_density(model)
+    assert logp == pytest.approx(-np.abs(np.arange(10) - centre).sum() - 10 * np.log(2))

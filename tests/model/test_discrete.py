@@ -14,10 +14,11 @@ from pytensor.conditional.op import ifelse
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.errors import ModelError
+from leapjet.model.data import ModelData
 from leapjet.model.discrete.plan import plan
-from leapjet.model.graphs import Graphs
-from leapjet.model.starts import draw_start, start_graph
-from leapjet.target.flat import Layout
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.starts import default_point
+from leapjet.target.coordinates import Coordinates
 from tests.oracle import QUICK
 
 N, K = 6, 3
@@ -27,9 +28,11 @@ GROUP = np.array([0, 0, 5, 2, 2, 2, 1])
 
 
 def planned(model):
-    graphs = Graphs(model)
-    point = draw_start(graphs, start_graph(graphs, jitter=False), np.random.default_rng(0))
-    return plan(graphs, point, Layout.of(graphs, point, FLOAT64).forms, FLOAT64), point
+    graphs = ModelGraphs(model)
+    point = default_point(graphs, ModelData())
+    return plan(
+        graphs, ModelData(), point, Coordinates.of(graphs, point, FLOAT64).forms, FLOAT64
+    ), point
 
 
 def colours(block):

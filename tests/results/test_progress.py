@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from leapjet.inference.blocks import Status
 from leapjet.results import progress
-from leapjet.runners.interface import Status
 from tests.fitting import fit, shared_grouped
 
 
@@ -13,8 +13,7 @@ def show(console):
     status = Status("tuning", 100, np.array([10, 20]), np.array([0, 3]), np.array([0.25, 0.25]))
     with progress.display(True, console) as report:
         report(status)
-        status.phase, status.draws = "sampling", np.array([100, 100])
-        report(status)
+        report(status._replace(phase="sampling", draws=np.array([100, 100])))
 
 
 def test_a_log_gets_plain_lines(capsys):

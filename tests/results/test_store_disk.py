@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from leapjet.results.store import layout
+from leapjet.results.store import files
 from tests.fitting import fit, shared_grouped
 
 SHORT = {"tune": 40, "chains": 2}
@@ -17,10 +17,10 @@ SHORT = {"tune": 40, "chains": 2}
 def test_only_names_that_windows_refuses_have_stand_ins():
     refused = [*'<>:"/\\|?*\t', "a::b", "end.", "end ", "CON", "nul.x", "Com1", "LPT²", "aux .b"]
     taken = ["a.b c", "console", "com10", "null", ".hidden", "σ² [bold]"]
-    names = layout.safe_names([*refused, *taken, "Zarr.JSON"], folds_case=False)
+    names = files.safe_names([*refused, *taken, "Zarr.JSON"], folds_case=False)
     assert list(names) == [*refused, "Zarr.JSON"]
     assert len(set(names.values())) == len(names)
-    assert not layout.safe_names(names.values(), folds_case=True)
+    assert not files.safe_names(names.values(), folds_case=True)
 
 
 def test_the_names_of_nested_models_and_of_bambi_come_back(tmp_path):

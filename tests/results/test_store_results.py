@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 
 import leapjet as lj
-from leapjet.results.store import layout
+from leapjet.results.store import files
 from tests.fitting import fit, shared_grouped
 
 SHORT = {"tune": 40, "chains": 2}
@@ -61,7 +61,7 @@ def test_draws_that_the_store_has_lost_raise_an_error(harm, expected, tmp_path):
 def test_any_selection_is_right_after_the_store_has_grown(
     chunk_bytes, expected, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(layout, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(files, "CHUNK_BYTES", chunk_bytes)
     stored(tmp_path, 9)
     result = pickle.loads(pickle.dumps(stored(tmp_path)))
     stored(tmp_path, 23)

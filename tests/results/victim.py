@@ -9,16 +9,15 @@ import pathlib
 import signal
 import sys
 
-from leapjet.results import keeping
-from leapjet.runners import run
+from leapjet.results import storage
 from tests.fitting import fit, grouped
 
 ARGUMENTS = {"draws": 90, "tune": 60, "chains": 2, "discard_tuned_samples": False}
 
 
 def write_often(change=setattr):
-    change(run, "KEEP_SECONDS", 0.0)
-    change(keeping, "BLOCK_BYTES", 8 * 2 * 15 * 30)
+    change(storage, "KEEP_SECONDS", 0.0)
+    change(storage, "BLOCK_BYTES", 8 * 2 * 15 * 30)
 
 
 def main(path, number, spared):

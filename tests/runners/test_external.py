@@ -1,30 +1,26 @@
 import sys
 
-import arviz as az
 import numpy as np
 import pymc as pm
 import pytest
 import scipy.stats
 
 import leapjet as lj
-from leapjet.inference.chain import STATISTICS
+from leapjet.config import EXTERNAL_ENGINES
+from leapjet.inference.draws import SampleStats
 from leapjet.results import progress
-from leapjet.runners import drivers, external
+from leapjet.runners import drivers
+from tests.fitting import assert_mean
 from tests.models import core
 
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
-ENGINES = pytest.mark.parametrize("engine", external.ENGINES)
+ENGINES = pytest.mark.parametrize("engine", EXTERNAL_ENGINES)
 METHODS = pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
 SCALES = np.array([0.01, 1.0, 30.0])
 
 with pm.Model() as KNOWN:
     pm.Normal("x", 1.0, SCALES)
     pm.Gamma("rate", 3.0, 2.0)
-
-
-def assert_mean(draws, expected):
-    error = az.mcse(draws.to_dataset(name="v"))["v"].values
-    assert np.all(np.abs(draws.mean(("chain", "draw")).values - expected) < 4 * error)
 
 
 @ENGINES
@@ -38,7 +34,7 @@ def test_draws_and_statistics_of_a_known_posterior(engine, chain_method):
     assert_mean(rate, 1.5)
     assert fit.posterior.attrs["engine"] == engine and fit.posterior.attrs["tuning_steps"] == 1000
 
-    assert set(stats.data_vars) == set(STATISTICS)
+    assert set(stats.data_vars) == set(SampleStats._fields)
     density = scipy.stats.norm.logpdf(x, 1, SCALES).sum(-1) + np.log(rate)
     np.testing.assert_allclose(stats["lp"], density + scipy.stats.gamma.logpdf(rate, 3, scale=0.5))
     # The kinetic energy of four coordinates averages 2.
@@ -80,15 +76,20 @@ def test_settings_reach_the_engine(engine):
 
 @ENGINES
 def test_a_run_reports_progress_and_can_be_interrupted(engine, monkeypatch):
-    def interrupt(status, left):
-        if status.phase == "sampling" and 1000 < status.draws.max() < status.total:
-            raise KeyboardInterrupt
+    interrupts = [KeyboardInterrupt]
+
+    def interrupt_once(status, left):
+        if interrupts and status.phase == "sampling" and status.draws.min() > 1000:
+            raise interrupts.pop()
         return ""
 
-    monkeypatch.setattr(progress, "_line", interrupt)
+    monkeypatch.setattr(progress, "_line", interrupt_once)
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    with pytest.raises(KeyboardInterrupt):
-        lj.sample(10**6, chains=2, model=KNOWN, engine=engine)
+    options = {"chains": 2, "model": KNOWN, "engine": engine, "random_seed": 1}
+    with pytest.warns(UserWarning, match="interrupted.*first [0-9]+ of 1000000 draws"):
+        made = lj.sample(10**6, **options).posterior["x"]
+    expected = lj.sample(1, **options, **QUIET).posterior["x"]
+    np.testing.assert_array_equal(made[:, :1], expected)
 
 
 def test_a_start_is_drawn_again_and_at_last_explained():
@@ -98,7 +99,7 @@ def test_a_start_is_drawn_again_and_at_last_explained():
         pm.Potential("wall", pm.math.switch(x > edge, 0, -np.inf))
         options = {"tune": 0, "chains": 8, "engine": "numpyro", "random_seed": 1, **QUIET}
         assert (lj.sample(5, **options).posterior["x"] > 0).all()
-        pm.set_data({"edge": 5.0})
+        pm.set_data({"edge": 50.0})
         with pytest.raises(lj.LeapjetError, match="'wall'"):
             lj.sample(5, **options)
 

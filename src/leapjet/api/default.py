@@ -12,7 +12,7 @@ import pymc as pm
 from leapjet.api import predictive, sampling
 from leapjet.backend.devices import DeviceLike, resolve_device
 from leapjet.backend.precision import resolve_precision
-from leapjet.runners import external
+from leapjet.config import EXTERNAL_ENGINES
 
 _OURS: dict[str, Callable[..., Any]] = {
     "sample": sampling.sample,
@@ -69,7 +69,7 @@ def _stand_in(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         # A module that imported this inside a block still has it afterwards.
         if not blocks:
             return original(*args, **kwargs)
-        if name == "sample" and (engine := kwargs.pop("nuts_sampler", None)) in external.ENGINES:
+        if name == "sample" and (engine := kwargs.pop("nuts_sampler", None)) in EXTERNAL_ENGINES:
             kwargs["engine"] = engine
         return _OURS[name](*args, **(blocks[-1] | kwargs))
 

@@ -1,22 +1,23 @@
-"""`sample_many`."""
+"""`sample_many`: one model fitted to many data sets."""
 
 import logging
-import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-import cloudpickle
 import xarray as xr
+from pymc.model.core import BaseModel
 from rich.console import Console
 
 from leapjet import arguments
-from leapjet import config as requests
+from leapjet.config import SampleConfig
 from leapjet.errors import ArgumentError, CallError, LeapjetError, ModelError, brief
 from leapjet.many import local, remote
-from leapjet.many.twin import Checked, twin_of
-from leapjet.model.graphs import resolve_model
+from leapjet.many.fit import CheckedFit
+from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results.tally import tally
 
 _log = logging.getLogger("pymc.stats.convergence")
@@ -25,7 +26,7 @@ MOST_LISTED = 10
 
 @brief
 def sample_many(
-    model: Any,
+    model: BaseModel,
     datasets: Iterable[Mapping[str, Any]],
     *,
     executor: Any = None,
@@ -53,32 +54,31 @@ def sample_many(
         raise ArgumentError("A store holds one fit. Call sample(store=...) for each data set.")
     datasets = list(datasets)
     # An executor's workers may have devices that this process lacks.
-    request = requests.read(**(kwargs if executor is None else kwargs | {"device": "cpu"}))
+    local_arguments = kwargs if executor is None else kwargs | {"device": "cpu"}
+    config = SampleConfig.from_arguments(**local_arguments)
     seeds = arguments.seed_sequence(random_seed).spawn(len(datasets))
-    pickled, results, lock = cloudpickle.dumps(model), {}, threading.Lock()
-
-    with tally(
-        "Sampling", len(datasets), Console() if request.progress else None, "fits"
-    ) as advance:
-
-        def deliver(position: int, result: Checked | Exception) -> None:
-            with lock:
+    if executor is not None:
+        outcomes = remote.fit_all(executor, model, datasets, seeds, kwargs)
+    elif datasets:
+        configs = [replace(config, seed=seed) for seed in seeds]
+        outcomes = local.fit_all(ModelGraphs(model), datasets, configs)
+    else:
+        return []
+    results = {}
+    console = Console() if config.progress else None
+    try:
+        with tally("Sampling", len(datasets), console, "fits") as advance, closing(outcomes):
+            for position, result in outcomes:
                 results[position] = result
                 advance(1)
-
-        try:
-            if executor is not None:
-                remote.fit_all(executor, pickled, datasets, seeds, kwargs, deliver)
-            elif datasets:
-                local.fit_all(twin_of(pickled), datasets, seeds, request, deliver)
-        except KeyboardInterrupt:
-            if not results:
-                raise
+    except KeyboardInterrupt:
+        if not results:
+            raise
     unfinished = ModelError("Sampling was interrupted before this fit had ended.")
     return _reported([results.get(position, unfinished) for position in range(len(datasets))])
 
 
-def _reported(results: list[Checked | Exception]) -> list[xr.DataTree | LeapjetError]:
+def _reported(results: list[CheckedFit | Exception]) -> list[xr.DataTree | LeapjetError]:
     fits: list[xr.DataTree | LeapjetError] = []
     troubled = defaultdict(list)
     for position, result in enumerate(results):
@@ -87,8 +87,8 @@ def _reported(results: list[Checked | Exception]) -> list[xr.DataTree | LeapjetE
         elif isinstance(result, Exception):
             fits.append(ModelError(f"Data set {position}: {type(result).__name__}: {result}"))
         else:
-            fits.append(result[0])
-            for trouble in result[1]:
+            fits.append(result.result)
+            for trouble in result.troubles:
                 troubled[trouble].append(position)
     for trouble, positions in troubled.items():
         _log.warning(f"{len(positions)} of {len(fits)} fits have {trouble}: {_listed(positions)}.")

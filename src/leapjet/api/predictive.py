@@ -3,26 +3,29 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
+from pymc.model.core import BaseModel
 from pymc.progress_bar import default_progress_theme
 from pytensor.graph.basic import Variable
 from rich.console import Console
 from rich.theme import Theme
 
 from leapjet import arguments
-from leapjet.backend.devices import DeviceLike, resolve_device
+from leapjet.backend.devices import DeviceLike, resolve_device, with_float64
 from leapjet.backend.precision import Precision, resolve_precision
 from leapjet.errors import ArgumentError, brief, quoted
+from leapjet.model.data import ModelData
+from leapjet.model.data_checks import count_sources, refuse_fractions
 from leapjet.model.forward import recipes, volatility
-from leapjet.model.forward.run import Run
-from leapjet.model.forward.stored import Stored, from_group, from_points, group_of
-from leapjet.model.graphs import Graphs, resolve_model
+from leapjet.model.forward.evaluator import THINNING, ForwardEvaluator
+from leapjet.model.forward.stored import PosteriorDraws, from_group, from_points, group_of
+from leapjet.model.graphs import ModelGraphs, chosen_variables, resolve_model
 from leapjet.results import groups
 from leapjet.results.tally import tally
 
@@ -39,7 +42,7 @@ _PRIOR, _POSTERIOR, _POINTWISE = 2, 3, 4
 @brief
 def sample_prior_predictive(
     draws: int = 500,
-    model: Any = None,
+    model: BaseModel | None = None,
     var_names: Names = None,
     random_seed: Any = None,
     return_inferencedata: bool = True,
@@ -57,8 +60,8 @@ def sample_prior_predictive(
     `backend` has no effect; `device` and `precision` are as in `sample`.
     """
     call = _Call.of(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
-    model, stored = call.graphs.model, Stored((arguments.count("draws", draws, 1),))
-    options = arguments.known_keys("idata_kwargs", idata_kwargs, groups.PRIOR_KEYS)
+    model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
+    options = arguments.idata_kwargs(idata_kwargs, groups.PRIOR_KEYS)
     outputs = _variables(model, "var_names", var_names)
     outputs = model.basic_RVs + model.deterministics if outputs is None else outputs
     _warn_of_potentials(model, "prior")
@@ -71,7 +74,7 @@ def sample_prior_predictive(
 @brief
 def sample_posterior_predictive(
     trace: Any,
-    model: Any = None,
+    model: BaseModel | None = None,
     *,
     var_names: Names = None,
     sample_vars: Names = None,
@@ -113,7 +116,7 @@ def sample_posterior_predictive(
     )
     model, dims = call.graphs.model, _dims(sample_dims)
     allowed = groups.PREDICTION_KEYS if predictions else groups.PRIOR_KEYS
-    options = {"sample_dims": dims} | arguments.known_keys("idata_kwargs", idata_kwargs, allowed)
+    options = {"sample_dims": dims} | arguments.idata_kwargs(idata_kwargs, allowed)
     if isinstance(trace, xr.DataTree | xr.Dataset):
         stored = from_group(group_of(trace, None, ["posterior"]), dims, model)
     else:
@@ -148,7 +151,7 @@ def compute_log_likelihood(
     *,
     var_names: Names = None,
     extend_inferencedata: bool = True,
-    model: Any = None,
+    model: BaseModel | None = None,
     sample_dims: Sequence[str] = _SAMPLE_DIMS,
     progressbar: bool = True,
     backend: str | None = None,
@@ -170,38 +173,14 @@ def compute_log_likelihood(
     observed = call.graphs.model.observed_RVs
     chosen = _variables(call.graphs.model, "var_names", var_names, observed)
     recipe = recipes.densities(call.graphs, observed if chosen is None else chosen)
-    dataset = _log_density(call, recipe, idata, sample_dims)
+    refuse_fractions(count_sources(call.graphs), ModelData())
+    draws = from_group(group_of(idata, None, ["posterior"]), _dims(sample_dims), call.graphs.model)
+    arrays = call.run(recipe, draws, "Log likelihood")
+    dataset = groups.pointwise(call.graphs.model, arrays, draws.coords)
     if not extend_inferencedata:
         return dataset
     idata["log_likelihood"] = dataset
     return idata
-
-
-def log_densities(
-    model: Any,
-    wanted: Mapping[str, Any],
-    kept: Collection[str],
-    device: DeviceLike,
-    precision: Precision,
-) -> Callable[[xr.DataTree], None]:
-    """What adds to a fit the groups that `sample`'s `idata_kwargs` ask for.
-
-    It is made before the fit, which is to hold the names `kept`, so that a refusal costs no run.
-    """
-    call = _Call.of(model, device, precision, None, None, _POINTWISE, progressbar=False)
-    planned = {}
-    for group, rvs in (("log_likelihood", model.observed_RVs), ("log_prior", model.free_RVs)):
-        if names := wanted.get(group):
-            chosen = _variables(model, group, None if names is True else names, rvs) or rvs
-            planned[group] = recipe = recipes.densities(call.graphs, chosen)
-            if lacking := [v.name for v in recipe.given if v.name not in kept]:
-                raise ArgumentError(f"{group} needs {quoted(lacking)}. Add it to var_names.")
-
-    def add(fit: xr.DataTree) -> None:
-        for group, recipe in planned.items():
-            fit[group] = _log_density(call, recipe, fit, _SAMPLE_DIMS)
-
-    return add
 
 
 @brief
@@ -210,7 +189,7 @@ def compute_deterministics(
     *,
     group: str | None = None,
     var_names: Names = None,
-    model: Any = None,
+    model: BaseModel | None = None,
     sample_dims: Sequence[str] = _SAMPLE_DIMS,
     merge_dataset: bool = False,
     extend_dataset: bool = False,
@@ -232,6 +211,7 @@ def compute_deterministics(
         message = "`merge_dataset` is deprecated in PyMC. Use `extend_dataset=True`."
         warnings.warn(message, FutureWarning, stacklevel=3)
     call = _Call.of(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
+    call = call.in_float64()
     model, source = call.graphs.model, group_of(dataset, group, ["posterior", "prior"])
     stored = from_group(source, _dims(sample_dims), model)
     outputs = _variables(model, "var_names", var_names, model.deterministics)
@@ -251,7 +231,7 @@ def compute_deterministics(
 class _Call:
     """The arguments that all these calls have, checked."""
 
-    graphs: Graphs
+    graphs: ModelGraphs
     device: jax.Device
     precision: Precision
     seed: np.random.SeedSequence
@@ -272,36 +252,29 @@ class _Call:
         extras = arguments.known_keys("compile_kwargs", compile_kwargs, _COMPILE_KEYS)
         random_seed = extras.get("random_seed") if random_seed is None else random_seed
         return cls(
-            Graphs(resolve_model(model)),
+            ModelGraphs(resolve_model(model)),
             resolve_device(device),
             resolve_precision(precision, resolve_device(device).platform),
             arguments.seed_sequence(random_seed).spawn(stream + 1)[stream],
             Console(theme=theme) if progressbar else None,
         )
 
+    def in_float64(self) -> "_Call":
+        device, precision = with_float64(self.device, self.precision)
+        return replace(self, device=device, precision=precision)
+
     def run(
         self,
         recipe: recipes.Recipe,
-        stored: Stored,
+        draws: PosteriorDraws,
         label: str,
-        fewer: str = "Thin the draws, as with fit.isel(draw=slice(None, None, 10))",
+        fewer: str = THINNING,
         resizable: bool = False,
     ) -> dict[str, np.ndarray]:
-        if not recipe.names:
-            return {}
-        run = Run(self.graphs, recipe, stored, self.device, self.precision, resizable=resizable)
-        results = run.allocate(f"{fewer}, or choose fewer variables with var_names.")
-        with tally(label, math.prod(stored.shape), self.console) as advance:
-            run.fill(results, self.seed, advance)
-        return results
-
-
-def _log_density(
-    call: _Call, recipe: recipes.Recipe, fit: Any, sample_dims: Sequence[str]
-) -> xr.Dataset:
-    model = call.graphs.model
-    stored = from_group(group_of(fit, None, ["posterior"]), _dims(sample_dims), model)
-    return groups.pointwise(model, call.run(recipe, stored, "Log likelihood"), stored.coords)
+        evaluator = ForwardEvaluator(self.graphs, ModelData(), self.device, self.precision)
+        console = self.console if recipe.names else None
+        with tally(label, math.prod(draws.shape), console) as advance:
+            return evaluator.run(recipe, draws, self.seed, advance, fewer, resizable)
 
 
 def _dims(sample_dims: Sequence[str] | None) -> list[str]:
@@ -311,23 +284,12 @@ def _dims(sample_dims: Sequence[str] | None) -> list[str]:
 
 
 def _variables(
-    model: Any, argument: str, names: Names, among: Sequence[Variable] | None = None
+    model: BaseModel, argument: str, names: Names, among: Sequence[Variable] | None = None
 ) -> list[Variable] | None:
-    if names is None:
-        return None
-    choices = list(model.named_vars.values()) if among is None else among
-    found = []
-    for item in [names] if isinstance(names, str | Variable) else names:
-        name = getattr(item, "name", item)
-        if not (isinstance(name, str) and name in model and model[name] in choices):
-            raise ArgumentError(
-                f"{argument} holds '{name}', but can hold only {quoted(v.name for v in choices)}."
-            )
-        found.append(model[name])
-    return list(dict.fromkeys(found))
+    return None if names is None else chosen_variables(model, argument, names, among)
 
 
-def _warn_of_potentials(model: Any, kind: str) -> None:
+def _warn_of_potentials(model: BaseModel, kind: str) -> None:
     if model.potentials:
         warnings.warn(
             f"The effect of Potentials on other parameters is ignored during {kind} predictive "

@@ -1,22 +1,25 @@
-"""`sample`."""
+"""`sample`: the pipeline from a model to its posterior."""
 
-import contextlib
 import os
-import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from contextlib import closing, suppress
 from typing import Any
 
 import xarray as xr
+from pymc.model.core import BaseModel
 
-from leapjet import arguments
-from leapjet import config as requests
 from leapjet.backend.devices import DeviceLike
-from leapjet.errors import CallError, brief
-from leapjet.model.graphs import resolve_model
-from leapjet.pipeline.job import Job
+from leapjet.config import SampleConfig
+from leapjet.errors import brief
+from leapjet.model.data import ModelData
+from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results import convergence, progress
-from leapjet.runners.interface import NoStart
+from leapjet.results.finish import finish_result, record_postprocessing
+from leapjet.results.layout import plan_result
+from leapjet.results.opening import open_storage
+from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.loop import run_chains
+from leapjet.target.build import build_target
 
 
 @brief
@@ -25,7 +28,7 @@ def sample(
     *,
     tune: int | None = None,
     chains: int | None = None,
-    model: Any = None,
+    model: BaseModel | None = None,
     random_seed: Any = None,
     target_accept: float | None = None,
     max_treedepth: int | None = None,
@@ -78,53 +81,22 @@ def sample(
     **kwargs
         The other arguments of `pm.sample`. One that cannot be honoured is refused by name.
     """
-    model = resolve_model(model)
-    request = requests.read(
-        draws=draws,
-        tune=tune,
-        chains=chains,
-        target_accept=target_accept,
-        max_treedepth=max_treedepth,
-        var_names=var_names,
-        initvals=initvals,
-        progressbar=progressbar,
-        compute_convergence_checks=compute_convergence_checks,
-        discard_tuned_samples=discard_tuned_samples,
-        idata_kwargs=idata_kwargs,
-        device=device,
-        precision=precision,
-        metric=metric,
-        engine=engine,
-        chain_method=chain_method,
-        warm_start=warm_start,
-        **kwargs,
-    )
-    seed = arguments.seed_sequence(random_seed)
-    with _folder(store, engine) as folder:
-        job = Job(model, request, seed)
-        keeper = job.stored(folder, random_seed is not None) if folder else job.in_memory()
-        try:
-            with progress.display(request.progress) as report:
-                outcome = job.run(keeper, report)
-        except NoStart as failure:
-            raise job.fitting.explain(failure) from None
-        fit = job.result(keeper, outcome)
-    if request.checks and not outcome.interrupted:
-        started = time.perf_counter()
+    given = {name: value for name, value in locals().items() if name not in ("model", "kwargs")}
+    graphs = ModelGraphs(resolve_model(model))
+    config = SampleConfig.from_arguments(**given, **kwargs)
+    target = build_target(graphs, ModelData(), config)
+    start = read_warm_start(config.warm_start, target.coordinates)
+    layout = plan_result(target, config)
+    with open_storage(layout, start) as storage:
+        blocks = run_chains(target, storage.checkpoint or start, config)
+        with progress.display(config.progress) as report, storage.receiving(), closing(blocks):
+            for block in blocks:
+                storage.append(block)
+                report(block.status)
+        fit = finish_result(storage)
+    if config.checks and not storage.interrupted:
         # The draws are safe by now, and Ctrl-C must not cost them.
-        with contextlib.suppress(KeyboardInterrupt):
-            convergence.warn(fit, model)
-        for group in ("posterior", "sample_stats"):
-            fit[group].attrs["postprocessing_time"] += time.perf_counter() - started
+        with suppress(KeyboardInterrupt):
+            convergence.warn(fit, graphs)
+        record_postprocessing(fit, storage)
     return fit
-
-
-def _folder(store: Any, engine: str) -> contextlib.AbstractContextManager[Any]:
-    if store is None:
-        return contextlib.nullcontext()
-    if not isinstance(store, str | os.PathLike) or "://" in str(store) or not str(store):
-        raise CallError(f"store takes the path of a folder on this machine, not {store!r}.")
-    requests.refuse_on_other_engines(engine, "write to a store")
-    from leapjet.results.store.folder import Folder
-
-    return Folder(Path(store).expanduser().absolute()).held()

@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy as np
 import pytensor
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from leapjet import arguments
 from leapjet.backend.devices import resolve_device
+from leapjet.backend.precision import resolve_precision
+from leapjet.config import SampleConfig
 from leapjet.errors import CallError, brief
 from leapjet.lowering.boundary import is_rng
-from leapjet.model.graphs import Graphs, resolve_model
+from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.runners import op
 from leapjet.target.outputs import chosen_names
 
 
 @brief
 def posterior(
-    model: Any = None,
+    model: BaseModel | None = None,
     *,
     draws: int = 1000,
     tune: int | None = None,
@@ -39,14 +42,20 @@ def posterior(
     any random variable, `pytensor.function` repeats the draws unless it updates the RNG, which
     `pm.draw` and `pm.compile` do.
     """
-    graphs = Graphs(resolve_model(model))
+    graphs = ModelGraphs(resolve_model(model))
     if not isinstance(rng, Variable):
         rng = pytensor.shared(np.random.default_rng(arguments.seed_sequence(rng)), name="rng")
     elif not is_rng(rng):
         raise CallError(f"rng takes a seed, a NumPy generator or an RNG variable, not {rng.type}.")
-    platform = resolve_device(None).platform
-    plan = op.plan(platform, draws, tune, chains, target_accept, max_treedepth)
-    sampler = op.Sample(graphs, chosen_names(graphs, var_names), plan)
+    config = SampleConfig.traced(
+        resolve_precision("auto", resolve_device(None).platform),
+        draws=draws,
+        tune=tune,
+        chains=chains,
+        target_accept=target_accept,
+        max_treedepth=max_treedepth,
+    )
+    sampler = op.Sample(graphs, chosen_names(graphs, var_names), config)
     results = dict(zip(sampler.names, sampler(rng, *sampler.data)[1:], strict=False))
     for name, variable in results.items():
         variable.name = name

@@ -1,70 +1,67 @@
 """leapjet's density and gradient beside those of PyMC's default back end."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import numpy as np
 import pytensor
 from pymc.pytensorf import rewrite_pregrad
 
 from leapjet.audit.report import Problem
-from leapjet.backend.precision import FLOAT64, Precision
 from leapjet.errors import quoted
 from leapjet.model.diagnosis import diagnose
-from leapjet.model.graphs import Graphs
-from leapjet.model.starts import Point, draw_start, start_graph
-from leapjet.target.compiled import ModelFunctions
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.starts import Point
+from leapjet.target.target import Target
 
 POINTS = 3
-ATTEMPTS = 11
 
 
-def usable_points(graphs: Graphs) -> list[Point]:
-    """Starts as a fit draws them. Raises what a fit would, if there is none."""
-    exact = ModelFunctions(graphs.model, jax.devices("cpu")[0], FLOAT64)
-    graph, generator, found = start_graph(graphs, jitter=True), np.random.default_rng(0), []
-    for _ in range(ATTEMPTS):
-        point = draw_start(graphs, graph, generator)
-        if all(np.isfinite(part).all() for part in jax.tree.leaves(exact.logp_and_grad(point))):
-            found.append(point)
-        if len(found) == POINTS:
-            break
+def usable_points(target: Target) -> list[Point]:
+    """Find a few starts as a fit does, or raise the error that a fit would."""
+
+    def is_usable(point: Point) -> bool:
+        position, discrete = target.coordinates.from_model(point)
+        logp, gradient = target.logdensity_and_grad(position, discrete)
+        return bool(np.isfinite([logp, *position, *gradient]).all())
+
+    candidates = target.starts[0].candidates(np.random.default_rng(0))
+    found = list(itertools.islice(filter(is_usable, candidates), POINTS))
     if not found:
-        raise diagnose(graphs, point)
+        raise diagnose(target.starts[0])
     return found
 
 
-def reference(graphs: Graphs) -> Callable[[Point], list[np.ndarray]]:
-    """The log density and each gradient, from the graph that PyMC's own NUTS compiles."""
+def reference(graphs: ModelGraphs) -> Callable[[Point], list[np.ndarray]]:
+    """Compile the log density and each gradient, from the graph that PyMC's own NUTS uses."""
     model = graphs.model
     logp = rewrite_pregrad(model.logp())
-    slopes = pytensor.grad(logp, graphs.continuous, disconnected_inputs="ignore")
-    function = model.compile_fn([logp, *slopes], inputs=model.value_vars, on_unused_input="ignore")
+    gradients = pytensor.grad(logp, graphs.continuous, disconnected_inputs="ignore")
+    function = model.compile_fn(
+        [logp, *gradients], inputs=model.value_vars, on_unused_input="ignore"
+    )
     return lambda point: function({v.name: point[v.name].astype(v.dtype) for v in model.value_vars})
 
 
 def errors(
-    graphs: Graphs, points: Sequence[Point], expected: Any, device: jax.Device, precision: Precision
+    target: Target, points: Sequence[Point], expected: Sequence[list[np.ndarray]]
 ) -> np.ndarray:
-    """For each point, the relative error of the log density and then of each gradient."""
-    ours, rows = ModelFunctions(graphs.model, device, precision), []
-    for point, (logp, *slopes) in zip(points, expected, strict=True):
-        found, gradients = ours.logp_and_grad(point)
+    """Measure, at each point, the relative error of the log density and then of each gradient."""
+    rows = []
+    for point, (logp, *gradients) in zip(points, expected, strict=True):
+        found, flat = target.logdensity_and_grad(*target.coordinates.from_model(point))
         # An entry that cancels to zero is compared on the scale of the others.
-        scale = max([1.0, *(np.abs(slope).max(initial=0) for slope in slopes)])
-        gaps = [
-            np.abs(np.asarray(gradient, float) - slope).max(initial=0) / scale
-            for gradient, slope in zip(gradients.values(), slopes, strict=True)
-        ]
-        rows.append([abs(float(found) - logp) / max(abs(logp), 1), *gaps])
+        scale = max([1.0, *(np.abs(gradient).max(initial=0) for gradient in gradients)])
+        pairs = zip(target.coordinates.to_model(flat, ()), gradients, strict=True)
+        gaps = [np.abs(ours - theirs).max(initial=0) / scale for ours, theirs in pairs]
+        rows.append([abs(found - logp) / max(abs(logp), 1), *gaps])
     return np.nan_to_num(np.array(rows), nan=np.inf)
 
 
 def disagreement(
-    graphs: Graphs, sizes: np.ndarray, tolerance: float, way_out: str
+    graphs: ModelGraphs, sizes: np.ndarray, tolerance: float, way_out: str
 ) -> list[Problem]:
-    """`sizes` has the error of the log density, then that of each gradient."""
+    """Report errors beyond the tolerance. `sizes` is a row as `errors` gives them."""
     if sizes.max() <= tolerance:
         return []
     model = graphs.model

@@ -1,56 +1,68 @@
 """Every program that leapjet would compile for a model, lowered for any platform."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Lowered
+from pytensor.graph.fg import FunctionGraph
 
-from leapjet.backend import executables
 from leapjet.backend.precision import Precision
+from leapjet.config import SampleConfig
 from leapjet.errors import LeapjetError
 from leapjet.model.batches import Batches
+from leapjet.model.data import ModelData
 from leapjet.model.forward import recipes
-from leapjet.model.forward.run import bound_to
-from leapjet.model.graphs import Graphs
-from leapjet.model.starts import Point, evaluate
-from leapjet.pipeline.job import Job
+from leapjet.model.forward.evaluator import ForwardEvaluator
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.starts import Point
+from leapjet.runners.loop import driver_for, new_run
+from leapjet.target.coordinates import Coordinates
+from leapjet.target.target import Target
 
-type Lower = Callable[[str], Any]
-"""From a platform to what `jax.jit(...).lower` gives."""
+type Lower = Callable[[str], Lowered]
+"""Lowers one program for a platform."""
 
 
-def of_fit(graphs: Graphs, job: Job, device: jax.Device, precision: Precision) -> dict[str, Lower]:
-    forms = job.fitting.layout.forms
+def of_fit(target: Target, config: SampleConfig) -> dict[str, Lower]:
+    """List the programs that a fit runs at its own precision."""
 
-    def density(platform: str) -> Any:
-        bound = graphs.bind(graphs.density(gradient=True), forms, precision)
-        with precision.scope():
-            return executables.lower(bound.trace.call, (bound.arguments, *forms), device, platform)
+    def sampler(platform: str) -> Lowered:
+        run = new_run(target, None, config)
+        run.chains = [run.new_chain(number) for number in range(config.chains)]
+        with target.precision.scope():
+            return driver_for(run).lowered(run.evaluation(), platform)
 
-    programs: dict[str, Lower] = {"density": density, "sampler": job.lowered}
-    if batches := job.fitting.outputs.batches:
-        programs["constrain"] = batches.lowered
-    return programs
+    return {"density": target.lowered, "sampler": sampler}
 
 
 def forward(
-    graphs: Graphs, point: Point, device: jax.Device, precision: Precision
+    graphs: ModelGraphs, point: Point, device: jax.Device, precision: Precision
 ) -> dict[str, Lower]:
-    model = graphs.model
+    """List the programs of the predictive calls, and of `CompiledModel.constrain`."""
+    model, data = graphs.model, ModelData()
+    evaluator = ForwardEvaluator(graphs, data, device, precision)
     names = tuple(rv.name for rv in model.free_RVs)
+    computed = tuple(v.name for v in model.unobserved_RVs if v.name not in point)
+
+    def constrain(platform: str) -> Lowered:
+        program = graphs.program(graphs.constrained(computed), precision)
+        bound = data.bind(program, Coordinates.of(graphs, point, precision).forms)
+        return Batches(bound, device).lowered(platform)
 
     def lower(build: Callable[[], recipes.Recipe]) -> Lower:
-        def lowered(platform: str) -> Any:
-            values = dict(zip(names, evaluate(graphs.constrained(names), point), strict=True))
+        def lowered(platform: str) -> Lowered:
+            values = data.evaluate(graphs.constrained(names), point.values())
+            shapes = dict(zip(names, map(np.shape, values), strict=True))
             recipe = build()
-            shapes = [np.shape(values[variable.name]) for variable in recipe.given]
-            return Batches(bound_to(graphs, recipe, shapes, precision), device).lowered(platform)
+            bound = evaluator.bind(recipe, [shapes[variable.name] for variable in recipe.given])
+            return Batches(bound, device).lowered(platform)
 
         return lowered
 
     everything, observed = model.basic_RVs + model.deterministics, model.observed_RVs
-    programs = {"prior_predictive": lower(lambda: recipes.drawing(graphs, everything, set()))}
+    programs: dict[str, Lower] = {"constrain": constrain} if computed else {}
+    programs["prior_predictive"] = lower(lambda: recipes.drawing(graphs, everything, set()))
     if observed:
         kept = set(model.free_RVs)
         programs["posterior_predictive"] = lower(lambda: recipes.drawing(graphs, observed, kept))
@@ -58,8 +70,8 @@ def forward(
     return programs
 
 
-def owners(graphs: Graphs, has: Callable[[Any], bool]) -> list[str]:
-    """The variables whose own term or value, as a graph, `has` something."""
+def owners(graphs: ModelGraphs, has: Callable[[FunctionGraph], bool]) -> list[str]:
+    """Name the variables whose own term or value, as a graph, `has` something."""
     model = graphs.model
     parts = {owner.name: term.sum() for owner, term in graphs.terms().items()}
     values = model.replace_rvs_by_values(model.deterministics)
@@ -67,7 +79,7 @@ def owners(graphs: Graphs, has: Callable[[Any], bool]) -> list[str]:
     found = []
     for name, part in parts.items():
         try:
-            if has(graphs.rewrite(graphs.unknowns, graphs.fixed([part]))):
+            if has(graphs.rewrite(graphs.value_vars, graphs.fixed([part]))):
                 found.append(name)
         except LeapjetError:
             found.append(name)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
+from leapjet.backend.precision import FLOAT64, Precision
 from leapjet.errors import ArgumentError
 
 if sys.platform == "darwin":
@@ -48,5 +49,13 @@ def resolve_device(device: DeviceLike) -> jax.Device:
         raise ArgumentError(f"JAX has no device {device!r} here. Use {here}.{hint}") from None
 
 
+def with_float64(device: jax.Device, precision: Precision) -> tuple[jax.Device, Precision]:
+    """Return where work can be done in float64: on the same device, or on a Mac on its CPU."""
+    if precision.platform == "mps":
+        return jax.devices("cpu")[0], FLOAT64
+    return device, Precision("float64", precision.platform)
+
+
 def usable_cores() -> int:
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,1 +1,1 @@
-"""Pure kernels on flat vectors. Imports only JAX, NumPy and SciPy."""
+"""Markov chain Monte Carlo on flat vectors, in JAX and NumPy, with no knowledge of graphs."""

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 # The second word of the counter. Below it lie the points of a trajectory.
 _MOMENTUM = np.uint32(2**31)
-_LATENT = np.uint32(2**31 - 1)
+_DISCRETE = np.uint32(2**31 - 1)
 
 
 class Choices(NamedTuple):
@@ -41,26 +41,29 @@ def _words(key: Array, draw: Array, place: Array) -> tuple[Array, Array]:
 
 
 def _uniform(word: Array, dtype: DTypeLike) -> Array:
-    """Strictly between 0 and 1, from all but the word's lowest bit."""
+    """Make a number strictly between 0 and 1 from all but the word's lowest bit."""
     bits = min(31, np.finfo(dtype).nmant)
     return ((word >> (32 - bits)).astype(np.int32).astype(dtype) + 0.5) * 2.0**-bits
 
 
 def momentum(key: Array, draw: Array, size: int, dtype: DTypeLike) -> Array:
+    """Draw the standard normal momentum with which the trajectory of a draw begins."""
     word, _ = _words(key, draw, _MOMENTUM + jnp.arange(size, dtype=np.uint32))
     return math.sqrt(2) * lax.erf_inv(2 * _uniform(word, dtype) - 1)
 
 
 def choices(key: Array, draw: Array, point: Array, dtype: DTypeLike) -> Choices:
+    """Draw the random choices that belong to one point of a trajectory."""
     first, second = _words(key, draw, point)
     return Choices(_uniform(first, dtype), _uniform(second, dtype), (second & 1) == 1)
 
 
-def latent_key(key: Array, draw: Array) -> Array:
-    """The two words of a key for the update of discrete unknowns after this draw."""
-    return jnp.stack(_words(key, draw, jnp.asarray(_LATENT)))
+def discrete_key(key: Array, draw: Array) -> Array:
+    """Derive the two words of a key for the update of discrete unknowns after this draw."""
+    return jnp.stack(_words(key, draw, jnp.asarray(_DISCRETE)))
 
 
 def uniforms(key: Array, stream: int, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
+    """Draw an array of uniform numbers from one of the streams of a key."""
     word, _ = _words(key, jnp.asarray(stream), jnp.arange(math.prod(shape), dtype=np.uint32))
     return _uniform(word, dtype).reshape(shape)

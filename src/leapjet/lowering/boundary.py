@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,9 +15,10 @@ from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor.random.type import RandomType
 
 from leapjet.backend import executables
+from leapjet.backend.cache import ExecutableKey
 from leapjet.backend.precision import FLOAT64, Precision
 from leapjet.lowering.host import as_host
-from leapjet.lowering.program import Bound, Program
+from leapjet.lowering.program import BoundFunction, Program
 from leapjet.lowering.rules.draws import key_data
 from leapjet.lowering.walk import Walk
 
@@ -62,7 +64,7 @@ class OnDevice:
             for v, result in zip(self._graph.outputs, results, strict=True)
         ]
 
-    def _executable(self, bound: Bound, operands: Sequence[np.ndarray]) -> Any:
+    def _executable(self, bound: BoundFunction, operands: Sequence[np.ndarray]) -> Any:
         graph, trace = self._graph, bound.trace
         random = [is_rng(v) for v, t in zip(graph.inputs, self._traced, strict=True) if t]
 
@@ -72,10 +74,8 @@ class OnDevice:
             pairs = zip(graph.outputs, results, strict=True)
             return [jax.random.key_data(r) if is_rng(v) else r for v, r in pairs], fault
 
-        if OnDevice not in trace.programs:
-            lowered = executables.lower(call, (bound.arguments, *operands), self._device)
-            trace.programs[OnDevice] = executables.executable(lowered, self._device)
-        return trace.programs[OnDevice]
+        lower = partial(executables.lower, call, (bound.arguments, *operands), self._device)
+        return trace.executables.get(ExecutableKey("function", (self._device,)), lower)
 
 
 def as_threefry(words: Any) -> jax.Array:

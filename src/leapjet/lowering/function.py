@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from pytensor.graph.basic import Variable
 
 from leapjet.lowering.inputs import form_of, is_tracer
-from leapjet.lowering.program import Bound, Program
+from leapjet.lowering.program import BoundFunction, Program
 from leapjet.lowering.scoped import scoped
 
 
 def bind(
     program: Program, values: Sequence[Any], traced: Sequence[bool]
-) -> tuple[Bound, list[Any]]:
+) -> tuple[BoundFunction, list[Any]]:
     """The program for these values, and those of them that it takes as traced inputs."""
     inputs: list[Variable] = program.graph.inputs
     given = [
@@ -30,21 +30,18 @@ def bind(
     return program.bind(given), operands
 
 
-def call(bound: Bound, operands: Sequence[Any], device: jax.Device | None) -> tuple[list[Any], Any]:
+def call(
+    bound: BoundFunction, operands: Sequence[Any], device: jax.Device | None
+) -> tuple[list[Any], Any]:
     """The outputs and the fault, from a `jit` that is kept with the trace."""
     trace, arguments = bound.trace, bound.on(device)
-    if "jit" not in trace.programs:
-        count, function = len(arguments), trace.call
-        trace.programs["jit"] = jax.jit(
-            lambda *flat: jax.tree.leaves(function(flat[:count], *flat[count:]))
-        )
     with jax.default_device(device or jax.config.jax_default_device):
-        results = scoped(trace.programs["jit"], bound.precision, *arguments, *operands)
+        results = scoped(trace.jitted, bound.precision, *arguments, *operands)
     *outputs, fault = results if len(results) > len(trace.outputs) else [*results, None]
     return outputs, fault
 
 
-def checked_outputs(bound: Bound, outputs: list[Any], fault: Any) -> list[Any]:
+def checked_outputs(bound: BoundFunction, outputs: list[Any], fault: Any) -> list[Any]:
     """Raise for a fault. Under a user's `jit` nothing can be raised, so floats become NaN."""
     if not is_tracer(fault):
         bound.trace.raise_for(fault)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ from jax import lax
 from jax.extend.core import set_current_trace, take_current_trace
 from pytensor.graph.fg import FunctionGraph
 
+from leapjet.backend.cache import ExecutableCache
 from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
-from leapjet.lowering import foreign, host
+from leapjet.lowering import callbacks, host
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.turns import DEPTH, GRAPH_WORK
 from leapjet.lowering.values import Datum, compact
@@ -31,20 +33,27 @@ class Slot(NamedTuple):
 
 
 @dataclass(eq=False)
-class Trace:
+class TracedFunction:
     call: Callable[..., tuple[list[jax.Array], jax.Array | None]]
     """`call(arguments, *traced_inputs)` gives the outputs, and the fault if anything is checked."""
     outputs: list[jax.ShapeDtypeStruct]
     errors: list[LeapjetError]
     callbacks: list[str]
-    work: int
+    cost: int
     tape: Tape
     slots: list[Slot]
-    signature: Hashable
+    signature: tuple[jax.ShapeDtypeStruct | None, ...]
+    """For each input of the graph its form, or None if it is data."""
     depth: int
     """Where its callbacks take their turns: see `turns.user_code`."""
-    programs: dict[Hashable, Any] = field(default_factory=dict)
+    executables: ExecutableCache = field(default_factory=ExecutableCache)
     """What callers have compiled from this trace."""
+
+    @cached_property
+    def jitted(self) -> Callable[..., list[jax.Array]]:
+        """`call` under `jit`, with the arguments, the inputs and the results each in one list."""
+        count, call = len(self.slots), self.call
+        return jax.jit(lambda *flat: jax.tree.leaves(call(flat[:count], *flat[count:])))
 
     def serves(self, signature: Hashable) -> bool:
         return self.signature == signature and self.depth == DEPTH.get()
@@ -56,15 +65,15 @@ class Trace:
 
 
 @dataclass(eq=False)
-class Bound:
+class BoundFunction:
     """A trace with the arguments that it needs for one data set."""
 
-    trace: Trace
+    trace: TracedFunction
     arguments: list[np.ndarray]
     data: list[Any]
     precision: Precision
-    passed: set[str] = field(default_factory=set)
-    """The checks that callers have made on this data."""
+    verdicts: dict[str, bool | None] = field(default_factory=dict)
+    """The outcomes of the checks that callers have made on this data."""
     _placed: dict[Any, list[jax.Array]] = field(default_factory=dict)
 
     def on(self, device: jax.Device | None) -> list[jax.Array]:
@@ -85,10 +94,10 @@ class Program:
         self.precision = precision
         self._warned = set() if warned is None else warned
         """The Python Ops that the user has been told of. The programs of one model share it."""
-        self._traces: list[Trace] = []
-        self._latest: Bound | None = None
+        self._traces: list[TracedFunction] = []
+        self._latest: BoundFunction | None = None
 
-    def bind(self, inputs: Sequence[Any]) -> Bound:
+    def bind(self, inputs: Sequence[Any]) -> BoundFunction:
         """Each input is a `ShapeDtypeStruct`, to be traced, or a host value, which is data."""
         signature = tuple(value if _is_abstract(value) else None for value in inputs)
         data = [
@@ -111,16 +120,20 @@ class Program:
             arguments = _arguments(values, trace.slots)
             if latest and latest.trace is trace and all(map(same, arguments, latest.arguments)):
                 return latest
-            self._latest = Bound(trace, arguments, data, self.precision)
+            self._latest = BoundFunction(trace, arguments, data, self.precision)
             return self._latest
 
-    def _find(self, signature: Hashable, data: list[Any]) -> tuple[Trace, list[Any]] | None:
+    def _find(
+        self, signature: Hashable, data: list[Any]
+    ) -> tuple[TracedFunction, list[Any]] | None:
         for trace in self._traces:
             if trace.serves(signature) and (values := trace.tape.replay(data)) is not None:
                 return trace, [values[slot.number] for slot in trace.slots]
         return None
 
-    def _trace(self, signature: tuple[Any, ...], data: list[Any]) -> tuple[Trace, list[Any]]:
+    def _trace(
+        self, signature: tuple[Any, ...], data: list[Any]
+    ) -> tuple[TracedFunction, list[Any]]:
         tape, remaining = Tape(), iter(data)
         sources = [
             None if form else tape.source(next(remaining), variable.name)
@@ -159,7 +172,7 @@ class Program:
         with self.precision.scope():
             jax.make_jaxpr(enclosing)(np.int8(0))
         walk, closed, shapes = made
-        foreign.warn_of(walk.callbacks, self._warned)
+        callbacks.warn_of(walk.callbacks, self._warned)
         by_identity = {id(array): use for use, array in stand_ins.items()}
         used = [by_identity.get(id(constant)) for constant in closed.consts]
         literals = [None if use else c for use, c in zip(used, closed.consts, strict=True)]
@@ -172,12 +185,12 @@ class Program:
 
         needed = [use for use in used if use]
         slots = [Slot(datum.slot, dtype, datum.names) for datum, dtype in needed]
-        trace = Trace(
+        trace = TracedFunction(
             call,
             shapes[0],
             walk.errors,
             walk.callbacks,
-            walk.work,
+            walk.cost,
             tape,
             slots,
             signature,

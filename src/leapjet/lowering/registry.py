@@ -1,5 +1,6 @@
 """Which function turns an Op into JAX."""
 
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,10 @@ class Rule:
     function: Callable[..., Any]
     known: Collection[int] | slice = ()
     raw: bool = False
+
+
+class OpWithoutRule:
+    """The key in `RULES` of the rule for every Op that has none of its own."""
 
 
 RULES: dict[type, Rule] = {}
@@ -69,4 +74,24 @@ def inherited[T](table: dict[type, T], op: object) -> T | None:
         shipped = cls.__module__.partition(".")[0] in ("pytensor", "pymc")
         if not shipped and {"perform", "impl"} & vars(cls).keys():
             return None
+    return None
+
+
+def foreign_rule(op: object) -> Rule | None:
+    """Find the Op's entry in PyTensor's JAX registry, unless a rule of ours fits it as closely.
+
+    The registry is read only if someone has imported it, as anyone who registers an Op must.
+    Importing it here would switch the process to 64 bits; and undoing that would leave PyMC's own
+    JAX samplers, which rely on that import, in 32.
+    """
+    module = sys.modules.get("pytensor.link.jax.dispatch.basic")
+    if module is None:
+        return None
+    for cls in type(op).__mro__[:-1]:
+        if cls in RULES:
+            return None
+        if cls in module.jax_funcify.registry:
+            shipped = module.jax_funcify.registry[cls].__module__.startswith("pytensor.")
+            if not (shipped and inherited(RULES, op)):
+                return Rule(lambda node, *args: module.jax_funcify(op, node=node)(*args))
     return None

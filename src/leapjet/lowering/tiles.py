@@ -58,6 +58,12 @@ class Data(NamedTuple):
     """By position, copies of some of them, as a stack of all tiles but the first."""
 
 
+def pay(arrays: Sequence[Any]) -> bool:
+    """Tell whether these arrays are large enough to be worked on in tiles."""
+    rows = _rows(arrays)
+    return tile_length(rows, _bytes(arrays, rows)) > 0
+
+
 def cut(arrays: Sequence[Any]) -> Data:
     """On the host. A tile that is in one piece is read faster than a part of each column."""
     rows, cuts = _rows(arrays), {}

@@ -17,9 +17,9 @@ from pytensor.graph.traversal import toposort
 
 from leapjet.backend.precision import FLOAT64, Precision, narrowed
 from leapjet.errors import LeapjetError, quoted
-from leapjet.lowering import foreign, host, rows
+from leapjet.lowering import host, rows
 from leapjet.lowering.python_ops import runs_user_code
-from leapjet.lowering.registry import RULES, Rule, inherited
+from leapjet.lowering.registry import RULES, OpWithoutRule, Rule, foreign_rule, inherited
 from leapjet.lowering.tape import Tape
 from leapjet.lowering.ties import compared_at_ties
 from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
@@ -43,7 +43,7 @@ class Walk:
         self.fault: jax.Array | None = None
         """Zero on the device while all is well, else one more than a position in `errors`."""
         self.callbacks: list[str] = []
-        self.work = 0
+        self.cost = 0
         """Array entries computed on the device: a measure of cost that no clock enters."""
         self.conditional = False
         """Whether the walk is inside a branch that the device may not take."""
@@ -88,11 +88,11 @@ class Walk:
             self.precision, self._mixing = outer, True
 
     def apply(self, node: Apply, values: Sequence[Value]) -> list[Value]:
-        rule = foreign.registered(node.op) or inherited(RULES, node.op)
+        rule = foreign_rule(node.op) or inherited(RULES, node.op)
         if not (rule and rule.raw) and not any(map(is_traced, values)):
             return self.on_host(node, values)
         try:
-            results = host.as_list(node, self._follow(rule or foreign.CALLBACK, node, values))
+            results = host.as_list(node, self._follow(rule or RULES[OpWithoutRule], node, values))
         except NeedsValue as error:
             if error.args:
                 raise
@@ -101,7 +101,7 @@ class Walk:
             raise
         except (ValueError, TypeError, IndexError) as error:
             raise host.misfit(node, error) from None
-        self.work += sum(result.size for result in results if isinstance(result, jax.Array))
+        self.cost += sum(result.size for result in results if isinstance(result, jax.Array))
         return [*map(self._conform, node.outputs, results)]
 
     def _follow(self, rule: Rule, node: Apply, values: Sequence[Value]) -> Any:
@@ -210,12 +210,12 @@ class Walk:
         """`function` as the body of a JAX loop, branch or map: it also returns its fault."""
 
         def body(*arguments: Any) -> tuple[T, jax.Array | None]:
-            fault, work = self.fault, self.work
-            self.fault, self.work = None, 0
+            fault, cost = self.fault, self.cost
+            self.fault, self.cost = None, 0
             try:
                 return function(*arguments), self.fault
             finally:
-                self.fault, self.work = fault, work + times * self.work
+                self.fault, self.cost = fault, cost + times * self.cost
 
         return body
 

@@ -1,95 +1,122 @@
 """Many fits in this process: side by side on a CPU's cores, or as one `vmap`."""
 
+import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from leapjet.backend.devices import usable_cores
-from leapjet.config import Request
-from leapjet.many.together import Together
-from leapjet.many.twin import Checked, Dataset, Twin, TwinJob
-from leapjet.runners.interface import Status
+from leapjet.config import SampleConfig
+from leapjet.errors import LeapjetError
+from leapjet.many.fit import CheckedFit, Dataset, PreparedFit, prepare
+from leapjet.model.graphs import ModelGraphs
+from leapjet.runners.drivers import Driver, Stacked
+from leapjet.runners.loop import driver_for, run_together
 
 # A GPU's step costs about the same up to this many chains, or up to this much work.
 STACKED_CHAINS = 1024
-STACKED_WORK = 2**25
+STACKED_COST = 2**25
 
-type Deliver = Callable[[int, Checked | Exception], None]
+type Outcomes = Generator[tuple[int, CheckedFit | Exception]]
+"""The position of each data set, with its fit or its error, in the order in which they end."""
 
 
 def fit_all(
-    twin: Twin,
-    datasets: Sequence[Dataset],
-    seeds: Sequence[np.random.SeedSequence],
-    request: Request,
-    deliver: Deliver,
-) -> None:
+    graphs: ModelGraphs, datasets: Sequence[Dataset], configs: Sequence[SampleConfig]
+) -> Outcomes:
+    """Fit each data set under its config. The configs differ only in their seeds."""
+    first = configs[0]
+    stacks = first.vectorised and first.engine == "leapjet" and len(first.devices) == 1
+    return (_in_stacks if stacks else _on_threads)(graphs, datasets, configs)
+
+
+def fit_one(
+    graphs: ModelGraphs,
+    dataset: Dataset,
+    config: SampleConfig,
+    rehearsed: set[Hashable],
+    stop: threading.Event | None = None,
+) -> CheckedFit | Exception:
+    """Fit one data set on this thread, unless `stop` is set meanwhile."""
+    fit = _attempt(lambda: prepare(graphs, dataset, config, rehearsed))
+    if isinstance(fit, Exception):
+        return fit
+    return _attempt(lambda: dict(_finished({0: fit}, driver_for(fit.run), stop))[0])
+
+
+def _on_threads(
+    graphs: ModelGraphs, datasets: Sequence[Dataset], configs: Sequence[SampleConfig]
+) -> Outcomes:
+    # One thread more than there are cores runs while another waits for the interpreter.
+    threads = min(len(datasets), usable_cores() + 1)
+    if threads < len(datasets):
+        configs = [replace(config, threads=1) for config in configs]
     stop, rehearsed = threading.Event(), set[Hashable]()
+    pool = ThreadPoolExecutor(threads, "leapjet-fit")
+    try:
+        positions = {
+            pool.submit(fit_one, graphs, dataset, config, rehearsed, stop): position
+            for position, (dataset, config) in enumerate(zip(datasets, configs, strict=True))
+        }
+        for future in as_completed(positions):
+            yield positions[future], future.result()
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
 
-    def report(status: Status) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
 
-    def attempt(position: int, work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except Exception as error:
-            if not stop.is_set():
-                deliver(position, error.with_traceback(None))
-            return None
-
-    def prepare(position: int, request: Request) -> TwinJob | None:
-        return attempt(
-            position, lambda: TwinJob(twin, datasets[position], request, seeds[position], rehearsed)
-        )
-
-    def finish(position: int, job: TwinJob | None, **choices: Any) -> None:
-        if job and (result := attempt(position, lambda: job.finish(report, **choices))):
-            deliver(position, result)
-
-    def on_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
-        pool = ThreadPoolExecutor(threads, "leapjet-fit")
-        try:
-            for future in [pool.submit(task) for task in tasks]:
-                future.result()
-        except BaseException:
-            stop.set()
-            raise
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def seated(together: Together, seat: int, position: int, job: TwinJob) -> None:
-        try:
-            finish(position, job, driver=partial(together.driver, seat))
-        finally:
-            together.leave()
-
-    options, count = request.options, len(datasets)
-    if not options.vectorised or request.engine != "leapjet" or len(request.devices) > 1:
-        # One thread more than there are cores runs while another waits for the interpreter.
-        threads = min(count, usable_cores() + 1)
-        each = replace(request, options=replace(options, threads=1)) if threads < count else request
-        on_threads(
-            [partial(lambda i: finish(i, prepare(i, each)), i) for i in range(count)], threads
-        )
-        return
-    most = min(count, max(STACKED_CHAINS // options.chains, 1))
-    for first in range(0, count, most):
+def _in_stacks(
+    graphs: ModelGraphs, datasets: Sequence[Dataset], configs: Sequence[SampleConfig]
+) -> Outcomes:
+    config, rehearsed = configs[0], set[Hashable]()
+    most = min(len(datasets), max(STACKED_CHAINS // config.chains, 1))
+    for positions in itertools.batched(range(len(datasets)), most):
         alike = defaultdict(list)
-        for position in range(first, min(first + most, count)):
-            if job := prepare(position, request):
-                alike[id(job.problem.programs)].append((position, job))
-        for jobs in alike.values():
-            work = options.chains * max(jobs[0][1].problem.work, 1)
-            room = int(np.clip(STACKED_WORK // work, 1, most if count > most else len(jobs)))
-            for start in range(0, len(jobs), room):
-                part = jobs[start : start + room]
-                together = Together([job.problem for _, job in part], room)
-                tasks = [partial(seated, together, seat, *pair) for seat, pair in enumerate(part)]
-                on_threads(tasks, len(tasks))
+        for i in positions:
+            fit = _attempt(partial(prepare, graphs, datasets[i], configs[i], rehearsed))
+            if isinstance(fit, Exception):
+                yield i, fit
+            else:
+                alike[fit.run.target.code].append((i, fit))
+        for group in alike.values():
+            example = group[0][1].run
+            cost = config.chains * max(example.target.cost, 1)
+            room = int(
+                np.clip(STACKED_COST // cost, 1, most if len(datasets) > most else len(group))
+            )
+            for part in map(dict, itertools.batched(group, room)):
+                # Copies make up the number, so that a smaller stack compiles nothing.
+                targets = [fit.run.target for fit in part.values()]
+                targets += targets[:1] * (room - len(part))
+                yield from _finished(part, Stacked(example.kernel, targets, config))
+
+
+def _finished(
+    fits: dict[int, PreparedFit], driver: Driver, stop: threading.Event | None = None
+) -> Outcomes:
+    positions = list(fits)
+    errors = {}
+    with closing(run_together([fit.run for fit in fits.values()], driver)) as blocks:
+        for number, block in blocks:
+            if stop and stop.is_set():
+                raise KeyboardInterrupt
+            if isinstance(block, LeapjetError):
+                errors[positions[number]] = block.with_traceback(None)
+            else:
+                fits[positions[number]].storage.append(block)
+    for position, fit in fits.items():
+        yield position, errors.get(position) or _attempt(fit.finish)
+
+
+def _attempt[T](work: Callable[[], T]) -> T | Exception:
+    """One data set's error must not cost the fits of the others."""
+    try:
+        return work()
+    except Exception as error:
+        return error.with_traceback(None)

@@ -5,31 +5,36 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import as_completed
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from pymc.model.core import BaseModel
 
-from leapjet import config as requests
-from leapjet.errors import CallError
-from leapjet.many.local import Deliver
-from leapjet.many.twin import Checked, Dataset, TwinJob, twin_of
+from leapjet.config import SampleConfig
+from leapjet.errors import CallError, LeapjetError
+from leapjet.many import local
+from leapjet.many.fit import Dataset
+from leapjet.model.graphs import ModelGraphs
 
+_LOADING = threading.Lock()
 _IMPORTED_BY = os.getpid()
 
 
 def fit_all(
     executor: Any,
-    model: bytes,
+    model: BaseModel,
     datasets: Sequence[Dataset],
     seeds: Sequence[np.random.SeedSequence],
     arguments: Mapping[str, Any],
-    deliver: Deliver,
-) -> None:
+) -> local.Outcomes:
+    """Submit a task for each data set. `arguments` are those of `sample`, read by the worker."""
     # A Dask client offers itself as a standard executor.
     pool = executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
     if not hasattr(pool, "submit"):
@@ -37,44 +42,52 @@ def fit_all(
             "executor takes a concurrent.futures.Executor or a dask.distributed client, not a "
             f"{type(executor).__name__}."
         )
+    pickled = cloudpickle.dumps(model)
     futures = {}
     try:
         for position, (dataset, seed) in enumerate(zip(datasets, seeds, strict=True)):
             try:
                 task = cloudpickle.dumps((dataset, seed, dict(arguments)))
-                futures[pool.submit(fit_one, model, task)] = position
+                futures[pool.submit(fit_one, pickled, task)] = position
             except Exception as error:
-                deliver(position, error)
+                yield position, error
         for future in as_completed(futures):
             try:
                 result = pickle.loads(future.result())
             except Exception as error:
                 result = error
-            deliver(futures[future], result)
+            yield futures[future], result
     finally:
         for future in futures:
             future.cancel()
 
 
 def fit_one(model: bytes, task: bytes) -> bytes:
+    """Run one task on a worker, and return its pickled fit or error."""
     if os.getpid() != _IMPORTED_BY:
         # JAX's threads do not survive a fork, which is how ProcessPoolExecutor starts on Linux.
         connection = _fresh_interpreter()
         connection.send((model, task))
         return connection.recv()
     dataset, seed, arguments = pickle.loads(task)
-    result: Checked | Exception
     try:
-        job = TwinJob(twin_of(model), dataset, requests.read(**arguments), seed, set())
-        result = job.finish(lambda status: None)
-    except Exception as error:
-        result = error
-    return cloudpickle.dumps(result)
+        config = replace(SampleConfig.from_arguments(**arguments), seed=seed)
+    except LeapjetError as error:
+        return cloudpickle.dumps(error)
+    with _LOADING:
+        graphs = _graphs(model)
+    return cloudpickle.dumps(local.fit_one(graphs, dataset, config, set()))
+
+
+@lru_cache(maxsize=2)
+def _graphs(model: bytes) -> ModelGraphs:
+    """Keep a model, with all that has been compiled for it, for the next tasks."""
+    return ModelGraphs(pickle.loads(model))
 
 
 @cache
 def _fresh_interpreter() -> Connection:
-    """It ends when this process does, which closes the connection."""
+    """Start a process to serve tasks. It ends when this one closes the connection."""
     ours, theirs = multiprocessing.Pipe()
     serving = f"import {__name__} as m; m.serve({theirs.fileno()})"
     code = f"import sys; sys.path[:] = {sys.path!r}; {serving}"
@@ -84,6 +97,7 @@ def _fresh_interpreter() -> Connection:
 
 
 def serve(descriptor: int) -> None:
+    """Run tasks from a connection until it closes."""
     connection = Connection(descriptor)
     try:
         while True:

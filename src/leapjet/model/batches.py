@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
+from leapjet.backend.cache import ExecutableKey
 from leapjet.backend.devices import usable_cores
-from leapjet.lowering.program import Bound
+from leapjet.lowering.program import BoundFunction
 
 BUDGET_BYTES = 128 * 2**20
 # On a CPU, what a batch stores should still be in the cache when it is read again. This counts all
@@ -27,13 +29,13 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 class Batches:
     """The traced inputs of `bound` are one draw's values, followed by any number of RNGs."""
 
-    def __init__(self, bound: Bound, device: jax.Device) -> None:
+    def __init__(self, bound: BoundFunction, device: jax.Device) -> None:
         self.bound, self._device = bound, device
         trace = bound.trace
-        forms = [form for form in trace.signature if form is not None]  # type: ignore[attr-defined]
+        forms = [form for form in trace.signature if form is not None]
         self._forms = [f for f in forms if not jax.dtypes.issubdtype(f.dtype, jax.dtypes.prng_key)]
         self._streams = len(forms) - len(self._forms)
-        entries = trace.work + sum(form.size for form in (*self._forms, *trace.outputs))
+        entries = trace.cost + sum(form.size for form in (*self._forms, *trace.outputs))
         draw_bytes, room = 8 * max(entries, 1), BUDGET_BYTES
         if device.platform == "cpu":
             # Each batch reads all the data, which only as much work of its own repays.
@@ -47,12 +49,13 @@ class Batches:
         if self.bound.trace.callbacks or self._device.platform != "cpu":
             return 1
         used = self.compile().memory_analysis()
+        assert used is not None
         rows = 8 * self.size * sum(form.size for form in self._forms)
         # The rows are gathered on the host, and copied to the device.
         each = used.temp_size_in_bytes + used.output_size_in_bytes + 2 * rows
         return max(min(usable_cores(), BUDGET_BYTES // max(each, 1)), 1)
 
-    def lowered(self, platform: str | None = None) -> Any:
+    def lowered(self, platform: str | None = None) -> Lowered:
         bound, size = self.bound, self.size
         call = bound.trace.call
 
@@ -71,12 +74,11 @@ class Batches:
         with bound.precision.scope():
             return executables.lower(batch, operands, self._device, platform)
 
-    def compile(self) -> Any:
-        programs, key = self.bound.trace.programs, ("batch", self.size, self._device)
-        if key not in programs:
-            with self.bound.precision.scope():
-                programs[key] = executables.executable(self.lowered(), self._device, _CPU_OPTIONS)
-        return programs[key]
+    def compile(self) -> Compiled:
+        """Return the executable for one batch."""
+        key = ExecutableKey("batch", (self._device,), self.size)
+        with self.bound.precision.scope():
+            return self.bound.trace.executables.get(key, self.lowered, _CPU_OPTIONS)
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
         """A key for each stream of each draw. It follows from the draw's number, not its batch."""

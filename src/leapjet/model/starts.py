@@ -1,48 +1,157 @@
-"""Where chains start: PyMC's initial point, with the user's values and jitter."""
+"""Where chains start: PyMC's initial point with jitter, and what is tried where that fails."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.pytensorf import replace_rng_nodes
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.tensor.random.type import RandomType
-from pytensor.xtensor.type import XTensorType, as_xtensor
 
-from leapjet.errors import ArgumentError, CallError, quoted
-from leapjet.lowering.host import as_host
-from leapjet.lowering.walk import Walk
-from leapjet.model.graphs import Graphs, shared_value
+from leapjet.lowering.random import IMPROPER
+from leapjet.model.data import ModelData
+from leapjet.model.graphs import ModelGraphs
 
 type Point = dict[str, np.ndarray]
+"""A value for each of the model's value variables, in their order, on the unconstrained scale."""
+
+# The widths of the jitter that are tried after the full one, around the initial point and then
+# around the origin of the unconstrained scale.
+SHRUNKEN_JITTERS = (0.3, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)
+ORIGIN_JITTERS = (1, 0.1, 0)
+PRIOR_DRAWS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Starts:
+    """The points at which one chain may start, in order of preference."""
+
+    graphs: ModelGraphs
+    data: ModelData
+    initvals: Mapping[Variable, Any] = field(default_factory=dict)
+    jitter: bool = True
+    attempts: int = 3
+    """How many points with the full jitter come first."""
+
+    def candidates(self, generator: np.random.Generator) -> Iterator[Point]:
+        """Yield jittered initial points, then `retreats` from them, then draws from the prior.
+
+        A value that the user has given is jittered, as in PyMC, but never replaced.
+        """
+        graph = start_graph(self.graphs, self.jitter, self.initvals)
+        for _ in range(self.attempts):
+            jittered = self._drawn(graph, generator)
+            yield jittered
+        centre = self.centre(generator)
+        given = given_names(self.graphs, self.initvals)
+        ladders = {
+            name: retreats(
+                jittered[name],
+                centre[name],
+                generator.uniform(-1, 1, centre[name].shape) * self.jitter,
+                name not in given,
+                np,
+            )
+            for name in (value.name for value in self.graphs.continuous)
+        }
+        for rung in zip(*ladders.values(), strict=True):
+            yield centre | dict(zip(ladders, map(np.asarray, rung), strict=True))
+        yield from self._from_the_prior(centre, generator)
+
+    def centre(self, generator: np.random.Generator) -> Point:
+        """Return the initial point without jitter."""
+        return self._drawn(start_graph(self.graphs, False, self.initvals), generator)
+
+    def _drawn(self, graph: FunctionGraph, generator: np.random.Generator) -> Point:
+        """Evaluate a start, and move what is not finite to the origin of the unconstrained scale.
+
+        PyMC's default is not finite if it lies outside a transform's range, as under `ordered`.
+        """
+        point = _as_point(self.graphs, self.data.evaluate(graph, (), generator))
+        for name, value in point.items():
+            if not np.isfinite(value).all() and name not in given_names(self.graphs, self.initvals):
+                origin = generator.uniform(-1, 1, value.shape) * self.jitter
+                point[name] = np.where(np.isfinite(value), value, origin)
+        return point
+
+    def _from_the_prior(self, centre: Point, generator: np.random.Generator) -> Iterator[Point]:
+        """In every other draw about half the variables stay, since a vague prior can overflow."""
+        model = self.graphs.model
+        given = given_names(self.graphs, self.initvals)
+        drawn = {
+            rv: "prior"
+            for rv in model.free_RVs
+            if model.rvs_to_values[rv].name not in given and not isinstance(rv.owner.op, IMPROPER)
+        }
+        graph = start_graph(self.graphs, self.jitter, {**self.initvals, **drawn})
+        for number in range(PRIOR_DRAWS if drawn else 0):
+            try:
+                point = self._drawn(graph, generator)
+            except NotImplementedError:
+                return  # A distribution has a density alone.
+            except ValueError:
+                continue  # A parent's draw is no valid parameter of its child.
+            staying = [name for name in point if number % 2 and generator.random() < 0.5]
+            yield point | {name: centre[name] for name in staying}
+
+
+def retreats(jittered: Any, centre: Any, noise: Any, is_free: Any, xp: ModuleType) -> list[Any]:
+    """List the values to try once the full jitter has failed, in NumPy or in JAX.
+
+    The jitter shrinks towards the `centre`. Then the entries that are free, because the user has
+    given them no value, go to the origin, with ever less of the uniform `noise`.
+    """
+    with np.errstate(invalid="ignore"):
+        jitter = xp.where(xp.isfinite(jittered), jittered - centre, 0)
+    shrunken = [centre + width * jitter for width in SHRUNKEN_JITTERS]
+    return shrunken + [xp.where(is_free, width * noise, centre) for width in ORIGIN_JITTERS]
+
+
+def given_names(graphs: ModelGraphs, initvals: Mapping[Variable, Any]) -> set[str]:
+    """Name the value variables whose start the user has given, in the model or in `initvals`."""
+    strategies = {**graphs.model.rvs_to_initial_values, **initvals}
+    return {
+        graphs.model.rvs_to_values[rv].name
+        for rv in graphs.model.free_RVs
+        if not isinstance(strategies.get(rv), str | None)
+    }
+
+
+def default_point(graphs: ModelGraphs, data: ModelData) -> Point:
+    """Return PyMC's initial point. It need not have a density, but it has the right shapes."""
+    return _as_point(graphs, data.evaluate(start_graph(graphs, jitter=False)))
 
 
 def start_graph(
-    graphs: Graphs, jitter: bool, given: Mapping[Variable, Any] | None = None
+    graphs: ModelGraphs, jitter: bool, initvals: Mapping[Variable, Any] | None = None
 ) -> FunctionGraph:
-    """The initial value of each of `graphs.unknowns`. Its inputs are data and RNGs."""
+    """Return the graph of each value variable's initial value. Its inputs are data and RNGs."""
     model = graphs.model
-    strategies = {**model.rvs_to_initial_values, **(given or {})}
+    strategies = {**model.rvs_to_initial_values, **(initvals or {})}
 
     def build() -> tuple[FunctionGraph, Any]:
+        jittered = {model.values_to_rvs[value] for value in graphs.continuous if jitter}
         values = make_initial_point_expression(
             free_rvs=model.free_RVs,
             rvs_to_transforms=model.rvs_to_transforms,
             initval_strategies=strategies,
-            jitter_rvs={model.values_to_rvs[value] for value in graphs.continuous}
-            if jitter
-            else set(),
+            jitter_rvs=jittered,
             return_transformed=True,
         )
-        by_unknown = dict(zip(model.value_vars, replace_rng_nodes(values), strict=True))
-        graph = graphs.rewrite([], [by_unknown[value] for value in graphs.unknowns], thorough=False)
-        return graph, strategies  # Which keeps alive the variables whose identity is in the key.
+        by_variable = dict(zip(model.value_vars, replace_rng_nodes(values), strict=True))
+        outputs = [by_variable[value] for value in graphs.value_vars]
+        # The strategies keep alive the variables whose identity is in the key.
+        return graphs.rewrite([], outputs, thorough=False), strategies
 
     key = ("start", jitter, *(_identity(strategies.get(rv)) for rv in model.free_RVs))
     return graphs.cached(key, build)[0]
+
+
+def _as_point(graphs: ModelGraphs, values: list[np.ndarray]) -> Point:
+    return {variable.name: value for variable, value in zip(graphs.value_vars, values, strict=True)}
 
 
 def _identity(strategy: Any) -> Hashable:
@@ -50,96 +159,3 @@ def _identity(strategy: Any) -> Hashable:
         return strategy
     array = np.asarray(strategy)
     return array.shape, array.dtype, array.tobytes()
-
-
-def draw_start(
-    graphs: Graphs,
-    graph: FunctionGraph,
-    generator: np.random.Generator,
-    overrides: Mapping[Variable, Any] | None = None,
-) -> Point:
-    """Evaluated on the host, so that finding a start compiles nothing."""
-    names = [unknown.name for unknown in graphs.unknowns]
-    return dict(zip(names, run_on_host(graph, [], overrides or {}, generator), strict=True))
-
-
-def run_on_host(
-    graph: FunctionGraph,
-    values: Sequence[Any],
-    overrides: Mapping[Variable, Any],
-    generator: np.random.Generator,
-) -> list[Any]:
-    """`values` are the first inputs. The others are data, and RNGs that `generator` seeds."""
-    shared = [
-        np.random.default_rng(generator.integers(2**63))
-        if isinstance(variable.type, RandomType)
-        else as_host(variable, shared_value(variable, overrides))
-        for variable in graph.inputs[len(values) :]
-    ]
-    return Walk().run(graph, [*values, *shared])
-
-
-def read_initvals(graphs: Graphs, initvals: Any) -> dict[Variable, Any]:
-    """One chain's `initvals` as a strategy for each variable, on its constrained scale."""
-    if initvals is None:
-        return {}
-    if not isinstance(initvals, Mapping):
-        raise CallError(
-            "initvals takes a dict, or a list with one for each chain, not "
-            f"{type(initvals).__name__}."
-        )
-    model, given = graphs.model, {}
-    by_name = {rv.name: (rv, False) for rv in model.free_RVs}
-    by_name = {
-        value.name: (model.values_to_rvs[value], True) for value in graphs.unknowns
-    } | by_name
-    for key, value in initvals.items():
-        name: Any = getattr(key, "name", key)
-        if name not in by_name:
-            raise ArgumentError(
-                f"initvals names '{name}', which is not a free variable of the model. "
-                f"Those are {quoted(rv.name for rv in model.free_RVs)}."
-            )
-        rv, transformed = by_name[name]
-        if isinstance(value, str) and value not in ("prior", "support_point"):
-            raise ArgumentError(
-                f"initvals['{name}'] is {value!r}. Use numbers, 'prior' or 'support_point'."
-            )
-        if not (value is None or isinstance(value, str | Variable)):
-            value = _checked(name, value, _shape(graphs, rv, transformed), rv.type.dtype)
-        if transformed and not (value is None or isinstance(value, str)):
-            value = pt.as_tensor(value)
-            if isinstance(rv.type, XTensorType):
-                value = as_xtensor(value, dims=model.rvs_to_values[rv].type.dims)
-            value = model.rvs_to_transforms[rv].backward(value, *rv.owner.inputs)
-        given[rv] = value
-    return given
-
-
-def _shape(graphs: Graphs, rv: Variable, transformed: bool) -> tuple[int, ...]:
-    point = draw_start(graphs, start_graph(graphs, jitter=False), np.random.default_rng(0))
-    if transformed:
-        return point[graphs.model.rvs_to_values[rv].name].shape
-    return evaluate(graphs.constrained((rv.name,)), point)[0].shape
-
-
-def evaluate(graph: FunctionGraph, point: Point) -> list[np.ndarray]:
-    """A graph of the unknowns at one point, on the host."""
-    return run_on_host(graph, [*point.values()], {}, np.random.default_rng(0))
-
-
-def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    try:
-        array = np.ma.filled(np.ma.asarray(np.asanyarray(value), float), np.nan)
-    except (TypeError, ValueError):
-        raise ArgumentError(f"initvals['{name}'] is not an array of numbers: {value!r}.") from None
-    if array.shape not in ((), shape):
-        raise ArgumentError(
-            f"initvals['{name}'] has shape {array.shape}, but '{name}' has shape {shape}. "
-            "Give that shape, or one number; for each chain's own start, give a list of dicts."
-        )
-    whole = np.dtype(dtype).kind != "f"
-    if not np.isfinite(array).all() or (whole and (array != array.round()).any()):
-        kind = "whole" if whole else "finite"
-        raise ArgumentError(f"initvals['{name}'] must hold {kind} numbers, but holds {value!r}.")
-    return np.broadcast_to(array, shape).astype(dtype)

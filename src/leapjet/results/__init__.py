@@ -1,1 +1,1 @@
-"""What the user sees: the DataTree, progress and warnings."""
+"""What the user sees: the DataTree, the store, progress and warnings."""

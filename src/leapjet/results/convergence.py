@@ -5,19 +5,25 @@ entries most in doubt, and only those get the exact R-hat and ESS.
 """
 
 import math
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
-from pymc.model.core import BaseModel
+from pymc.distributions import Bernoulli, Categorical
 from pymc.stats import convergence
 from pymc.stats.convergence import SamplerWarning, WarningType
 
+from leapjet.errors import quoted
+from leapjet.model.graphs import ModelGraphs
 from leapjet.results.diagnostics import rhat_and_ess, suspicion
 
 LARGEST_RHAT = 1.01
 LEAST_ESS_PER_CHAIN = 100
 FEWEST_DRAWS = 100
+# Chains are in separate modes if they disagree this much, though each has this effective size.
+SEPARATE_RHAT = 1.1
+MIXED_ESS = 30
 SUSPECTS = 16
 """For each of the three scores."""
 # A store is read in parts of the first size, and each part is scored in parts that fit a cache.
@@ -25,9 +31,17 @@ READ_ENTRIES = 2**24
 BLOCK_ENTRIES = 2**17
 
 
-def warn(fit: xr.DataTree, model: BaseModel) -> None:
+def warn(fit: xr.DataTree, graphs: ModelGraphs) -> None:
+    """Log what the convergence checks find, and warn of discrete variables that never move."""
+    if frozen := _frozen(fit, graphs):
+        warnings.warn(
+            f"The discrete {quoted(frozen)} kept one value in every draw, in some or all entries, "
+            "so R-hat and ESS say nothing there. Either the posterior is certain of it, or it can "
+            "only move together with another variable. Fit again from other initvals to tell.",
+            stacklevel=4,
+        )
     chains, draws = (fit["sample_stats"].sizes[dim] for dim in ("chain", "draw"))
-    messages = [message for _, found in _findings(fit, model) for message in found]
+    messages = [message for _, found in _findings(fit, graphs) for message in found]
     if draws < FEWEST_DRAWS:
         advice = "The number of samples is too small to check convergence reliably."
     elif chains == 1:
@@ -39,12 +53,32 @@ def warn(fit: xr.DataTree, model: BaseModel) -> None:
     convergence.log_warnings(messages)
 
 
-def troubles(fit: xr.DataTree, model: BaseModel) -> list[str]:
-    """A few words on each kind of warning that is due."""
-    return [trouble for trouble, _ in _findings(fit, model)]
+def troubles(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
+    """Say in a few words each kind of warning that is due."""
+    frozen = ["a discrete variable that never moves"] if _frozen(fit, graphs) else []
+    return frozen + [trouble for trouble, _ in _findings(fit, graphs)]
 
 
-def _findings(fit: xr.DataTree, model: BaseModel) -> Iterator[tuple[str, list[SamplerWarning]]]:
+def _frozen(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
+    """Name the discrete variables that never move, or that have a count which never does.
+
+    Among many labels, or counts that are mostly zero, some entries are expected to be certain.
+    """
+    posterior = fit["posterior"].variables
+    found = []
+    for rv in (graphs.model.values_to_rvs[value] for value in graphs.discrete):
+        variable = posterior.get(rv.name)
+        if variable is None or not variable.size or variable.shape[1] < FEWEST_DRAWS:
+            continue
+        ranges = [(block.min(axis=(1, 2)), block.max(axis=(1, 2))) for block in _blocks(variable)]
+        least, most = np.concatenate(ranges, axis=1)
+        is_label = isinstance(rv.owner.op, Bernoulli | Categorical)
+        if (least == most).all() or (not is_label and ((least == most) & (most != 0)).any()):
+            found.append(rv.name)
+    return found
+
+
+def _findings(fit: xr.DataTree, graphs: ModelGraphs) -> Iterator[tuple[str, list[SamplerWarning]]]:
     statistics, posterior = fit["sample_stats"].variables, fit["posterior"].variables
     chains, draws = statistics["diverging"].shape
     if statistics["diverging"].values.any():
@@ -53,11 +87,22 @@ def _findings(fit: xr.DataTree, model: BaseModel) -> Iterator[tuple[str, list[Sa
         deep := convergence.warn_treedepth(fit)
     ):
         yield "trajectories at the maximum tree depth", deep
-    variables = {rv.name: posterior[rv.name] for rv in model.free_RVs if rv.name in posterior}
+    variables = {
+        rv.name: posterior[rv.name] for rv in graphs.model.free_RVs if rv.name in posterior
+    }
     if chains == 1 or draws < FEWEST_DRAWS or not any(v.size for v in variables.values()):
         return
     names, entries = _suspects(variables)
     rhat, ess = rhat_and_ess(entries)
+    if separate := _in_separate_modes(names, entries, rhat):
+        message = (
+            f"The chains sit in separate modes of {quoted(separate)}: each mixes well on its own, "
+            f"but the rhat statistic reaches {rhat.max():.3f}. The share of draws in a mode says "
+            "nothing of its mass, and more draws will not help. If the modes differ only by labels "
+            "or signs, order or constrain those; otherwise use pm.sample_smc."
+        )
+        yield "chains in separate modes", [_warning(message, "error")]
+        return
     if rhat.max() > LARGEST_RHAT:
         message = (
             f"The rhat statistic is larger than {LARGEST_RHAT} for some parameters, and reaches "
@@ -74,12 +119,22 @@ def _findings(fit: xr.DataTree, model: BaseModel) -> Iterator[tuple[str, list[Sa
         yield f"under {LEAST_ESS_PER_CHAIN} effective draws a chain", [_warning(message, "error")]
 
 
+def _in_separate_modes(names: list[str], entries: np.ndarray, rhat: np.ndarray) -> list[str]:
+    """Name the variables on which chains disagree although each of them has converged."""
+    found = []
+    for row in np.flatnonzero(rhat > SEPARATE_RHAT):
+        own_rhat, own_ess = rhat_and_ess(entries[row, :, None])
+        if own_rhat.max() < SEPARATE_RHAT and MIXED_ESS <= own_ess.min() <= own_ess.max() < np.inf:
+            found.append(names[row])
+    return list(dict.fromkeys(found))
+
+
 def _warning(message: str, level: str) -> SamplerWarning:
     return SamplerWarning(WarningType.CONVERGENCE, message, level)
 
 
 def _blocks(variable: xr.Variable) -> Iterator[np.ndarray]:
-    """(entry, chain, draw)"""
+    """Yield a variable's draws in parts, as (entry, chain, draw)."""
     chains, draws, *rest = variable.shape
     step = max(READ_ENTRIES // (chains * draws * math.prod(rest[1:])), 1)
     width = max(BLOCK_ENTRIES // (chains * draws), 1)

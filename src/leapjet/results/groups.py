@@ -45,6 +45,7 @@ def _labelled(model: BaseModel, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def prior(model: BaseModel, arrays: Arrays, options: dict[str, Any]) -> xr.DataTree:
+    """Make the result of `sample_prior_predictive`."""
     with _storing(arrays):
         tree = pm.to_inference_data(prior=arrays, **_labelled(model, options))
     return _signed(tree, "prior", "prior_predictive")
@@ -53,6 +54,7 @@ def prior(model: BaseModel, arrays: Arrays, options: dict[str, Any]) -> xr.DataT
 def posterior_predictive(
     model: BaseModel, arrays: Arrays, options: dict[str, Any], predictions: bool
 ) -> xr.DataTree:
+    """Make the result of `sample_posterior_predictive`."""
     with _storing(arrays):
         if predictions:
             tree = pm.predictions_to_inference_data(arrays, **_labelled(model, options))
@@ -62,6 +64,7 @@ def posterior_predictive(
 
 
 def extended(fit: xr.DataTree, new: xr.DataTree) -> xr.DataTree:
+    """Add the groups of `new` to `fit`, with a warning for those that they replace."""
     replaced = (fit.children.keys() & new.children.keys()) - {"observed_data", "constant_data"}
     if replaced:
         warnings.warn(
@@ -73,13 +76,18 @@ def extended(fit: xr.DataTree, new: xr.DataTree) -> xr.DataTree:
     return fit
 
 
-def pointwise(model: BaseModel, arrays: Arrays, sample_coords: Mapping[str, Any]) -> xr.Dataset:
-    """One value or array for each draw. A density lacks the dims of its variable's support."""
+def pointwise(
+    model: BaseModel,
+    arrays: Arrays,
+    sample_coords: Mapping[str, Any],
+    resized: Arrays | None = None,
+) -> xr.Dataset:
+    """Label one array for each draw. A density lacks the dims of its variable's support."""
     coords, dims = coords_and_dims_for_inferencedata(model)
     with _storing(arrays):
         dataset = dict_to_dataset(
             arrays,
-            coords={**coords, **tuple_coords(model), **sample_coords},
+            coords={**coords, **tuple_coords(model), **(resized or {}), **sample_coords},
             dims=dims,
             sample_dims=list(sample_coords),
             skip_event_dims=True,

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import numpy as np
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from leapjet.runners.interface import Status
+from leapjet.inference.blocks import Status
 
 REDRAW_SECONDS = 0.2
 LOG_SECONDS = 15.0
@@ -69,40 +69,50 @@ def _line(status: Status, left: str) -> Text:
 
 @contextmanager
 def display(enabled: bool, console: Console | None = None) -> Iterator[Callable[[Status], None]]:
-    """Gives the function to report to."""
+    """Show the progress of a run, and give the function to report it to."""
     if not enabled:
         yield lambda status: None
         return
     console = console or Console()
-    clock, shown, latest = _Clock(), (-np.inf, ""), None
+    clock = _Clock()
+    shown_at = -np.inf
+    latest: Status | None = None
+    with surface(console) as redraw:
 
-    with _surface(console) as (draw, interval):
+        def draw(status: Status) -> None:
+            if redraw:
+                redraw(_table(status, clock.left(status)))
+            else:
+                console.print(_line(status, clock.left(status)), soft_wrap=True)
 
         def report(status: Status) -> None:
-            nonlocal shown, latest
-            latest, left = status, clock.left(status)
-            if time.monotonic() - shown[0] >= interval or status.phase != shown[1]:
-                shown = time.monotonic(), status.phase
-                draw(status, left)
+            nonlocal shown_at, latest
+            is_new_phase = latest is None or status.phase != latest.phase
+            latest = status
+            interval = REDRAW_SECONDS if redraw else LOG_SECONDS
+            if is_new_phase or time.monotonic() - shown_at >= interval:
+                shown_at = time.monotonic()
+                draw(status)
 
         try:
             yield report
         finally:
             if latest is not None:
-                draw(latest, clock.left(latest))
+                draw(latest)
 
 
 @contextmanager
-def _surface(console: Console) -> Iterator[tuple[Callable[[Status, str], None], float]]:
+def surface(console: Console) -> Iterator[Callable[[RenderableType], None] | None]:
+    """Give the function that redraws a display in a notebook or a terminal, or None in a log."""
     if console.is_jupyter:
         # Rich's own live display needs ipywidgets there.
         from IPython.display import DisplayHandle
 
         handle = DisplayHandle()
         handle.display(Text(""))
-        yield lambda *now: handle.update(_table(*now)), REDRAW_SECONDS
+        yield handle.update
     elif console.is_terminal and not console.is_dumb_terminal:
         with Live(console=console, auto_refresh=False) as live:
-            yield lambda *now: live.update(_table(*now), refresh=True), REDRAW_SECONDS
+            yield lambda shown: live.update(shown, refresh=True)
     else:
-        yield lambda *now: console.print(_line(*now), soft_wrap=True), LOG_SECONDS
+        yield None

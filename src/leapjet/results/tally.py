@@ -2,38 +2,22 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.console import Console, RenderableType
-from rich.live import Live
+from rich.console import Console
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from leapjet.results.progress import LOG_SECONDS, REDRAW_SECONDS
-
-
-def _surface(console: Console, stack: ExitStack) -> Callable[[RenderableType], None] | None:
-    """What redraws the bar, if the console allows that."""
-    if console.is_jupyter:
-        # Rich's own live display needs ipywidgets there.
-        from IPython.display import DisplayHandle
-
-        handle = DisplayHandle()
-        handle.display(Text(""))
-        return handle.update
-    if console.is_terminal and not console.is_dumb_terminal:
-        live = stack.enter_context(Live(console=console, auto_refresh=False))
-        return lambda bar: live.update(bar, refresh=True)
-    return None
+from leapjet.results.progress import LOG_SECONDS, REDRAW_SECONDS, surface
 
 
 @contextmanager
 def tally(
     label: str, total: int, console: Console | None, unit: str = "draws"
 ) -> Iterator[Callable[[int], None]]:
-    """Gives the function that counts finished draws. Without a console, nothing is shown."""
+    """Give the function that counts finished draws. Without a console, nothing is shown."""
     if console is None:
         yield lambda count: None
         return
@@ -61,8 +45,7 @@ def tally(
             shown = time.monotonic()
             show()
 
-    with ExitStack() as stack:
-        redraw = _surface(console, stack)
+    with surface(console) as redraw:
         if redraw:
             show()
         yield advance

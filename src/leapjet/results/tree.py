@@ -1,6 +1,6 @@
 """The `DataTree`, laid out as `pm.sample`'s."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -15,20 +15,23 @@ from pymc.backends.arviz import (
     find_observations,
 )
 from pymc.model.core import BaseModel
+from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
-from leapjet.inference.chain import STATISTICS
+from leapjet.inference.draws import SampleStats
+from leapjet.lowering.rewriting import rewritten
+from leapjet.model.data import ModelData, shared_inputs
 
 VERSION = version("leapjet")
 
 
 def numbers(start: int, stop: int) -> np.ndarray:
-    """The labels of chains or draws, from 0 or from 1 as ArviZ is set to count."""
+    """Return the labels of chains or draws, from 0 or from 1 as ArviZ is set to count."""
     return np.arange(start, stop) + rcParams["data.index_origin"]
 
 
 def tuple_coords(model: BaseModel) -> dict[str, np.ndarray]:
-    """The labels of each `MultiIndex`. PyMC makes a table of them, which xarray refuses."""
+    """Return the labels of each `MultiIndex`. PyMC makes a table of them, which xarray refuses."""
     return {
         dim: np.fromiter(labels, object, len(labels))
         for dim, labels in model.coords.items()
@@ -37,19 +40,35 @@ def tuple_coords(model: BaseModel) -> dict[str, np.ndarray]:
 
 
 class Labels:
-    """A model's dims and coords, with any that the user adds."""
+    """A model's dims and coords for one data set, with any that the user adds."""
 
     def __init__(
-        self, model: BaseModel, coords: Mapping | None = None, dims: Mapping | None = None
+        self,
+        model: BaseModel,
+        data: ModelData,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Any] | None = None,
     ) -> None:
         own_coords, own_dims = coords_and_dims_for_inferencedata(model)
-        self._coords = {**own_coords, **tuple_coords(model), **(coords or {})}
+        lengths = {
+            dim: int(data[length])
+            for dim, length in model.dim_lengths.items()
+            if length in data.overrides
+        }
+        self.resized = {
+            dim: np.arange(lengths[dim])
+            for dim, labels in own_coords.items()
+            if lengths.get(dim, len(labels)) != len(labels)
+        }
+        """A dimension to which the data gives another length loses its labels."""
+        self._coords = {**own_coords, **tuple_coords(model), **self.resized, **(coords or {})}
         self._dims = {**own_dims, **(dims or {})}
-        self._model = model
+        self._model, self._data = model, data
 
     def dataset(
         self, arrays: Mapping[str, np.ndarray], sample_dims: tuple[str, ...] = ("chain", "draw")
     ) -> xr.Dataset:
+        """Label arrays whose leading axes are `sample_dims`."""
         dataset = dict_to_dataset_drop_incompatible_coords(
             dict(arrays),
             dims=self._dims,
@@ -61,7 +80,10 @@ class Labels:
         return dataset
 
     def data_groups(self) -> dict[str, xr.Dataset]:
-        observed, constant = find_observations(self._model), find_constants(self._model)
+        """Make the groups `observed_data` and `constant_data`, where the model has any."""
+        model = self._model
+        observed = self._replaced(find_observations(model), lambda n: model.rvs_to_values[model[n]])
+        constant = self._replaced(find_constants(model), model.__getitem__)
         groups = {}
         if observed:
             # A copy, or a later change to the model's data in place would reach the result.
@@ -91,8 +113,22 @@ class Labels:
                 "Rename the variable, or make its dims and coords agree with its shape."
             ) from None
 
+    def _replaced(
+        self, arrays: dict[str, Any], variable_of: Callable[[str], Variable]
+    ) -> dict[str, Any]:
+        """Compute again those of the model's own arrays that depend on data which is replaced."""
+        for name in arrays if self._data.overrides else ():
+            variable = variable_of(name)
+            if variable in self._data.overrides:
+                arrays[name] = self._data[variable].astype(variable.dtype)
+            elif not self._data.overrides.keys().isdisjoint(shared_inputs([variable])):
+                (value,) = self._data.evaluate(rewritten([], [variable], thorough=False))
+                arrays[name] = value.astype(variable.dtype)
+        return arrays
+
 
 def library_attrs() -> dict[str, Any]:
+    """Return the attrs that say when a group was made, and by what."""
     return {
         "created_at": datetime.now(UTC).isoformat(),
         "inference_library": "leapjet",
@@ -100,13 +136,12 @@ def library_attrs() -> dict[str, Any]:
     }
 
 
-def statistics_dataset(columns: np.ndarray) -> xr.Dataset:
-    chains, draws, _ = columns.shape
+def statistics_dataset(packed: np.ndarray) -> xr.Dataset:
+    """Make the group `sample_stats` from statistics of shape (chain, draw, statistic)."""
+    chains, draws, _ = packed.shape
+    stats = SampleStats(*np.moveaxis(packed, -1, 0)).typed()
     return xr.Dataset(
-        {
-            name: (("chain", "draw"), columns[..., i].astype(kind))
-            for i, (name, kind) in enumerate(STATISTICS.items())
-        },
+        {name: (("chain", "draw"), values) for name, values in stats.items()},
         {"chain": numbers(0, chains), "draw": numbers(0, draws)},
         {**library_attrs(), "sample_dims": ["chain", "draw"]},
     )

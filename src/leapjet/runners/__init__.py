@@ -1,1 +1,1 @@
-"""Running a model: the drivers of the kernel, and the warm-up and sampling around them."""
+"""Running chains: the drivers of a kernel, the loop around them, and the traced sampler."""

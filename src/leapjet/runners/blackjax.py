@@ -1,4 +1,4 @@
-"""BlackJAX's NUTS and window adaptation, as a `hosted.Kernel`.
+"""BlackJAX's NUTS and window adaptation, as a `Library` for `ExternalKernel`.
 
 Its `window_adaptation` runs a whole warm-up in one call. The same parts are put together here a
 draw at a time, so that a run can show progress and be interrupted.
@@ -17,11 +17,14 @@ from blackjax.mcmc import nuts
 from blackjax.mcmc.hmc import HMCState
 from jax import Array
 
-from leapjet.inference.trajectory import select
-from leapjet.runners.interface import Options
+from leapjet.inference.arrays import select
+from leapjet.inference.draws import SampleStats
+from leapjet.inference.integrators import Proposal
 
 
-class State(NamedTuple):
+class BlackjaxState(NamedTuple):
+    """A chain's position, and the states of its step size and mass matrix adaptation."""
+
     key: Array
     draws: Any
     point: HMCState
@@ -30,19 +33,25 @@ class State(NamedTuple):
 
 
 class Nuts:
-    def __init__(self, logp: Callable[[Array], Array], options: Options, tune: int) -> None:
-        self._logp, self._depth, self._tune = logp, options.max_treedepth, tune
+    """One chain, with the library's own adaptation."""
+
+    def __init__(
+        self, logp: Callable[[Array], Array], tune: int, target_accept: float, max_treedepth: int
+    ) -> None:
+        self._logp, self._depth, self._tune = logp, max_treedepth, tune
         self._new_mass, self._observe, self._estimate = mass_matrix_adaptation(True)
         self._new_averaging, self._average, self._averaged = dual_averaging_adaptation(
-            options.target_accept
+            target_accept
         )
 
-    def begin(self, key: Array, position: Array, logp: Array, gradient: Array) -> State:
-        averaging = self._new_averaging(jnp.ones_like(logp))
-        point = HMCState(position, logp, gradient)
-        return State(key, np.int32(0), point, averaging, self._new_mass(len(position)))
+    def begin(self, key: Array, point: Proposal) -> BlackjaxState:
+        averaging = self._new_averaging(jnp.ones_like(point.logp))
+        start = HMCState(point.position, point.logp, point.gradient)
+        return BlackjaxState(
+            key, np.int32(0), start, averaging, self._new_mass(len(point.position))
+        )
 
-    def step(self, state: State) -> tuple[State, Array, dict[str, Any]]:
+    def step(self, state: BlackjaxState) -> tuple[BlackjaxState, Array, SampleStats]:
         step_size = jnp.where(
             state.draws < self._tune,
             jnp.exp(state.averaging.log_step_size),
@@ -57,22 +66,22 @@ class Nuts:
             self._depth,
         )
         stopped = info.is_turning | info.is_divergent
-        statistics = {
-            "lp": point.logdensity,
-            "energy": info.energy,
-            "step_size": step_size,
-            "acceptance_rate": info.acceptance_rate,
-            "n_steps": info.num_integration_steps,
-            "tree_depth": info.num_trajectory_expansions,
-            "diverging": info.is_divergent,
-            "reached_max_treedepth": ~stopped,
-        }
+        stats = SampleStats(
+            lp=point.logdensity,
+            energy=info.energy,
+            step_size=step_size,
+            acceptance_rate=info.acceptance_rate,
+            n_steps=info.num_integration_steps,
+            tree_depth=info.num_trajectory_expansions,
+            diverging=info.is_divergent,
+            reached_max_treedepth=~stopped,
+        )
         state = state._replace(point=point)
         if self._tune:
             state = select(state.draws < self._tune, self._adapt(state, info), state)
-        return state._replace(draws=state.draws + 1), point.position, statistics
+        return state._replace(draws=state.draws + 1), point.position, stats
 
-    def _adapt(self, state: State, info: nuts.NUTSInfo) -> State:
+    def _adapt(self, state: BlackjaxState, info: nuts.NUTSInfo) -> BlackjaxState:
         with jax.ensure_compile_time_eval():
             schedule = jnp.asarray(build_schedule(self._tune), bool)
         slow, window_ends = schedule[jnp.minimum(state.draws, self._tune - 1)]

@@ -9,12 +9,14 @@ import scipy.linalg  # noqa: F401  XLA calls its LAPACK, which must be loaded to
 from threadpoolctl import ThreadpoolController
 
 _pools = cache(ThreadpoolController)
-_lock, _limit, _users = threading.Lock(), ExitStack(), 0
+_lock = threading.Lock()
+_limit = ExitStack()
+_users = 0
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so the last of several runs to end lifts it."""
+    """Limit BLAS in the whole process. The last of several runs to end lifts the limit."""
     global _users
     with _lock:
         if _users == 0:

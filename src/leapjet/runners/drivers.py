@@ -1,263 +1,297 @@
-"""Two ways to run the same kernel in chunks from the host: threads, and `vmap`."""
+"""Two ways to run a kernel in chunks from the host: a thread for each chain, and `vmap`."""
 
+import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
-from leapjet.backend.precision import Precision
-from leapjet.inference import chain as kernel
-from leapjet.inference.chain import Chain, Record, Settings, Target
-from leapjet.inference.metric import Metric
+from leapjet.backend.cache import ExecutableKey
+from leapjet.config import SampleConfig
+from leapjet.inference.arrays import AnyArray
+from leapjet.inference.draws import Draws
+from leapjet.inference.kernel import SETTINGS_AXES, Kernel, KernelSettings, KernelState
+from leapjet.target.target import Target, TargetArguments
 
 # Long enough to hide the cost of a call, short enough for progress and Ctrl-C.
 CHUNK_SECONDS = 0.2
 RECORD_ENTRIES = 2**17
 MOST_RECORDED_DRAWS = 1000
 
-_COMPILING = threading.Lock()
 
-type Sink = Callable[[int, Record], None]
-"""Takes a chain's number and its next draws. It may be called from any thread."""
+class Stretch(NamedTuple):
+    """A request to advance the chains of one fit until they rest."""
 
-
-@dataclass(frozen=True)
-class Problem:
-    """A density on flat vectors, with its data."""
-
-    target: Callable[[Any], Target]
-    """From the arguments, as they are inside a trace."""
-    arguments: Any
-    programs: dict[Hashable, Any]
-    """Where executables are kept for as long as `target` stays the same."""
-    work: int
-    device: jax.Device
-    precision: Precision
-    other_devices: tuple[jax.Device, ...] = ()
-    """Those that share vectorised chains with `device`."""
-    verify: Callable[[np.ndarray, Any], None] | None = None
-    """Raises if the precision does not serve at these positions and discrete values."""
+    chains: list[Any]
+    """The kernel's states, which the driver replaces in place."""
+    settings: Sequence[KernelSettings]
+    sink: Callable[[int, Draws], None]
+    """Takes a chain's number and its next draws. It may be called from any thread."""
 
 
 class Pace:
     """The number of steps that should fill a chunk, learnt from the chunks so far."""
 
-    def __init__(self, work: int) -> None:
-        self.steps = int(np.clip(CHUNK_SECONDS * 1e8 / (work + 1000), 1, 10_000))
+    def __init__(self, cost: int) -> None:
+        self.steps = int(np.clip(CHUNK_SECONDS * 1e8 / (cost + 1000), 1, 10_000))
 
     def observe(self, seconds: float) -> None:
-        """Take the duration of a chunk that used all its steps."""
+        """Learn from the duration of a chunk that used all its steps."""
         factor = min(CHUNK_SECONDS / max(seconds, 1e-9), 4)
         self.steps = int(np.clip(self.steps * factor, 1, 10**7))
 
 
-class Driver:
-    """Holds the chains' states between calls."""
+class Driver(ABC):
+    """Compiles a kernel for a target, and runs it."""
 
-    def __init__(self, problem: Problem, chains: Sequence[Chain]) -> None:
-        self.problem = problem
-        self.chains = list(chains)
-        first = chains[0]
-        entries = first.tree.sample.position.size + sum(v.size for v in first.latent.values)
-        self.capacity = int(np.clip(RECORD_ENTRIES // max(entries, 1), 1, MOST_RECORDED_DRAWS))
-        self._program: Any = None
+    def __init__(self, kernel: Kernel[Any], target: Target, config: SampleConfig) -> None:
+        self._kernel, self._target, self._config = kernel, target, config
+        entries = sum(math.prod(form.shape) for form in target.coordinates.forms)
+        self._capacity = int(np.clip(RECORD_ENTRIES // max(entries, 1), 1, MOST_RECORDED_DRAWS))
+        self._program: Compiled | None = None
 
-    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+        """Lower the kernel, for the target's device or for another platform."""
 
-    def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
-        """Run each chain until it rests, calling `tick` on this thread now and then."""
-        raise NotImplementedError
+    @abstractmethod
+    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+        """Run the chains of each numbered fit until they rest, and yield now and then meanwhile.
 
-    def compile(self, settings: Sequence[Settings]) -> None:
-        problem = self.problem
-        devices = (problem.device, *problem.other_devices)
-        leaves = jax.tree.leaves((problem.arguments, self.chains[0], settings[0]))
-        count = len(self.chains) if isinstance(self, Vectorised) else None
-        key = ("sampler", count, devices, *((leaf.shape, leaf.dtype) for leaf in leaves))
-        with _COMPILING, problem.precision.scope():
-            if key not in problem.programs:
-                problem.programs[key] = executables.executable(
-                    self.lowered(settings), problem.device, others=problem.other_devices
-                )
-        self._program = problem.programs[key]
+        Closing the iterator stops them.
+        """
 
+    def _advance_chain(
+        self, masked: bool, arguments: TargetArguments, *operands: Any
+    ) -> tuple[KernelState, Draws]:
+        chain, settings, steps = operands
+        functions = self._target.code.functions(arguments)
+        return self._kernel.advance(functions, chain, settings, steps, self._capacity, masked)
 
-def on_threads(
-    tasks: Sequence[Callable[[], None]], count: int, stop: threading.Event, tick: Callable[[], None]
-) -> None:
-    """`tick` runs on this thread meanwhile. On any error `stop` is set, and the tasks awaited."""
-    with ThreadPoolExecutor(count, "leapjet-chain") as pool:
-        try:
-            running = {pool.submit(task) for task in tasks}
-            while running:
-                done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                if running:
-                    tick()
-        finally:
-            stop.set()
-
-
-def _resting(chain: Chain, until: Any) -> Any:
-    return (
-        (np.asarray(chain.draws) >= until)
-        & (np.asarray(chain.phase) == kernel.BEGIN)
-        & ~np.asarray(chain.stale)
-    )
+    def _compiled(self, example: Stretch, chains: int | None) -> Compiled:
+        if self._program is None:
+            target = self._target
+            leaves = jax.tree.leaves((target.arguments, example.chains[0], example.settings[0]))
+            forms = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+            details = (target.code.key, self._kernel, chains, forms)
+            key = ExecutableKey(type(self).__name__, self._config.devices, details)
+            with target.precision.scope():
+                self._program = target.executables.get(key, partial(self.lowered, example))
+        return self._program
 
 
 class Threaded(Driver):
-    """Chains on threads, with real branches. Compiled calls release the GIL."""
+    """Runs the chains of one fit on threads, with real branches. Compiled calls release the GIL."""
 
-    def __init__(self, problem: Problem, chains: Sequence[Chain], threads: int) -> None:
-        super().__init__(problem, chains)
-        self._threads = threads
-        self._paces = [Pace(problem.work) for _ in chains]
+    def __init__(self, kernel: Kernel[Any], target: Target, config: SampleConfig) -> None:
+        super().__init__(kernel, target, config)
+        self._paces = [Pace(target.cost) for _ in range(config.chains)]
 
-    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
-        problem, capacity = self.problem, self.capacity
+    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+        operands = (self._target.arguments, example.chains[0], example.settings[0], np.int32(1))
+        function = partial(self._advance_chain, False)
+        return executables.lower(function, operands, self._target.device, platform)
 
-        def advance(arguments: Any, chain: Chain, settings: Settings, steps: Any) -> Any:
-            target = problem.target(arguments)
-            return kernel.advance_branching(target, chain, settings, steps, capacity)
+    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+        (stretch,) = stretches.values()
+        program = self._compiled(stretch, None)
+        until = stretch.settings[0].until
+        stretch = stretch._replace(settings=self._placed(stretch.settings))
+        waiting = {i for i, chain in enumerate(stretch.chains) if chain.has_work(until, np)}
+        lock, stop = threading.Lock(), threading.Event()
 
-        operands = (problem.arguments, self.chains[0], settings[0], np.int32(1))
-        return executables.lower(advance, operands, problem.device, platform)
-
-    def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
-        until, stop, lock = int(settings[0].until), threading.Event(), threading.Lock()
-        waiting = {i: int(c.draws) for i, c in enumerate(self.chains) if not _resting(c, until)}
-        with self.problem.precision.scope():
-            directions = jax.device_put(settings[0].metric.directions, self.problem.device)
-        settings = [s._replace(metric=s.metric._replace(directions=directions)) for s in settings]
-
-        # The chain furthest behind goes next, so all have about as many draws at any moment.
-        def work(tick: Callable[[], None] = lambda: None) -> None:
-            with self.problem.precision.scope():
-                while not stop.is_set():
+        def chunks() -> Iterator[None]:
+            """The chain furthest behind goes next, so all have about as many draws at any time."""
+            while not stop.is_set():
+                with lock:
+                    if not waiting:
+                        return
+                    number = min(waiting, key=lambda i: int(stretch.chains[i].draws))
+                    waiting.remove(number)
+                self._chunk(program, stretch, number)
+                if stretch.chains[number].has_work(until, np):
                     with lock:
-                        if not waiting:
-                            return
-                        number = min(waiting, key=waiting.__getitem__)
-                        del waiting[number]
-                    self._chunk(number, settings[number], sink)
-                    if not _resting(self.chains[number], until):
-                        with lock:
-                            waiting[number] = int(self.chains[number].draws)
-                    tick()
+                        waiting.add(number)
+                yield
 
-        if self._threads == 1:
-            return work(tick)
-        on_threads([work] * self._threads, self._threads, stop, tick)
+        threads = self._config.threads
+        if threads == 1:
+            yield from chunks()
+            return
+        with ThreadPoolExecutor(threads, "leapjet-chain") as pool:
+            try:
+                running = {pool.submit(lambda: list(chunks())) for _ in range(threads)}
+                while running:
+                    done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    yield
+            finally:
+                stop.set()
 
-    def _chunk(self, number: int, settings: Settings, sink: Sink) -> None:
-        chain, pace = self.chains[number], self._paces[number]
-        before, started = int(chain.draws), time.perf_counter()
-        chain, record = self._program(self.problem.arguments, chain, settings, np.int32(pace.steps))
+    def _placed(self, settings: Sequence[KernelSettings]) -> list[KernelSettings]:
+        """Copy the directions, which all chains share, to the device once."""
+        matrices = [each.inverse_mass_matrix for each in settings]
+        with self._target.precision.scope():
+            directions = jax.device_put(matrices[0].directions, self._target.device)
+        return [
+            each._replace(inverse_mass_matrix=matrix._replace(directions=directions))
+            for each, matrix in zip(settings, matrices, strict=True)
+        ]
+
+    def _chunk(self, program: Compiled, stretch: Stretch, number: int) -> None:
+        settings, pace = stretch.settings[number], self._paces[number]
+        before = int(stretch.chains[number].draws)
+        started = time.perf_counter()
+        with self._target.precision.scope():
+            chain, draws = program(
+                self._target.arguments, stretch.chains[number], settings, np.int32(pace.steps)
+            )
         made = int(chain.draws) - before
-        if made < min(self.capacity, int(settings.until) - before):
+        if made < min(self._capacity, int(settings.until) - before):
             pace.observe(time.perf_counter() - started)
-        self.chains[number] = chain
-        sink(number, jax.tree.map(lambda rows: np.asarray(rows)[:made], record))
+        stretch.chains[number] = chain
+        stretch.sink(number, jax.tree.map(lambda rows: np.asarray(rows)[:made], draws))
 
 
 class Vectorised(Driver):
-    """All chains in one program, under masks, in a counted loop that never waits for the host."""
+    """Runs all chains of one fit in one program, under masks, on one device or several."""
 
-    _AXES = Settings(Metric(0, None, 0, None), None, None, None, None)
-
-    def __init__(self, problem: Problem, chains: Sequence[Chain]) -> None:
-        super().__init__(problem, chains)
-        self.capacity = max(min(self.capacity, 256, 64 * self.capacity // len(chains)), 1)
-        self._pace = Pace(problem.work * len(chains))
+    def __init__(
+        self, kernel: Kernel[Any], target: Target, config: SampleConfig, fits: int = 1
+    ) -> None:
+        super().__init__(kernel, target, config)
+        chains = config.chains * fits
+        self._capacity = max(min(self._capacity, 256, 64 * self._capacity // chains), 1)
+        self._pace = Pace(target.cost * chains)
         self._steps_per_draw = 1.0
-        devices = [problem.device, *problem.other_devices]
-        self._mesh = Mesh(devices, ("chain",)) if problem.other_devices else None
+        devices = len(config.devices)
+        self._mesh = Mesh(list(config.devices), ("chain",)) if devices > 1 else None
         # Devices take equal shares, so copies of chains make up the number.
-        room = -(-len(chains) // len(devices)) * len(devices)
-        self._rows = [row % len(chains) for row in range(room)]
-        with problem.precision.scope():
-            self._arguments = jax.device_put(problem.arguments, self._place(None))
+        self._rows = [row % chains for row in range(math.ceil(chains / devices) * devices)]
+        with target.precision.scope():
+            self._arguments = jax.device_put(target.arguments, self._place(None))
 
-    def _place(self, axis: int | None) -> Any:
+    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+        operands = (self._arguments, *self._operands(example), np.int32(1))
         if self._mesh is None:
-            return self.problem.device
-        return NamedSharding(self._mesh, _specification(axis))
-
-    def _shared(self, settings: Sequence[Settings]) -> Settings:
-        scale, stretch = (
-            [getattr(s.metric, name) for s in settings] for name in ("scale", "stretch")
-        )
-        metric = settings[0].metric._replace(scale=np.stack(scale), stretch=np.stack(stretch))
-        return settings[0]._replace(metric=metric)
-
-    def _operands(self, settings: Sequence[Settings]) -> tuple[Chain, Settings]:
-        chains = jax.tree.map(lambda *xs: np.stack(xs), *(self.chains[row] for row in self._rows))
-        shared = self._shared([settings[row] for row in self._rows])
-        return jax.device_put((chains, shared), (self._place(0), self._each_axis(self._place)))
-
-    def _each_axis(self, function: Callable[[int | None], Any]) -> Settings:
-        return jax.tree.map(function, self._AXES, is_leaf=lambda axis: axis is None)
-
-    def _function(self) -> Callable[..., Any]:
-        target, capacity, axes = self.problem.target, self.capacity, self._AXES
-
-        def advance(arguments: Any, chains: Chain, settings: Settings, steps: Any) -> Any:
-            def one(chain: Chain, settings: Settings) -> Any:
-                return kernel.advance_masked(target(arguments), chain, settings, steps, capacity)
-
-            return jax.vmap(one, (0, axes))(chains, settings)
-
-        return advance
-
-    def lowered(self, settings: Sequence[Settings], platform: str | None = None) -> Any:
-        function = self._function()
-        operands = (self._arguments, *self._operands(settings), np.int32(1))
-        if self._mesh is None:
-            return executables.lower(function, operands, self.problem.device, platform)
+            return executables.lower(self._advance_all, operands, self._target.device, platform)
         whole, split = _specification(None), _specification(0)
-        inputs = (whole, split, self._each_axis(_specification), whole)
+        inputs = (whole, split, _for_each_setting(_specification), whole)
         function = jax.shard_map(
-            function, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
+            self._advance_all, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
         )
         return jax.jit(function, keep_unused=True).lower(*operands)
 
-    def advance(self, settings: Sequence[Settings], sink: Sink, tick: Callable[[], None]) -> None:
-        until, count = np.array([settings[row].until for row in self._rows]), len(self.chains)
-        with self.problem.precision.scope():
-            chains, shared = self._operands(settings)
-            while not _resting(chains, until).all():
-                before, started = np.asarray(chains.draws), time.perf_counter()
-                # Steps after the last chain has come to rest are wasted, so aim a little short.
-                wanted = min((until - before).max(), self.capacity)
-                steps = int(np.clip(0.8 * wanted * self._steps_per_draw, 1, self._pace.steps))
-                chains, record = self._program(self._arguments, chains, shared, np.int32(steps))
-                made = np.asarray(chains.draws) - before
-                if steps == self._pace.steps:
-                    self._pace.observe(time.perf_counter() - started)
-                slowest = made[(until - before).argmax()]
-                guess = steps / slowest if slowest else self._steps_per_draw * 1.5
-                self._steps_per_draw = min(guess, 2.0**30)
-                if made.any():
-                    record = jax.device_get(record)
-                    for number in np.flatnonzero(made[:count]).tolist():
-                        sink(number, _part(record, (number, slice(made[number]))))
-                tick()
+    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+        (stretch,) = stretches.values()
+        count = len(stretch.chains)
+        program = self._compiled(stretch, count)
+        until = np.array([stretch.settings[row].until for row in self._rows])
+        with self._target.precision.scope():
+            chains, settings = self._operands(stretch)
+        while chains.has_work(until, np).any():
+            before = np.asarray(chains.draws)
+            # Steps after the last chain has come to rest are wasted, so aim a little short.
+            wanted = min((until - before).max(), self._capacity)
+            steps = int(np.clip(0.8 * wanted * self._steps_per_draw, 1, self._pace.steps))
+            started = time.perf_counter()
+            with self._target.precision.scope():
+                chains, draws = program(self._arguments, chains, settings, np.int32(steps))
+            made = np.asarray(chains.draws) - before
+            if steps == self._pace.steps:
+                self._pace.observe(time.perf_counter() - started)
+            slowest = made[(until - before).argmax()]
+            guess = steps / slowest if slowest else self._steps_per_draw * 1.5
+            self._steps_per_draw = min(guess, 2.0**30)
+            draws = jax.device_get(draws) if made.any() else draws
+            for number in np.flatnonzero(made[:count]).tolist():
+                stretch.sink(number, _part(draws, (number, slice(made[number]))))
+            yield
         chains = jax.device_get(chains)
-        self.chains = [_part(chains, (number, ...)) for number in range(count)]
+        stretch.chains[:] = [_part(chains, (number, ...)) for number in range(count)]
+
+    def _advance_all(self, *operands: Any) -> tuple[KernelState, Draws]:
+        axes = (None, 0, SETTINGS_AXES, None)
+        return jax.vmap(partial(self._advance_chain, True), axes)(*operands)
+
+    def _joined_settings(self, settings: Sequence[KernelSettings]) -> KernelSettings:
+        def join(axis: int | None, *each: AnyArray) -> AnyArray:
+            return each[0] if axis is None else np.stack(each)
+
+        return _for_each_setting(join, *settings)
+
+    def _operands(self, stretch: Stretch) -> tuple[KernelState, KernelSettings]:
+        chains = _stacked([stretch.chains[row] for row in self._rows])
+        settings = self._joined_settings([stretch.settings[row] for row in self._rows])
+        return jax.device_put((chains, settings), (self._place(0), _for_each_setting(self._place)))
+
+    def _place(self, axis: int | None) -> jax.Device | Sharding:
+        if self._mesh is None:
+            return self._target.device
+        return NamedSharding(self._mesh, _specification(axis))
+
+
+class Stacked(Vectorised):
+    """Runs several fits of the same code on different data, as one more `vmap`."""
+
+    def __init__(
+        self, kernel: Kernel[Any], targets: Sequence[Target], config: SampleConfig
+    ) -> None:
+        super().__init__(kernel, targets[0], config, len(targets))
+        self._fits = len(targets)
+        with self._target.precision.scope():
+            arguments = _stacked([target.arguments for target in targets])
+            self._arguments = jax.device_put(arguments, self._target.device)
+
+    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+        count = self._config.chains
+        # The place of a fit that has ended is taken by a copy of another, which makes no draws.
+        example = next(iter(stretches.values()))
+        idle = example._replace(settings=[s._replace(until=np.int32(0)) for s in example.settings])
+        parts = [stretches.get(number, idle) for number in range(self._fits)]
+        whole = Stretch(
+            [chain for part in parts for chain in part.chains],
+            [settings for part in parts for settings in part.settings],
+            lambda row, draws: parts[row // count].sink(row % count, draws),
+        )
+        yield from super().advance({0: whole})
+        for number, stretch in stretches.items():
+            stretch.chains[:] = whole.chains[number * count : (number + 1) * count]
+
+    def _advance_all(self, *operands: Any) -> tuple[KernelState, Draws]:
+        arguments, chains, settings, steps = operands
+        lead = (self._fits, self._config.chains)
+        by_fit = jax.tree.map(lambda leaf: leaf.reshape(lead + leaf.shape[1:]), chains)
+        results = jax.vmap(super()._advance_all, (0, 0, 0, None))(
+            arguments, by_fit, settings, steps
+        )
+        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2), results)
+
+    def _joined_settings(self, settings: Sequence[KernelSettings]) -> KernelSettings:
+        join, count = super()._joined_settings, self._config.chains
+        return _stacked([join(settings[i : i + count]) for i in range(0, len(settings), count)])
 
 
 def _specification(axis: int | None) -> PartitionSpec:
     return PartitionSpec() if axis is None else PartitionSpec("chain")
+
+
+def _for_each_setting(function: Callable[..., Any], *others: KernelSettings) -> KernelSettings:
+    return jax.tree.map(function, SETTINGS_AXES, *others, is_leaf=lambda axis: axis is None)
+
+
+def _stacked[T](trees: Sequence[T]) -> T:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def _part[T](tree: T, index: tuple[Any, ...]) -> T:

@@ -1,291 +1,216 @@
-"""One run of leapjet's own NUTS: starts, warm-up, draws."""
+"""The course of one fit, whichever engine makes its draws: starts, warm-up, sampling."""
 
-import logging
-import math
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from leapjet.errors import StoreError
-from leapjet.inference.chain import STATISTICS, UPDATE, Chain, Record, Settings, new_chain
-from leapjet.inference.step_size import StepSize
-from leapjet.inference.warmup import DIVERGING, STEP_SIZE, Estimate, Warmup
-from leapjet.runners import checkpoints, metrics
-from leapjet.runners.blas import one_blas_thread
-from leapjet.runners.drivers import Driver, Problem, Sink, Threaded, Vectorised
-from leapjet.runners.interface import (
-    Keeper,
-    NoStart,
-    Options,
-    Outcome,
-    Start,
-    State,
-    Status,
-    Tuned,
-    between,
-    in_warm_up,
-    timed,
-)
+from leapjet.config import SampleConfig
+from leapjet.inference.blocks import DrawBlock, Status
+from leapjet.inference.checkpoint import Checkpoint
+from leapjet.inference.draws import Draws, SampleStats
+from leapjet.inference.kernel import Kernel, KernelSettings
+from leapjet.inference.warmup.parameters import AdaptedParameters
+from leapjet.model.diagnosis import diagnose
+from leapjet.runners.drivers import Stretch
+from leapjet.target import rounding
+from leapjet.target.target import Target
 
-_log = logging.getLogger("pymc.stats.convergence")
-
-# The most that the draws may take on their way to the keeper.
+# The most that the draws of one stretch may take.
 BUFFER_BYTES = 128 * 2**20
-# How often the keeper gets them, and how long it may take over them after Ctrl-C.
-KEEP_SECONDS = 1.0
-PARTING_SECONDS = 0.5
+# If no warm-up has shown that the precision serves, this many draws are held back to show it.
+CHECKED_DRAWS = 100
+
+type Plan[T] = Generator[DrawBlock | Stretch, None, T]
+"""Steps for the run loop: blocks to pass on, and stretches to run before it asks for the next."""
 
 
-class Run:
+class Run(ABC):
+    """One fit's chains, and the plan of what they do. It runs nothing itself."""
+
     def __init__(
-        self,
-        problem: Problem,
-        options: Options,
-        start: Callable[[int, np.random.Generator], Start],
-        seed: np.random.SeedSequence,
-        report: Callable[[Status], None],
-        keeper: Keeper,
-        earlier: Tuned | None = None,
-        driver: Callable[[Problem, list[Chain]], Driver] | None = None,
+        self, target: Target, config: SampleConfig, kernel: Kernel[Any], largest_rank: int = 0
     ) -> None:
-        self._problem, self._options, self._start = problem, options, start
-        self._report, self._keeper, self._earlier = report, keeper, earlier
-        self._generators = [np.random.default_rng(child) for child in seed.spawn(options.chains)]
-        self._real = problem.precision.real
-        # Room for the default depth at least, so that a lower limit compiles nothing.
-        self._depth = max(options.max_treedepth, Options.max_treedepth)
-        self._status = Status.at_start(options.draws, options.chains)
-        self._seconds = dict.fromkeys(("compiling", "tuning", "sampling", "keeping"), 0.0)
-        self._timed = partial(timed, self._status, report, self._seconds)
-        self._kept_at = time.monotonic()
-        self._state: State = {}
-        self._verified = False
-        chains = [
-            checkpoints.restored(keeper.saved, number, self._depth)
-            if keeper.saved
-            else self._new_chain(number, earlier)
-            for number in range(options.chains)
-        ]
-        self._size = len(chains[0].tree.sample.position)
-        own = Vectorised if options.vectorised else partial(Threaded, threads=options.threads)
-        self._driver = (driver or own)(problem, chains)
+        self.target, self.config, self.kernel = target, config, kernel
+        self.largest_rank = largest_rank
+        self.chains: list[Any] = []
+        self.checkpoint: Checkpoint | None = None
+        """While sampling, the state after the draws that have been passed on."""
+        self.status = Status(
+            phase="compiling",
+            total=config.draws,
+            draws=np.zeros(config.chains, int),
+            divergences=np.zeros(config.chains, int),
+            step_sizes=np.full(config.chains, np.nan),
+        )
+        self._generators = [*map(np.random.default_rng, config.run_seed.spawn(config.chains))]
+        pairs = zip(target.starts, self._generators, strict=True)
+        self._candidates = [starts.candidates(generator) for starts, generator in pairs]
+        self._phase_began = 0.0
+        self._needs_check = not target.precision.is_full
+        self._passed_on = 0
+        self._buffer: tuple[int, Draws] | None = None
 
-    def _at_rest(self) -> list[Settings]:
-        return self._settings(Estimate.unit(self._options.chains, self._size), until=0)
+    @abstractmethod
+    def begin(self) -> Plan[None]:
+        """Make the chains, and evaluate the density where they start."""
 
-    def lowered(self, platform: str) -> Any:
-        with self._problem.precision.scope():
-            return self._driver.lowered(self._at_rest(), platform)
+    @abstractmethod
+    def warm_up(self) -> Plan[AdaptedParameters]:
+        """Run the warm-up, and return what it has learnt."""
 
-    def finish(self) -> Outcome:
-        at_rest = self._at_rest()
-        warmup, interrupted = None, False
-        try:
-            with self._timed("compiling"):
-                self._driver.compile(at_rest)
-            with one_blas_thread():
-                with self._timed("tuning"):
-                    warmup = self._warm_up(at_rest)
-                self._status.divergences[:] = 0
-                with self._timed("sampling"):
-                    self._sample(warmup)
-        except KeyboardInterrupt:
-            if warmup is None or not self._keeper.draws:
-                raise in_warm_up() from None
-            interrupted = True
-        self._seconds["sampling"] -= self._seconds["keeping"]
-        tuned = checkpoints.tuned(self._state)
-        rank = len(tuned.estimate.correction.variances)
-        return Outcome(
-            None, None, warmup.draws, warmup.gradients, rank, self._seconds, tuned, interrupted
+    def plan(self) -> Iterator[DrawBlock | Stretch]:
+        """Yield every step of the fit."""
+        yield self._enter("compiling")
+        rounding.check_before_run(self.target)
+        yield from self.begin()
+        yield self._enter("tuning")
+        parameters = yield from self.warm_up()
+        self.status.divergences[:] = 0
+        self.status = self.status._replace(total=self.status.tuning_steps + self.config.draws)
+        self._passed_on = int(self.status.draws.min()) - self.status.tuning_steps
+        yield self._enter("sampling")._replace(
+            first_draw=self._passed_on, checkpoint=self.checkpoint
+        )
+        yield from self._sample(parameters)
+
+    def latest_block(self) -> DrawBlock:
+        """Report the progress, with the draws that all chains have made since the last report."""
+        block = self.report()
+        made = int(block.status.draws.min()) - self.status.tuning_steps
+        if self._buffer is None or made == self._passed_on:
+            return block
+        first, buffer = self._buffer
+        draws = buffer.between(self._passed_on - first, made - first)
+        self.checkpoint = self.checkpoint and self.checkpoint.after(draws, made)
+        block = DrawBlock(block.status, self._passed_on, draws, self.checkpoint)
+        self._passed_on = made
+        return block
+
+    def report(self) -> DrawBlock:
+        """Make a block that carries a copy of the progress alone."""
+        status = self.status
+        seconds = {**status.seconds, status.phase: time.perf_counter() - self._phase_began}
+        return DrawBlock(
+            status._replace(
+                draws=status.draws.copy(), divergences=status.divergences.copy(), seconds=seconds
+            )
         )
 
-    def _new_chain(self, number: int, earlier: Tuned | None = None) -> Chain:
-        generator = self._generators[number]
-        position, latent = self._start(number, generator)
-        if earlier:
-            row = number % len(earlier.positions)
-            position = earlier.positions[row]
-            pairs = zip(earlier.discrete, latent.values, strict=True)
-            latent = latent._replace(values=tuple(np.asarray(a[row], b.dtype) for a, b in pairs))
-        key = generator.integers(2**32, size=2, dtype=np.uint32)
-        return new_chain(key, position.astype(self._real), latent, 1.0, self._depth)
+    def new_chain(self, number: int) -> Any:
+        """Make a chain at its next candidate start, or raise the reason why it has none."""
+        point = next(self._candidates[number], None)
+        if point is None:
+            raise diagnose(self.target.starts[number])
+        key = self._generators[number].integers(2**32, size=2, dtype=np.uint32)
+        return self.kernel.new_chain(key, *self.target.chain_start(point))
 
-    def _evaluate(self, at_rest: list[Settings]) -> tuple[np.ndarray, ...]:
-        """Each chain's position, with the gradient and the log density there."""
-        self._driver.advance(at_rest, lambda *_: None, lambda: None)
-        points = [chain.tree.sample[:3] for chain in self._driver.chains]
-        return tuple(np.array(part, float) for part in zip(*points, strict=True))
+    def evaluation(self) -> Stretch:
+        """Make the stretch in which new chains evaluate the density, and make no draw."""
+        unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
+        return Stretch(self.chains, self._settings(unit, 0), lambda number, draws: None)
 
-    def _find_starts(self, at_rest: list[Settings]) -> np.ndarray:
-        """Draw each start again until it is usable, and give the gradients there."""
-        attempts = 0
+    def find_starts(self) -> Plan[None]:
+        """Replace each chain until its position, density and gradient are all finite."""
         while True:
-            positions, gradients, logps = self._evaluate(at_rest)
-            usable = np.isfinite(np.column_stack([positions, gradients, logps])).all(axis=1)
-            attempts += 1
-            if usable.all():
-                return gradients
-            if attempts >= self._options.start_attempts:
-                failed = int(usable.argmin())
-                raise NoStart(Start(positions[failed], self._driver.chains[failed].latent))
-            for number in np.flatnonzero(~usable).tolist():
-                self._driver.chains[number] = self._new_chain(number)
+            yield self.evaluation()
+            points = [chain.point for chain in self.chains]
+            rows = [np.concatenate([p.position, p.gradient, [p.logp]]) for p in points]
+            failed = np.flatnonzero(~np.isfinite(rows).all(axis=1))
+            if not failed.size:
+                return
+            for number in failed.tolist():
+                self.chains[number] = self.new_chain(number)
 
-    def _resume(self, at_rest: list[Settings], saved: State) -> np.ndarray:
-        _, gradients, logps = self._evaluate(at_rest)
-        tolerance = 1e-6 if self._problem.precision.name == "float64" else 1e-4
-        if not np.allclose(logps, saved["lp"], tolerance, tolerance):
-            raise StoreError(
-                f"The store holds a run of another model: the log density of its last draw was "
-                f"{saved['lp'][0]:.10g}, and is {logps[0]:.10g} now. Give store= a new path."
-            )
-        for number in np.flatnonzero(~saved["updated"]):
-            self._driver.chains[number] = self._driver.chains[number]._replace(phase=UPDATE)
-        self._status.draws[:] = saved["draws"]
-        return gradients
-
-    def _warm_up(self, at_rest: list[Settings]) -> Warmup:
-        options, saved = self._options, self._keeper.saved
-        warmup = Warmup(
-            self._resume(at_rest, saved) if saved else self._find_starts(at_rest),
-            tune=options.tune,
-            depth_limit=options.max_treedepth,
-            largest_rank=metrics.largest_rank(options, self._size),
-            step_cost=metrics.step_cost(self._problem, options, self._size),
-            cautious=options.metric == "auto",
-            earlier=self._earlier.estimate if self._earlier else None,
+    def window(self, parameters: AdaptedParameters, length: int, depth_limit: int) -> Plan[Draws]:
+        """Run a window of the warm-up, and return its draws with their gradients."""
+        stretch, draws = self._stretch(parameters, length, depth_limit)
+        yield stretch
+        self.status = self.status._replace(
+            tuning_steps=self.status.tuning_steps + length,
+            tuning_gradients=self.status.tuning_gradients + int(draws.stats.n_steps.sum()),
         )
-        if saved:
-            warmup.restore(checkpoints.warmup_part(saved))
-        while window := warmup.window:
-            self._status.total = warmup.expected_draws + options.draws
-            self._set_step_sizes(warmup.estimate.step_sizes)
-            settings = self._settings(
-                warmup.estimate, warmup.draws + window.length, window.depth_limit
-            )
-            record, sink = self._buffer(warmup.draws, window.length, gradients=True)
-            self._driver.advance(settings, sink, lambda: self._report(self._status))
-            warmup.learn(record, np.array([float(c.step_size.value) for c in self._driver.chains]))
-            self._move(warmup.moves)
-            self._report(self._status)
-            if warmup.window is None:
-                self._verify(between(record, window.length // 2, window.length))
-            if options.keep_warmup:
-                for start in range(0, window.length, self._keeper.rows):
-                    self._keeper.keep(between(record, start, start + self._keeper.rows), True)
-            if self._is_time_to_keep():
-                self._keeper.keep(None, True, partial(self._state_at_rest, warmup))
-                self._kept_at = time.monotonic()
-        return warmup
+        return draws
 
-    def _move(self, moves: dict[int, int]) -> None:
-        chains = self._driver.chains
-        for number, source in moves.items():
-            chains[number] = chains[source]._replace(key=chains[number].key)
-            _log.warning(
-                f"Chain {number} was caught in a region that holds a negligible share of the "
-                f"posterior. It goes on with its warm-up from where chain {source} is."
-            )
+    def end_window(
+        self, draws: Draws, is_last: bool, checkpoint: Checkpoint | None = None
+    ) -> DrawBlock:
+        """Make the block of a window. The end of the last also shows if the precision serves."""
+        if is_last:
+            self._check_precision(draws.between(draws.length // 2, draws.length))
+        kept = draws._replace(gradient=None) if self.config.keep_warmup else None
+        first = self.status.tuning_steps - draws.length
+        return DrawBlock(self.report().status, first, kept, checkpoint)
 
-    def _verify(self, record: Record) -> None:
-        """Once, on the end of the warm-up or else on the first draws."""
-        if self._problem.verify and not self._verified:
-            self._problem.verify(record.position, record.latent)
-            self._verified = True
+    def _enter(self, phase: str) -> DrawBlock:
+        seconds = self.report().status.seconds if self._phase_began else {}
+        self.status = self.status._replace(phase=phase, seconds=seconds)
+        self._phase_began = time.perf_counter()
+        return self.report()
 
-    def _state_at_rest(self, warmup: Warmup) -> State:
-        return checkpoints.of_chains(self._driver.chains) | checkpoints.of_warmup(warmup.arrays())
+    def _check_precision(self, draws: Draws) -> None:
+        if self._needs_check:
+            rounding.check_at_draws(self.target, draws)
+            self._needs_check = False
 
-    def _is_time_to_keep(self) -> bool:
-        return time.monotonic() - self._kept_at >= KEEP_SECONDS
-
-    def _sample(self, warmup: Warmup) -> None:
-        options, keeper = self._options, self._keeper
-        self._status.total = warmup.draws + options.draws
-        self._set_step_sizes(warmup.estimate.step_sizes)
-        self._state = self._state_at_rest(warmup)
-        if not options.draws and not keeper.draws:
-            keeper.keep(None, False, lambda: self._state)
-        entries = self._size + sum(v.size for v in self._driver.chains[0].latent.values)
-        most = max(BUFFER_BYTES // (8 * options.chains * (entries + len(STATISTICS))), 1)
-        while keeper.draws < options.draws:
-            self._sample_some(warmup, min(options.draws - keeper.draws, most))
-
-    def _sample_some(self, warmup: Warmup, count: int) -> None:
-        keeper, before = self._keeper, self._keeper.draws
-        first = warmup.draws + before
-        record, sink = self._buffer(first, count, gradients=False)
-
-        def hand_over(seconds: float = math.inf) -> None:
-            ready, started = self._status.draws.min() - first, time.monotonic()
-            while (start := keeper.draws - before) < ready and time.monotonic() - started < seconds:
-                stop = min(start + keeper.rows, ready)
-                part = between(record, start, stop)
-                self._verify(part)
-                self._state = checkpoints.after_draw(self._state, part, first + stop)
-                keeper.keep(part, False, lambda: self._state)
-                self._report(self._status)
-            self._kept_at = time.monotonic()
-
-        def tick() -> None:
-            self._report(self._status)
-            if self._is_time_to_keep():
-                hand_over(KEEP_SECONDS)
-
-        try:
-            self._driver.advance(self._settings(warmup.estimate, first + count), sink, tick)
-            ended = time.perf_counter()
-            hand_over()
-            self._seconds["keeping"] += time.perf_counter() - ended
-        except KeyboardInterrupt:
-            hand_over(PARTING_SECONDS)
-            raise
+    def _sample(self, parameters: AdaptedParameters) -> Plan[None]:
+        entries = sum(form.size for form in self.target.coordinates.forms) + len(
+            SampleStats._fields
+        )
+        most = max(BUFFER_BYTES // (8 * self.config.chains * entries), 1)
+        while (first := self._passed_on) < self.config.draws:
+            limit = min(most, CHECKED_DRAWS) if self._needs_check else most
+            stretch, draws = self._stretch(parameters, min(self.config.draws - first, limit))
+            self._buffer = None if self._needs_check else (first, draws)
+            yield stretch
+            self._check_precision(draws)
+            self._buffer = first, draws
+            yield self.latest_block()
 
     def _settings(
-        self, estimate: Estimate, until: int, tuning_depth: int | None = None
-    ) -> list[Settings]:
-        target = self._real.type(self._options.target_accept)
-        depth = np.int32(tuning_depth or self._options.max_treedepth)
-        adapting = np.bool_(tuning_depth is not None)
+        self, parameters: AdaptedParameters, until: int, tuning_depth: int | None = None
+    ) -> Sequence[KernelSettings]:
+        real = self.target.precision.real
+        settings = partial(
+            KernelSettings,
+            target_accept=real.type(self.config.target_accept),
+            depth_limit=np.int32(tuning_depth or self.config.max_treedepth),
+            adapting=np.bool_(tuning_depth is not None),
+            until=np.int32(until),
+        )
         return [
-            Settings(metric, target, depth, adapting, np.int32(until))
-            for metric in metrics.padded(estimate, self._options, self._real)
+            *map(settings, parameters.matrices(self.largest_rank, self.config.vectorised, real))
         ]
 
-    def _set_step_sizes(self, values: np.ndarray) -> None:
-        """A new metric also restores some of the adaptation's gain."""
-        chains = self._driver.chains
-        for number, (chain, value) in enumerate(zip(chains, values, strict=True)):
-            crossings = min(float(chain.step_size.crossings) / 2, 4)
-            step = StepSize(
-                self._real.type(value), self._real.type(crossings), chain.step_size.was_high
-            )
-            chains[number] = chain._replace(step_size=step)
+    def _stretch(
+        self, parameters: AdaptedParameters, length: int, tuning_depth: int | None = None
+    ) -> tuple[Stretch, Draws]:
+        """Ask for the next `length` draws of every chain, and make the room that they fill."""
+        status = self.status
+        first = int(status.draws.min())
+        position = np.zeros(self.target.coordinates.size, self.target.precision.real)
+        gradient = position if tuning_depth else None
+        stats = np.zeros(len(SampleStats._fields))
+        row = Draws(position, gradient, self.target.coordinates.discrete_forms, stats)
+        lead = (self.config.chains, length)
+        draws = jax.tree.map(lambda form: np.empty(lead + form.shape, form.dtype), row)
+        wholes = jax.tree.leaves(draws)
 
-    def _buffer(self, first: int, count: int, gradients: bool) -> tuple[Record, Sink]:
-        """Room for `count` draws of every chain from number `first` on, and what fills it."""
-        status, example = self._status, self._driver.chains[0]
-        row = example.tree.sample.position
-        forms = Record(
-            row, row if gradients else None, example.latent.values, np.zeros(len(STATISTICS))
-        )
-        shape = (self._options.chains, count)
-        record = jax.tree.map(lambda form: np.empty(shape + form.shape, form.dtype), forms)
-        wholes = jax.tree.leaves(record)
+        def sink(number: int, new: Draws) -> None:
+            if not new.length:
+                return
+            at = status.draws[number] - first
+            parts = jax.tree.leaves(new if tuning_depth else new._replace(gradient=None))
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[number, at : at + new.length] = part
+            stats = new.stats
+            status.divergences[number] += stats.diverging.sum()
+            status.step_sizes[number] = stats.step_size[-1]
+            status.draws[number] += new.length
 
-        def sink(number: int, new: Record) -> None:
-            if made := len(new.position):
-                at = status.draws[number] - first
-                parts = jax.tree.leaves(new if gradients else new._replace(gradient=None))
-                for whole, part in zip(wholes, parts, strict=True):
-                    whole[number, at : at + made] = part
-                status.divergences[number] += new.statistics[:, DIVERGING].sum()
-                status.step_sizes[number] = new.statistics[-1, STEP_SIZE]
-                status.draws[number] += made
-
-        return record, sink
+        settings = self._settings(parameters, first + length, tuning_depth)
+        return Stretch(self.chains, settings, sink), draws

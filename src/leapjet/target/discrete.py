@@ -1,27 +1,28 @@
-"""A model's blocks of discrete unknowns, each given an update, as one sweep for the kernel."""
+"""A model's blocks of discrete variables, each given an update, as one sweep for the kernel."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from leapjet.backend.precision import Precision
+from leapjet.errors import PrecisionError, quoted
 from leapjet.inference import discrete, noise
-from leapjet.inference.chain import STEPS_BETWEEN_UPDATES, Latent, Target
 from leapjet.inference.discrete import Groups, Sites
-from leapjet.lowering.program import Trace
+from leapjet.inference.kernel import DiscreteState
+from leapjet.lowering.program import TracedFunction
+from leapjet.model.data import ModelData
 from leapjet.model.discrete.colouring import Folding
 from leapjet.model.discrete.plan import Block, plan
-from leapjet.model.graphs import Graphs
+from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import Point
-from leapjet.runners.drivers import Problem
-from leapjet.target.flat import Layout, rejecting
+from leapjet.target.coordinates import Coordinates
+from leapjet.target.density import rejecting
 
 # A support is enumerated if it is this narrow, or if that takes no more than this much work.
 NARROW_SUPPORT = 32
@@ -34,7 +35,7 @@ class _Move(NamedTuple):
     """All that a block's compiled update depends on, besides the shapes of its arguments."""
 
     parts: tuple[int, ...]
-    trace: Trace
+    trace: TracedFunction
     folding: Folding | None
     width: int
     """The number of values to enumerate, or 0."""
@@ -50,16 +51,18 @@ class _Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
-    """`partial(sweep, arguments)` is a `Target.update`. Equal sweeps compile to one program."""
+    """One update of each block in turn. `partial(sweep, arguments)` is a `DiscreteUpdate`."""
 
-    layout: Layout
+    coordinates: Coordinates
     moves: tuple[_Move, ...]
 
     def __call__(
-        self, arguments: Any, key: Array, position: Array, latent: Latent, adapting: Array
-    ) -> Latent:
-        values, (sweeps, *scales) = list(latent.values), latent.tuning
-        gain, tuning = discrete.adaptation_gain(sweeps, adapting), []
+        self, arguments: Any, key: Array, position: Array, state: DiscreteState, adapting: Array
+    ) -> DiscreteState:
+        values = list(state.values)
+        sweeps, *scales = state.tuning
+        gain = discrete.adaptation_gain(sweeps, adapting)
+        tuning = []
         for number, (move, (data, sites, groups)) in enumerate(
             zip(self.moves, arguments, strict=True)
         ):
@@ -68,7 +71,7 @@ class Sweep:
             uniforms = partial(noise.uniforms, key, number, position.dtype)
             units = len(sites.colour)
             if move.width:
-                at_once = move.width * move.trace.work <= LARGEST_BATCH
+                at_once = move.width * move.trace.cost <= LARGEST_BATCH
                 x = discrete.gibbs(entries, x, sites, uniforms((units,)), move.width, at_once)
             elif groups is None:
                 chance = uniforms((move.attempts, discrete.METROPOLIS_NOISE, units))
@@ -79,13 +82,13 @@ class Sweep:
                 x, scale = discrete.exchange(entries, x, sites, groups, chance, scales.pop(0), gain)
                 tuning.append(scale)
             values = _replaced(values, move.parts, x)
-        return Latent(tuple(values), (jnp.where(adapting, sweeps + 1, sweeps), *tuning))
+        return DiscreteState(tuple(values), (jnp.where(adapting, sweeps + 1, sweeps), *tuning))
 
     def _entries(
         self, move: _Move, data: Any, position: Array, values: Sequence[Array], x: Array
     ) -> Array:
-        unknowns = self.layout.unflatten(position, _replaced(values, move.parts, x))
-        pieces, fault = move.trace.call(data, *unknowns)
+        inputs = self.coordinates.to_model(position, _replaced(values, move.parts, x))
+        pieces, fault = move.trace.call(data, *inputs)
         if move.folding is None:
             return rejecting(jnp.asarray(pieces[0], position.dtype), fault)[None]
         # Here the fault says nothing that the pieces do not say entry by entry.
@@ -96,59 +99,73 @@ class Sweep:
         return jnp.concatenate(sums)
 
 
-class Updates(NamedTuple):
+class DiscreteUpdates(NamedTuple):
+    """The updates of all discrete variables, for one data set."""
+
     sweep: Sweep
-    arguments: Any
-    """A tree of host arrays, which changes with the data."""
+    arguments: list[_Arguments]
+    """Arrays on the host, which change with the data."""
     tuning: tuple[np.ndarray, ...]
-    """The first `Latent.tuning`: the count of adapting sweeps, then the walks' log scales."""
-    work: int
-    """Of one sweep, in the units of `Trace.work`."""
-
-    def added_to(self, problem: Problem) -> Problem:
-        def target(arguments: Any) -> Target:
-            return problem.target(arguments[0])._replace(update=partial(self.sweep, arguments[1]))
-
-        with problem.precision.scope():
-            arguments = problem.arguments, jax.device_put(self.arguments, problem.device)
-        return replace(
-            problem,
-            target=target,
-            arguments=arguments,
-            programs=problem.programs.setdefault(self.sweep, {}),
-            work=problem.work + self.work // STEPS_BETWEEN_UPDATES,
-        )
+    """The first `DiscreteState.tuning`: the count of adapting sweeps, then log step scales."""
+    cost: int
+    """The array entries that one sweep computes."""
 
 
-def discrete_updates(graphs: Graphs, layout: Layout, point: Point, precision: Precision) -> Updates:
-    moves, arguments, tuning, work = [], [], [np.zeros((), precision.real)], 0
-    for block in plan(graphs, point, layout.forms, precision):
+def discrete_updates(
+    graphs: ModelGraphs,
+    data: ModelData,
+    coordinates: Coordinates,
+    point: Point,
+    precision: Precision,
+) -> DiscreteUpdates:
+    """Give each block a Gibbs update if that is cheap enough, or else Metropolis steps."""
+    moves, arguments = [], []
+    tuning = [np.zeros((), precision.real)]
+    total_cost = 0
+    for block in plan(graphs, data, point, coordinates.forms, precision):
         groups = _groups(block)
-        sites = _sites(block, layout, groups)
+        sites = _sites(block, coordinates, groups, precision.dtype(np.int64))
         trace = block.density.trace
-        cost = trace.work * len(sites.colour if sites.owner is None else sites.owner)
-        width, attempts = max(int(sites.upper[0]) - int(sites.lower[0]) + 1, 1), 0
+        cost = trace.cost * len(sites.colour if sites.owner is None else sites.owner)
+        width = max(int(sites.upper[0]) - int(sites.lower[0]) + 1, 1)
+        attempts = 0
         if groups or (width > NARROW_SUPPORT and width * (cost + 1) > CHEAP_ENUMERATION):
-            width, attempts = 0, ATTEMPTS + (int(groups.size.max()) if groups else 0)
+            width = 0
+            attempts = ATTEMPTS + (int(groups.size.max()) if groups else 0)
             tuning.append(np.zeros(len(sites.lower), precision.real))
         folding = block.independence.folding if block.independence else None
         moves.append(_Move(block.parts, trace, folding, width, attempts))
         arguments.append(_Arguments(block.density.arguments, sites, groups))
-        work += cost * (width or attempts + 1)
-    return Updates(Sweep(layout, tuple(moves)), arguments, tuple(tuning), work)
+        total_cost += cost * (width or attempts + 1)
+    return DiscreteUpdates(Sweep(coordinates, tuple(moves)), arguments, tuple(tuning), total_cost)
 
 
-def _sites(block: Block, layout: Layout, groups: Groups | None) -> Sites:
-    forms = [layout.forms[layout.n_continuous + i] for i in block.parts]
-    dtype = np.int64 if any(form.dtype.itemsize > 4 for form in forms) else np.int32
+def refuse_wide_integers(coordinates: Coordinates, values: Sequence[np.ndarray]) -> None:
+    """Raise for 32-bit discrete values that come near the limit at which their updates stop."""
+    limit = discrete.largest_value(np.int32)
+    names = coordinates.names[coordinates.n_continuous :]
+    wide = [
+        name
+        for name, value in zip(names, values, strict=True)
+        if np.abs(value, dtype=float).max(initial=0) > limit / 4
+    ]
+    if wide:
+        raise PrecisionError(
+            f"{quoted(wide)} takes values of the order of {limit:.0e}, where the integers of "
+            "precision='float32' end.\nCount in larger units, or use precision='float64', which on "
+            "a Mac needs device='cpu'."
+        )
+
+
+def _sites(block: Block, coordinates: Coordinates, groups: Groups | None, dtype: np.dtype) -> Sites:
+    forms = [coordinates.discrete_forms[i] for i in block.parts]
     limit = discrete.largest_value(dtype)
     bounds = np.clip(np.array(block.bounds, float), -limit, limit).astype(dtype)
     lower, upper = np.repeat(bounds.T, [math.prod(form.shape) for form in forms], axis=1)
     if found := block.independence:
         return Sites(lower, upper, found.colour, found.owner)
-    return Sites(
-        lower, upper, np.arange(len(groups.size if groups else lower), dtype=np.int32), None
-    )
+    colours = np.arange(len(groups.size if groups else lower), dtype=np.int32)
+    return Sites(lower, upper, colours, None)
 
 
 def _groups(block: Block) -> Groups | None:

@@ -1,88 +1,83 @@
 """From the sampler's draws to the variables that the user asked for."""
 
-import threading
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from leapjet.backend.precision import Precision, widened
-from leapjet.errors import ArgumentError, UnsupportedError, quoted
+from leapjet.backend.devices import with_float64
+from leapjet.errors import LeapjetError, UnsupportedError
+from leapjet.inference.draws import Draws
 from leapjet.model.batches import Batches
-from leapjet.model.graphs import Graphs
-from leapjet.target.flat import Layout
-
-_COMPILING = threading.Lock()
+from leapjet.model.graphs import ModelGraphs, chosen_variables
+from leapjet.target.target import Target
 
 
-def chosen_names(graphs: Graphs, var_names: Sequence[str] | str | None) -> list[str]:
-    names = [variable.name for variable in graphs.model.unobserved_RVs]
+def chosen_names(graphs: ModelGraphs, var_names: Any) -> list[str]:
+    """Name the free variables and Deterministics that are to be kept, in the model's order."""
+    variables = graphs.model.unobserved_RVs
     if var_names is None:
-        return names
-    wanted = [
-        getattr(v, "name", v) for v in ([var_names] if isinstance(var_names, str) else var_names)
-    ]
-    if unknown := [name for name in wanted if name not in names]:
-        raise ArgumentError(
-            f"var_names holds {quoted(unknown)}, but the model's free variables and "
-            f"Deterministics are {quoted(names)}."
-        )
-    return [name for name in names if name in wanted]
+        return [variable.name for variable in variables]
+    wanted = chosen_variables(graphs.model, "var_names", var_names, variables)
+    return [variable.name for variable in variables if variable in wanted]
 
 
-def _on_host(form: jax.ShapeDtypeStruct, precision: Precision) -> jax.ShapeDtypeStruct:
-    """Results have 64 bits at any precision, since means of many draws need them."""
-    halved = not precision.is_full and form.dtype.kind == "i" and form.dtype.itemsize == 4
-    return jax.ShapeDtypeStruct(form.shape, np.int64 if halved else widened(form.dtype))
+class OutputValues(NamedTuple):
+    """The user's variables at some draws, as (chain, draw, ...)."""
+
+    arrays: dict[str, np.ndarray]
+    faults: int = 0
+    """How many draws failed a check. Their Deterministics are NaN, so that the run is not lost."""
+    error: LeapjetError | None = None
 
 
 class Outputs:
-    """Traced when it is made, so that a Deterministic that cannot run fails before sampling."""
+    """Computes the named variables from draws, in float64 whatever the precision of the sampler.
 
-    def __init__(
-        self,
-        graphs: Graphs,
-        layout: Layout,
-        names: Sequence[str],
-        precision: Precision,
-        device: jax.Device,
-    ) -> None:
-        self._layout = layout
+    A Deterministic may overflow float32, or lose its digits there, where the density does not. It
+    is traced at once, so that one that cannot run fails before sampling.
+    """
+
+    def __init__(self, target: Target, names: Sequence[str]) -> None:
+        graphs, coordinates = target.graphs, target.coordinates
+        self._coordinates = coordinates
         self._deterministics = {variable.name for variable in graphs.model.deterministics}
-        self._computed = tuple(name for name in names if name not in layout.names)
-        self.forms = dict(zip(layout.names, layout.forms, strict=True))
-        self.batches = None
+        self._computed = tuple(name for name in names if name not in coordinates.names)
+        device, precision = with_float64(target.device, target.precision)
+        inputs = [
+            jax.ShapeDtypeStruct(form.shape, precision.dtype(value.type.dtype))
+            for form, value in zip(coordinates.forms, graphs.value_vars, strict=True)
+        ]
+        forms = dict(zip(coordinates.names, inputs, strict=True))
+        self.batches: Batches | None = None
         if self._computed:
             try:
-                bound = graphs.bind(graphs.constrained(self._computed), layout.forms, precision)
+                program = graphs.program(graphs.constrained(self._computed), precision)
+                bound = target.data.bind(program, inputs)
             except UnsupportedError as error:
                 raise UnsupportedError(
                     f"{error}\nOr leave the Deterministic out, with var_names."
                 ) from None
             self.batches = Batches(bound, device)
-            self.forms.update(zip(self._computed, bound.trace.outputs, strict=True))
-        self.forms = {name: _on_host(self.forms[name], precision) for name in names}
+            forms.update(zip(self._computed, bound.trace.outputs, strict=True))
+        self.forms = {name: forms[name] for name in names}
 
     def compile(self) -> None:
+        """Compile ahead of the first draws."""
         if self.batches:
-            with _COMPILING:
-                self.batches.compile()
+            self.batches.compile()
 
-    def of(
-        self, position: np.ndarray, discrete: Sequence[np.ndarray], seed: np.ndarray, first: int
-    ) -> tuple[dict[str, np.ndarray], int, Exception | None]:
-        """For (chain, draw, ...) from draw `first` on. Also how many draws failed a check, and why.
-
-        Their Deterministics are NaN, since raising would cost the user the whole run.
-        """
-        values = self._layout.unflatten(position, discrete)
-        found = dict(zip(self._layout.names, values, strict=True))
+    def of(self, draws: Draws, seed: np.ndarray, first: int) -> OutputValues:
+        """Compute the variables at draws whose numbers begin at `first`."""
+        values = self._coordinates.to_model(draws.position, draws.discrete)
+        found = dict(zip(self._coordinates.names, values, strict=True))
         count, error = 0, None
         if self.batches:
-            self.compile()
-            chains, draws = position.shape[:2]
+            chains = len(draws.position)
             by_draw = [value.swapaxes(0, 1) for value in values]
-            results, faults = self.batches.whole(by_draw, (draws, chains), seed, first * chains)
+            shape = (draws.length, chains)
+            results, faults = self.batches.whole(by_draw, shape, seed, first * chains)
             if count := int(np.count_nonzero(faults)):
                 error = self.batches.bound.trace.errors[faults.max() - 1]
             for name, result in zip(self._computed, results, strict=True):
@@ -90,8 +85,8 @@ class Outputs:
                     result = result if result.dtype.kind in "fc" else result.astype(float)
                     result[faults > 0] = np.nan
                 found[name] = result.swapaxes(0, 1)
-        wide = {
+        arrays = {
             name: found[name].astype(np.result_type(found[name], form.dtype), copy=False)
             for name, form in self.forms.items()
         }
-        return wide, count, error
+        return OutputValues(arrays, count, error)

@@ -7,14 +7,16 @@ import mpmath
 import numpy as np
 from scipy import stats
 
-from leapjet.lowering.random.log_concave import log_factorial_excess
+from leapjet.lowering.random.log_concave import log_factorial_excess, propose_offset
 from leapjet.lowering.random.polya_gamma import _share_of_envelope
 
 
 def assert_covered(pmf, mean, variance):
     k = np.arange(len(pmf))
     reach = np.maximum(np.abs(k - mean - 0.5), np.abs(k + 0.5 - mean)) * np.sqrt(pmf / pmf.max())
-    half_width = np.sqrt(2 / np.e * (variance + 0.5)) + 1.5 - np.sqrt(3 / np.e)
+    # The furthest proposal for a small `u` is the envelope's half width over `u`, rounded down.
+    with jax.enable_x64():
+        half_width = 1e-9 * float(propose_offset(1e-9, 1.0, -0.5, variance))
     assert reach.max() <= half_width
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from leapjet.model.passes import simplified
+from leapjet.model.passes import optimised_logp
 from tests.model.passes.host import evaluated
 
 
@@ -14,5 +14,7 @@ def test_a_product_with_minus_one_does_not_become_a_negation_of_integers(dtype):
     values = np.array([-(2**31), 1]).astype(dtype)
     minus = np.array([-1.0])
     switch = pt.switch(taken, pt.arctan(minus * a), pt.arctan(minus * b))
-    (result,) = evaluated([simplified(switch)], {taken: np.array([1, 0]), a: values, b: values})
+    (result,) = evaluated(
+        [optimised_logp(switch, [])], {taken: np.array([1, 0]), a: values, b: values}
+    )
     np.testing.assert_allclose(result, np.arctan(-values.astype(float)))

@@ -13,7 +13,7 @@ from pytensor.tensor.linalg.decomposition.qr import QR
 from pytensor.tensor.linalg.decomposition.schur import Schur
 from pytensor.tensor.linalg.decomposition.svd import SVD
 
-from leapjet.lowering import foreign
+from leapjet.lowering import callbacks
 from leapjet.lowering.registry import raw_rule, rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
@@ -97,5 +97,5 @@ def schur(walk: Walk, node: Apply, a: Value) -> Any:
     if not is_traced(a):
         return walk.on_host(node, [a])
     if node.op.sort is not None or walk.platform != "cpu":
-        return foreign.call_back(walk, node, a)
+        return callbacks.call_back(walk, node, a)
     return jsl.schur(inexact(walk.array(a))[0], output=node.op.output)

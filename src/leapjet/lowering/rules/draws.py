@@ -10,7 +10,7 @@ from pytensor.tensor.random.op import DefaultGeneratorMakerOp, RandomVariable
 from pytensor.tensor.random.type import RandomType
 
 from leapjet.errors import ModelError, UnsupportedError
-from leapjet.lowering import foreign, random
+from leapjet.lowering import callbacks, random
 from leapjet.lowering.random.stream import derived_key
 from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.values import NeedsValue, Value, is_traced
@@ -120,9 +120,11 @@ def _draw_in_python(
 
     size = None if shape is None else np.array(shape, np.int64)
     try:
-        lengths = foreign.inferred_shapes(walk, node, [key, size, *params])[-1]
+        lengths = callbacks.inferred_shapes(walk, node, [key, size, *params])[-1]
     except NotImplementedError as error:
         raise UnsupportedError(f"Cannot draw {_label(node)}: {error}") from None
     values = [jax.random.key_data(key), *params]
     forms = [jax.ShapeDtypeStruct(lengths, dtype)]
-    return foreign.through_python(walk, f"The sampler of {_label(node)}", sample, values, forms)[0]
+    return callbacks.through_python(walk, f"The sampler of {_label(node)}", sample, values, forms)[
+        0
+    ]

@@ -18,8 +18,8 @@ from pytensor.tensor.elemwise import Elemwise
 
 from leapjet.backend.precision import widened
 from leapjet.errors import DataError, quoted
-from leapjet.lowering import foreign, host
-from leapjet.lowering.registry import host_rule, inherited, raw_rule
+from leapjet.lowering import callbacks, host
+from leapjet.lowering.registry import foreign_rule, host_rule, inherited, raw_rule
 from leapjet.lowering.rules import normal_tail
 from leapjet.lowering.rules.scalars import FUNCTIONS
 from leapjet.lowering.values import Datum, Stepwise, Value, is_traced, shape_of
@@ -98,10 +98,10 @@ def _traced(
         dtypes = [walk.precision.dtype(dtype) for dtype in _operand_dtypes(node, op)]
         operands = [_cast(walk, value, dtype) for value, dtype in zip(values, dtypes, strict=True)]
         return [function(*operands)]
-    if registered := foreign.registered(op):
+    if registered := foreign_rule(op):
         return host.as_list(node, registered.function(node, *map(walk.array, values)))
     forms = [jax.ShapeDtypeStruct(shape, walk.precision.dtype(o.type.dtype)) for o in node.outputs]
-    return foreign.through_python(walk, op, lambda *xs: host.evaluate(node, *xs), values, forms)
+    return callbacks.through_python(walk, op, lambda *xs: host.evaluate(node, *xs), values, forms)
 
 
 def _operand_dtypes(node: Apply, op: ps.ScalarOp) -> list[np.dtype]:

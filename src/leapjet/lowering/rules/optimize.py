@@ -23,7 +23,7 @@ from pytensor.tensor.optimize import (
 from scipy.optimize import Bounds
 
 from leapjet.errors import LeapjetError
-from leapjet.lowering import foreign
+from leapjet.lowering import callbacks
 from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.rewriting import Backend, rewritten
 from leapjet.lowering.values import Value, is_traced
@@ -134,12 +134,12 @@ def solve(walk: Walk, node: Apply, *values: Value) -> Any:
     if not any(map(is_traced, values)):
         return walk.on_host(node, values)
     if callable(op.method) or op.optimizer_kwargs.get("constraints"):
-        return foreign.call_back(walk, node, *values)
+        return callbacks.call_back(walk, node, *values)
     problem = _Problem(walk, node, values)
     try:
         x, found = (_root if isinstance(op, RootOp | RootScalarOp) else _minimum)(problem)
     except (NullTypeGradError, NotImplementedError) as error:
         if isinstance(error, LeapjetError):
             raise
-        return foreign.call_back(walk, node, *values)
+        return callbacks.call_back(walk, node, *values)
     return x.reshape(problem.start.shape), found

@@ -14,7 +14,7 @@ from pytensor.typed_list.basic import GetItem, Length, MakeList
 from scipy.interpolate import BSpline, PPoly, UnivariateSpline
 
 from leapjet.errors import DataIndexError
-from leapjet.lowering import foreign
+from leapjet.lowering import callbacks
 from leapjet.lowering.registry import raw_rule, rule
 from leapjet.lowering.rules.indexing import describe
 from leapjet.lowering.values import NeedsValue, Value, is_traced, shape_of
@@ -53,7 +53,7 @@ def spline(walk: Walk, node: Apply, value: Value) -> Any:
     if not is_traced(value):
         return walk.on_host(node, [value])
     if (found := _pieces(node.op.spline)) is None:
-        return foreign.call_back(walk, node, value)
+        return callbacks.call_back(walk, node, value)
     pieces, outside = found
     wide = np.diff(pieces.x) > 0
     starts, coefficients = (

@@ -115,7 +115,7 @@ class Dependence:
     def _inside(self, node: Apply) -> list[Tags]:
         graph = node.op.fgraph
         pairs = list(zip(graph.inputs, node.inputs, strict=True))
-        facts = Facts({inner: self._facts[outer] for inner, outer in pairs})
+        facts = Facts({inner: self._facts[outer] for inner, outer in pairs}, self._facts.data)
         tags = {inner: self._tags[outer] for inner, outer in pairs if outer in self._tags}
         return Dependence(facts, self.sets, tags, inner=True).of(graph.outputs)
 

@@ -21,7 +21,7 @@ from pytensor.tensor.subtensor import (
 from leapjet.errors import LeapjetError
 from leapjet.lowering.host import as_host
 from leapjet.lowering.walk import Walk
-from leapjet.model.graphs import shared_value
+from leapjet.model.data import ModelData
 
 READS = (Subtensor, AdvancedSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor)
@@ -43,14 +43,15 @@ class Fact(NamedTuple):
 class Facts:
     """Each variable is evaluated when it is first asked for."""
 
-    def __init__(self, inputs: Mapping[Variable, Fact]) -> None:
+    def __init__(self, inputs: Mapping[Variable, Fact], data: ModelData) -> None:
+        self.data = data
         self._found = dict(inputs)
         self._walk = Walk()
 
     def __getitem__(self, variable: Variable) -> Fact:
         if variable not in self._found:
             if variable.owner is None:
-                self._found[variable] = _root(variable)
+                self._found[variable] = _root(variable, self.data)
             else:
                 for node in toposort([variable], self._found):
                     self._evaluate(node)
@@ -70,10 +71,10 @@ class Facts:
             self._found[output] = Fact(value, varies, ragged)
 
 
-def _root(variable: Variable) -> Fact:
+def _root(variable: Variable, data: ModelData) -> Fact:
     if isinstance(variable.type, RandomType):
         return Fact(variable.get_value(), varies=True)
-    value = variable.data if isinstance(variable, Constant) else shared_value(variable, {})
+    value = variable.data if isinstance(variable, Constant) else data[variable]
     return Fact(as_host(variable, value))
 
 

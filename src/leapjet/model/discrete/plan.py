@@ -10,14 +10,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from leapjet.backend.precision import Precision
-from leapjet.lowering.program import Bound
+from leapjet.lowering.program import BoundFunction
+from leapjet.model.data import ModelData
 from leapjet.model.discrete import terms
 from leapjet.model.discrete.colouring import Independence, independence
 from leapjet.model.discrete.dependence import Dependence
 from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.discrete.support import Interval, support
 from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
-from leapjet.model.graphs import Graphs
+from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import Point
 
 
@@ -31,28 +32,32 @@ class Block:
     """Without them, each site moves alone."""
     independence: Independence | None
     """None if the units must be updated one at a time."""
-    density: Bound
+    density: BoundFunction
     """From all unknowns to the pieces that `independence` refers to; without it, to their sum."""
 
 
-def plan(graphs: Graphs, point: Point, forms: Sequence[Any], precision: Precision) -> list[Block]:
-    """For the data as it is now. Of the point, only the shapes matter."""
-    return _Planner(graphs, point, forms, precision).blocks()
+def plan(
+    graphs: ModelGraphs, data: ModelData, point: Point, forms: Sequence[Any], precision: Precision
+) -> list[Block]:
+    """Group the discrete variables into blocks. Of the point, only the shapes matter."""
+    return _Planner(graphs, data, point, forms, precision).blocks()
 
 
 class _Planner:
     def __init__(
         self,
-        graphs: Graphs,
+        graphs: ModelGraphs,
+        data: ModelData,
         point: Point,
         forms: Sequence[Any],
         precision: Precision,
     ) -> None:
-        self._graphs, self._binding = graphs, (forms, precision)
+        self._graphs, self._data = graphs, data
+        self._forms, self._precision = forms, precision
         # One entry of the model's cache, which many unknowns would otherwise overflow.
         self._kept: dict[Hashable, Any] = graphs.cached("discrete", dict)
         self._totals = self._once("totals", lambda: terms.totals(graphs))
-        self._facts = Facts({v: Fact(point[v.name], varies=True) for v in graphs.unknowns})
+        self._facts = Facts({v: Fact(point[v.name], varies=True) for v in graphs.value_vars}, data)
         self._sizes = {value: point[value.name].size for value in graphs.discrete}
         self._bounds: dict[Variable, Interval] = {}
         for value in graphs.discrete:
@@ -100,7 +105,7 @@ class _Planner:
         whole = pt.add(pt.constant(0.0, dtype="float64"), *sums)
         return Block(parts, bounds, ties, None, self._bind(("whole", parts), [whole]))
 
-    def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> Bound:
+    def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> BoundFunction:
         graphs = self._graphs
-        graph = self._once(key, lambda: graphs.rewrite(graphs.unknowns, outputs))
-        return graphs.bind(graph, *self._binding)
+        graph = self._once(key, lambda: graphs.rewrite(graphs.value_vars, outputs))
+        return self._data.bind(graphs.program(graph, self._precision), self._forms)

@@ -15,14 +15,14 @@ from pytensor.tensor.math import Sum
 
 from leapjet.model.discrete.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
 from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
-from leapjet.model.graphs import Graphs
+from leapjet.model.graphs import ModelGraphs
 
 
 def depends(variable: Variable, sources: Collection[Variable]) -> bool:
     return any(ancestor in sources for ancestor in ancestors([variable]))
 
 
-def totals(graphs: Graphs) -> dict[Variable, Variable]:
+def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
     """The summed term of each variable or potential that involves a discrete unknown.
 
     Apart from lowering named dimensions they are as PyMC wrote them, since rewrites hide the

@@ -4,15 +4,14 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
 from leapjet.lowering.masks import with_fixed_shapes
+from leapjet.model import passes
 from leapjet.model.forward.streams import separated
-from leapjet.model.graphs import Graphs
-from leapjet.model.passes import simplified
+from leapjet.model.graphs import ModelGraphs
 from leapjet.model.terms import as_tensor, pointwise_terms
 
 
@@ -26,7 +25,7 @@ class Recipe(NamedTuple):
     """The model's random variables that it draws, be they outputs or not."""
 
 
-def drawing(graphs: Graphs, outputs: Sequence[Variable], kept: Collection[Variable]) -> Recipe:
+def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[Variable]) -> Recipe:
     """The outputs, with the `kept` variables read from a draw and all others drawn."""
     model, reached = graphs.model, list(ancestors(outputs, kept))
     cut = [variable for variable in reached if variable in kept]
@@ -45,21 +44,23 @@ def drawing(graphs: Graphs, outputs: Sequence[Variable], kept: Collection[Variab
     return graphs.cached(("drawing", tuple(outputs), tuple(cut)), build)
 
 
-def densities(graphs: Graphs, rvs: Sequence[Variable]) -> Recipe:
+def densities(graphs: ModelGraphs, rvs: Sequence[Variable]) -> Recipe:
     """The log density of each of `rvs`, not summed, on the user's scale and with no Jacobian."""
     model = graphs.model
 
     def build() -> Recipe:
         free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
+        values = list(free.values())
         terms = pointwise_terms(model, rvs, free)
-        terms = [simplified(term) for term in rewrite_pregrad(terms)]
-        return _recipe(graphs, [*free.values()], [], rvs, terms, [])
+        terms = [passes.plain_logp(term, values, differentiated=False) for term in terms]
+        terms = [passes.optimised_logp(term, values) for term in terms]
+        return _recipe(graphs, values, [], rvs, terms, [])
 
     return graphs.cached(("densities", tuple(rvs)), build)
 
 
 def _recipe(
-    graphs: Graphs,
+    graphs: ModelGraphs,
     values: list[Variable],
     rngs: list[Variable],
     variables: Sequence[Variable],

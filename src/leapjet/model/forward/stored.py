@@ -12,10 +12,11 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from leapjet.errors import ArgumentError, CallError, DataError, quoted
+from leapjet.model.data import ModelData
 
 
 @dataclass(frozen=True)
-class Stored:
+class PosteriorDraws:
     shape: tuple[int, ...]
     """Of the leading axes, which count draws."""
     names: Collection[str] = ()
@@ -55,19 +56,19 @@ def wrong_shape(name: str, shape: tuple[int, ...], declared: tuple[int | None, .
     )
 
 
-def check_dims(model: BaseModel, name: str, shape: tuple[int, ...]) -> None:
+def check_dims(model: BaseModel, data: ModelData, name: str, shape: tuple[int, ...]) -> None:
     """Refuse a draw that does not have the present lengths of its variable's dims."""
     dims = model.named_vars_to_dims.get(name, ())
-    lengths = tuple(_length(model.dim_lengths.get(dim)) for dim in dims)
+    lengths = tuple(_length(model.dim_lengths.get(dim), data) for dim in dims)
     if len(dims) == len(shape) and any(
         n not in (None, length) for n, length in zip(lengths, shape, strict=True)
     ):
         raise wrong_shape(name, shape, lengths)
 
 
-def _length(variable: Variable | None) -> int | None:
+def _length(variable: Variable | None, data: ModelData) -> int | None:
     if isinstance(variable, SharedVariable):
-        return int(variable.get_value())
+        return int(data[variable])
     return int(variable.data) if isinstance(variable, Constant) else None
 
 
@@ -91,7 +92,7 @@ def group_of(draws: Any, group: str | None, defaults: Sequence[str]) -> xr.Datas
 
 def from_group(
     group: xr.Dataset | xr.DataTree, sample_dims: Sequence[str], model: BaseModel
-) -> Stored:
+) -> PosteriorDraws:
     dataset = group.dataset if isinstance(group, xr.DataTree) else group
     if not sample_dims or any(dim not in dataset.dims for dim in sample_dims):
         raise ArgumentError(
@@ -114,13 +115,13 @@ def from_group(
 
     shape = tuple(dataset.sizes[dim] for dim in sample_dims)
     coords = {dim: dataset[dim] for dim in sample_dims}
-    return Stored(shape, [*map(str, dataset.data_vars)], load, coords)
+    return PosteriorDraws(shape, [*map(str, dataset.data_vars)], load, coords)
 
 
-def from_points(trace: Any) -> Stored:
+def from_points(trace: Any) -> PosteriorDraws:
     """From a `MultiTrace`, or from a list of dicts, which counts as one chain."""
     if isinstance(trace, MultiTrace):
-        return Stored(
+        return PosteriorDraws(
             (trace.nchains, len(trace)),
             trace.varnames,
             lambda name: _stacked(name, trace.get_values(name, combine=False, squeeze=False)),
@@ -130,7 +131,7 @@ def from_points(trace: Any) -> Stored:
             "trace takes a DataTree, a Dataset, a MultiTrace or a list of one or more dicts, "
             f"not this {type(trace).__name__}."
         )
-    return Stored(
+    return PosteriorDraws(
         (1, len(trace)),
         list(trace[0]),
         lambda name: _stacked(name, [point.get(name) for point in trace])[None],

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import ArgumentError, quoted
-from leapjet.model.forward.stored import Stored, group_of
+from leapjet.model.forward.stored import PosteriorDraws, group_of
 
 
 class Plan(NamedTuple):
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 def plan(
     model: BaseModel,
     trace: Any,
-    stored: Stored,
+    stored: PosteriorDraws,
     *,
     wanted: list[Variable] | None,
     resampled: list[Variable] | None,

@@ -33,7 +33,7 @@ _EXPONENT_BITS = np.uint32(0x7F800000)
 
 
 class Total(Op):
-    """From weights and arrays in turn to the weighted sum of all entries, and its residue."""
+    """From weights and arrays in turn to the weighted sum of all entries, and its compensation."""
 
     __props__ = ()
 
@@ -45,7 +45,7 @@ class Total(Op):
         outputs[1][0] = np.zeros(())
 
 
-def with_residue(logp: Variable, unknowns: Collection[Variable]) -> list[Variable]:
+def with_compensation(logp: Variable, unknowns: Collection[Variable]) -> list[Variable]:
     parts = _parts(logp, pt.constant(1.0, dtype="float64"), varying_in(logp, unknowns))
     return Total()(*(variable for part in parts for variable in part))
 

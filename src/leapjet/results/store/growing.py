@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import xarray as xr
 
-from leapjet.results.keeping import BLOCK_BYTES
+from leapjet.results.storage import BLOCK_BYTES
 from leapjet.results.store.folder import Document, Folder
 from leapjet.results.store.lazy import CheckedDraws, Chunk, chunk_shape, continued
 

@@ -9,14 +9,15 @@ import numpy as np
 import pymc as pm
 import pytensor
 import xarray as xr
-from pymc.model.core import BaseModel
+from pytensor.graph.basic import Variable
 
 from leapjet.errors import StoreError, quoted
+from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.model import identity
 from leapjet.model.python_ops import PythonOps
-from leapjet.results.store import layout
+from leapjet.results.layout import ResultLayout
+from leapjet.results.store import files
 from leapjet.results.store.folder import Document, Folder
-from leapjet.target.flat import Layout
 
 # Another device or version rounds differently, in float32 too. Digests catch smaller changes.
 RELATIVE_TOLERANCE = 1e-3
@@ -26,9 +27,11 @@ ABSOLUTE_TOLERANCE = 1e-5
 class Description:
     """A call to `sample`. `facts` is what a store records of it, and a resuming call must match."""
 
-    def __init__(self, model: BaseModel, unknowns: Layout, settings: Document) -> None:
+    def __init__(self, layout: ResultLayout, warm_start: WarmStart | None) -> None:
+        model, coordinates = layout.target.graphs.model, layout.target.coordinates
         self._ops = PythonOps(model)
-        pairs = zip(unknowns.names, unknowns.forms, strict=True)
+        self._config = layout.config
+        pairs = zip(coordinates.names, coordinates.forms, strict=True)
         self.facts: Document = {
             "unknowns": [[name, list(form.shape)] for name, form in pairs],
             "data": identity.data_digests(model),
@@ -37,8 +40,18 @@ class Description:
             "built_with": [pm.__version__, pytensor.__version__],
             "python": sys.implementation.cache_tag,
             "python_ops": self._ops.digests(),
-            "settings": settings,
+            "settings": _settings(layout, warm_start),
         }
+
+    def refuse_another(self, path: Path, recorded: Document) -> None:
+        """Raise an error that names the difference, if a store has recorded another call."""
+        now = self.facts
+        # In some stores, a PyMC `init` that names a diagonal is recorded as metric="diag".
+        names_diagonal = "adapt_diag" in self._config.init and self._config.metric == "auto"
+        if names_diagonal and recorded["settings"]["metric"] == "diag":
+            now = now | {"settings": now["settings"] | {"metric": "diag"}}
+        if difference := _difference(recorded, now):
+            raise _refusal(path, difference)
 
     def forget_working_state(self, recorded: Document) -> None:
         """Drop from the recorded facts what Python Ops change as they run, such as a cache."""
@@ -46,20 +59,51 @@ class Description:
             recorded.get("python_ops", {}).pop(name, None)
 
 
-def describe(model: BaseModel, unknowns: Layout, settings: Document) -> Description:
-    return Description(model, unknowns, settings)
+def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
+    """List the arguments on which the draws depend, under the names that they have on disk."""
+    config = layout.config
+    return {
+        "tune": config.tune,
+        "chains": config.chains,
+        "target_accept": config.target_accept,
+        "max_treedepth": config.max_treedepth,
+        "metric": config.metric,
+        "chain_method": "vectorized" if config.vectorised else "parallel",
+        "discard_tuned_samples": not config.keep_warmup,
+        "precision": config.precision.name,
+        "var_names": list(layout.outputs.forms),
+        "jitter": config.jitter,
+        "random_seed": config.run_seed.generate_state(4).tolist() if config.seeded else None,
+        "initvals": _digest(config.initvals),
+        "warm_start": warm_start and _warm_start_digest(warm_start),
+        "idata_kwargs": _digest([config.idata_kwargs.get(key) for key in ("coords", "dims")]),
+    }
 
 
-def refuse_another(path: Path, then: Document, now: Document) -> None:
-    """Raise an error that names the difference, if the facts of two calls differ."""
-    if difference := _difference(then, now):
-        raise _refusal(path, difference)
+def _warm_start_digest(start: WarmStart) -> str:
+    """Stores hold this digest, so the order of its parts must stay."""
+    arrays = start.parameters.arrays()
+    names = ("scales", "directions", "variances", "pooled", "step_sizes")
+    return identity.digest(start.positions, *start.discrete, *(arrays[name] for name in names))
+
+
+def _digest(value: object) -> str:
+    """Digest a user's nested dicts and lists of arrays, text and graphs."""
+    if isinstance(value, dict):
+        named = [(getattr(key, "name", key), _digest(entry)) for key, entry in value.items()]
+        return identity.digest(sorted(named))
+    if isinstance(value, list | tuple):
+        return identity.digest(*map(_digest, value))
+    if isinstance(value, Variable):
+        return identity.graph_digest([value])
+    array = np.asarray(value)
+    return identity.digest(array if array.dtype.kind in "biuf" else array.tolist())
 
 
 def refuse_other_labels(folder: Folder, groups: Mapping[str, xr.Dataset]) -> None:
     """Raise an error if the store has other dims, or other labels of text, than these groups."""
     for group, dataset in groups.items():
-        stored = layout.plain(layout.renamed(dataset, folder.run["names"]))
+        stored = files.plain(files.renamed(dataset, folder.run["names"]))
         for name, variable in stored.variables.items():
             if (document := folder.documents.get(f"{group}/{name}")) is None:
                 continue

@@ -1,0 +1,29 @@
+"""Helpers for code that runs both on the host, in NumPy, and inside a JAX program."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+type AnyArray = Any
+"""A NumPy array or scalar on the host, or a JAX array or tracer inside a program."""
+
+type Namespace = ModuleType
+"""`numpy` or `jax.numpy`. Functions take it as `xp`."""
+
+
+def select[T](condition: jax.Array, yes: T, no: T) -> T:
+    """Choose between two trees of arrays, leaf by leaf."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), yes, no)
+
+
+def median(values: AnyArray, among: AnyArray, xp: Namespace) -> AnyArray:
+    """Compute the median along the first axis where `among` is true, or infinity among none."""
+    among = xp.broadcast_to(among, values.shape)
+    ordered = xp.sort(xp.where(among, values, xp.inf), axis=0)
+    count = among.sum(axis=0)
+    rank = xp.arange(len(values)).reshape((-1,) + (1,) * count.ndim)
+    lower = xp.where(rank == xp.maximum(count - 1, 0) // 2, ordered, 0).sum(axis=0)
+    upper = xp.where(rank == count // 2, ordered, 0).sum(axis=0)
+    return (lower + upper) / 2

@@ -1,0 +1,87 @@
+"""What the drivers ask of a transition kernel, be it leapjet's NUTS or another library's."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+from leapjet.inference.arrays import AnyArray, Namespace
+from leapjet.inference.draws import Draws
+from leapjet.inference.integrators import Evaluation, Proposal
+from leapjet.inference.metrics import InverseMassMatrix
+
+
+class DiscreteState(NamedTuple):
+    """The discrete variables' values, and what their updates have learnt. Both may be empty."""
+
+    values: tuple[AnyArray, ...] = ()
+    tuning: tuple[AnyArray, ...] = ()
+
+
+type DiscreteUpdate = Callable[[Array, Array, DiscreteState, Array], DiscreteState]
+"""Gives a new discrete state from a key, a position, the old state and whether to adapt."""
+
+
+class TargetFunctions(NamedTuple):
+    """The target as a kernel sees it inside a program, with the data already supplied."""
+
+    density: Callable[[Array, tuple[Array, ...]], Evaluation]
+    """Evaluates the target at a position and the discrete values."""
+    update: DiscreteUpdate | None = None
+
+
+class KernelSettings(NamedTuple):
+    """What the host may change between two calls of a kernel without compiling."""
+
+    inverse_mass_matrix: InverseMassMatrix
+    target_accept: AnyArray
+    depth_limit: AnyArray
+    adapting: AnyArray
+    until: AnyArray
+    """The chain rests once it has made this many draws in all."""
+
+
+SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), None, None, None, None)
+"""Under a `vmap` over chains, the axis of each setting, or None for those that chains share."""
+
+
+class KernelState(Protocol):
+    """One chain's state, as a tree of arrays."""
+
+    @property
+    def draws(self) -> AnyArray:
+        """The number of draws so far, warm-up included."""
+
+    @property
+    def point(self) -> Proposal:
+        """Where the chain is, while it rests."""
+
+    @property
+    def discrete(self) -> DiscreteState:
+        """The discrete variables."""
+
+    def has_work(self, until: AnyArray, xp: Namespace) -> AnyArray:
+        """Tell whether anything is left to do before the chain can rest after `until` draws."""
+
+
+class Kernel[State](Protocol):
+    """A Markov transition that can be stopped and resumed. Equal kernels share their programs."""
+
+    def __hash__(self) -> int: ...
+
+    def new_chain(self, key: AnyArray, position: AnyArray, discrete: DiscreteState) -> State:
+        """Make the state of a chain, which evaluates the density when it is first advanced."""
+
+    def advance(
+        self,
+        target: TargetFunctions,
+        chain: State,
+        settings: KernelSettings,
+        steps: AnyArray,
+        capacity: int,
+        masked: bool,
+    ) -> tuple[State, Draws]:
+        """Spend about `steps` gradients on up to `capacity` draws, which fill the first rows.
+
+        The draws must not depend on `steps` or `capacity`. `masked` is true under `vmap`.
+        """

@@ -1,0 +1,1 @@
+"""Warm-up: the windows in which chains adapt their step size and their mass matrix."""

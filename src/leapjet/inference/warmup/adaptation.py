@@ -1,0 +1,195 @@
+"""Window adaptation on the host: a function from one state of the warm-up to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leapjet.inference.draws import Draws
+from leapjet.inference.warmup import agreement, mass_matrix, step_size
+from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
+from leapjet.inference.warmup.parameters import AdaptedParameters
+from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Window
+
+# A posterior is rough if this share of the draws after the first few diverge, or a third of it
+# under a low-rank update.
+ROUGH_SHARE = 0.02
+ROUGH_AFTER = 30
+# No one matrix fits a rough posterior. Under the whole update its trajectories turn before they
+# reach the narrow parts, so `metric="auto"` applies only this power of it.
+ROUGH_POWER = 0.5
+
+
+class WarmupState(NamedTuple):
+    """The state of the warm-up between two windows."""
+
+    parameters: AdaptedParameters
+    progress: Progress
+    window: Window | None
+    """The next window, or None once the warm-up is over."""
+    gradients: int = 0
+    divergences: int = 0
+    previous: WindowDraws | None = None
+    moved: tuple[int, ...] = ()
+    """The chains that have been moved out of a region of negligible mass."""
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the state under the names that it has on disk."""
+        progress = self.progress
+        counts = [progress.draws, self.gradients, progress.windows, self.divergences]
+        arrays = self.parameters.arrays() | {
+            "counts": np.array(counts, np.int64),
+            "flags": np.array([progress.inherited, progress.rough]),
+            "window": np.array(self.window or (), np.int64),
+            "moved": np.array(self.moved, np.int64),
+        }
+        if self.previous:
+            arrays |= dict(zip(_PREVIOUS, self.previous, strict=True))
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Read what `arrays` gave."""
+        draws, gradients, windows, divergences = arrays["counts"].tolist()
+        window = arrays["window"].tolist()
+        previous = [arrays[name] for name in _PREVIOUS if name in arrays]
+        return cls(
+            parameters=AdaptedParameters.from_arrays(arrays),
+            progress=Progress(draws, windows, *arrays["flags"].tolist()),
+            window=Window(*window) if window else None,
+            gradients=gradients,
+            divergences=divergences,
+            previous=WindowDraws(*previous) if previous else None,
+            moved=tuple(map(int, arrays.get("moved", ()))),
+        )
+
+
+_PREVIOUS = ("previous_position", "previous_gradient", "previous_lp")
+
+type Moves = dict[int, int]
+"""For each chain that is to move, the chain from whose position it goes on."""
+
+
+@dataclass(frozen=True)
+class WindowAdaptation:
+    """Learns the mass matrix and the step sizes from all chains together, a window at a time."""
+
+    schedule: Schedule
+    largest_rank: int
+    step_cost: float | None = None
+    """The cost of a step, against which that of a direction is weighed. None takes them all."""
+    cautious: bool = False
+    """Whether a rough posterior gets only a part of the low-rank update."""
+    movable: frozenset[int] = frozenset()
+    """The chains that may be moved out of a region of negligible mass."""
+
+    def init(self, gradients: np.ndarray, earlier: AdaptedParameters | None = None) -> WarmupState:
+        """Begin from an earlier fit's parameters, or else from the gradients at the starts."""
+        chains, size = gradients.shape
+        if earlier is None:
+            scales = np.tile(mass_matrix.initial_scale(gradients, np), (chains, 1))
+            parameters = AdaptedParameters.unit(chains, size)._replace(scales=scales)
+        else:
+            low_rank = LowRankUpdate(*(part[: self.largest_rank] for part in earlier.low_rank))
+            parameters = earlier.of_chains(np.arange(chains) % len(earlier.scales))
+            parameters = parameters._replace(low_rank=low_rank)
+        progress = Progress(inherited=earlier is not None)
+        return WarmupState(parameters, progress, self.schedule.next_window(progress))
+
+    def update(
+        self, state: WarmupState, made: Draws, step_sizes: np.ndarray
+    ) -> tuple[WarmupState, Moves]:
+        """Learn from the draws of `state.window`, and from the step sizes that it ended on."""
+        assert state.window is not None
+        final = state.window.final
+        has_length = self.schedule.tune is not None
+        parts = (made.position, made.gradient, made.stats.lp)
+        draws = WindowDraws(*(np.asarray(part, float) for part in parts))
+        state, turns_rough = _count_divergences(state, made.stats.diverging, draws.lp)
+        progress = state.progress._replace(
+            draws=state.progress.draws + made.length, windows=state.progress.windows + 1
+        )
+        if turns_rough:
+            progress = progress._replace(rough=True, inherited=False)
+            # The mass matrix is to change, so the step size must settle again.
+            final = final and has_length
+        if progress.inherited and not final:
+            progress = progress._replace(inherited=agreement.still_serves(draws, state.parameters))
+            final = progress.inherited and not has_length
+        gradients = state.gradients + int(made.stats.n_steps.sum())
+        state = state._replace(progress=progress, gradients=gradients)
+        if final:
+            return self._settle(state, np.column_stack([made.stats.step_size, step_sizes])), {}
+        state = state._replace(parameters=state.parameters._replace(step_sizes=step_sizes))
+        if progress.inherited:
+            return state._replace(window=self.schedule.next_window(progress)), {}
+        return self._adapt(state, draws)
+
+    def _settle(self, state: WarmupState, used: np.ndarray) -> WarmupState:
+        """End a window in which only the step size adapted."""
+        step_sizes = step_size.final(used, used.shape[1], state.parameters.pooled, np)
+        if state.progress.rough:
+            step_sizes = step_sizes * step_size.ROUGH_FACTOR
+        return state._replace(
+            parameters=state.parameters._replace(step_sizes=step_sizes),
+            window=self.schedule.remainder(state.progress),
+            previous=None,
+        )
+
+    def _adapt(self, state: WarmupState, draws: WindowDraws) -> tuple[WarmupState, Moves]:
+        """End a window by estimating the mass matrix anew."""
+        recent = agreement.with_previous(draws, state.previous)
+        parameters = self._estimate(recent, state)
+        moves = self._moves(recent, parameters) if state.progress.draws >= SHORTEST else {}
+        settled = not moves and agreement.has_settled(recent, state.parameters, parameters)
+        sources = [moves.get(chain, chain) for chain in range(len(parameters.scales))]
+        state = state._replace(
+            parameters=parameters.of_chains(np.array(sources)),
+            window=self.schedule.next_window(state.progress, settled),
+            previous=None if moves else draws,
+            moved=tuple(sorted({*state.moved, *moves})),
+        )
+        return state, moves
+
+    def _estimate(self, draws: WindowDraws, state: WarmupState) -> AdaptedParameters:
+        _, length, size = draws.position.shape
+        if size == 0:
+            return state.parameters
+        found = mass_matrix.pooled_diagonal(draws, length, state.parameters.scales, np)
+        x = found.position[found.pooled].reshape(-1, size)
+        g = found.gradient[found.pooled].reshape(-1, size)
+        low_rank = mass_matrix.low_rank(x, g, self.largest_rank)
+        if state.progress.rough and self.cautious:
+            low_rank = low_rank._replace(variances=low_rank.variances**ROUGH_POWER)
+        if self.step_cost is not None:
+            low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
+        return AdaptedParameters(found.scales, low_rank, found.pooled, state.parameters.step_sizes)
+
+    def _moves(self, draws: WindowDraws, parameters: AdaptedParameters) -> Moves:
+        caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()
+        sources = np.flatnonzero(parameters.pooled).tolist()
+        return dict(zip(sorted(self.movable.intersection(caught)), sources, strict=False))
+
+
+def _count_divergences(
+    state: WarmupState, diverging: np.ndarray, lp: np.ndarray
+) -> tuple[WarmupState, bool]:
+    """Count a window's divergences, and tell whether they show the posterior to be rough.
+
+    Any posterior has some in the first windows, and under a mass matrix from chains that were
+    still on their way to it. So the verdict waits for a later window that has them too.
+    """
+    chains, length = diverging.shape
+    if state.progress.rough or state.progress.draws < ROUGH_AFTER:
+        return state, False
+    latest = int(diverging[state.parameters.pooled].sum())
+    state = state._replace(divergences=state.divergences + latest)
+    if latest < 2:
+        return state, False
+    if state.previous and not agreement.had_arrived(state.previous.lp, lp[:, length // 2 :]):
+        return state, False
+    updated = len(state.parameters.low_rank.variances) > 0
+    share = ROUGH_SHARE / (3 if updated else 1)
+    watched = chains * (state.progress.draws + length - ROUGH_AFTER)
+    return state, state.divergences >= max(share * watched, 4 if updated else 6)

@@ -1,0 +1,77 @@
+"""What a warm-up learns, and its form for the kernel."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from leapjet.inference.metrics import InverseMassMatrix
+from leapjet.inference.warmup import step_size
+from leapjet.inference.warmup.mass_matrix import LowRankUpdate
+
+# With branches, the kernel applies this many directions at a time, and stops after the last in use.
+BLOCK_WIDTH = 8
+
+
+class AdaptedParameters(NamedTuple):
+    """An inverse mass matrix and a step size for each chain."""
+
+    scales: np.ndarray
+    low_rank: LowRankUpdate
+    pooled: np.ndarray
+    """The chains that share a mass matrix. Any other has a diagonal one of its own."""
+    step_sizes: np.ndarray
+
+    @classmethod
+    def unit(cls, chains: int, size: int) -> Self:
+        """Return the parameters that suit a standard normal."""
+        steps = np.full(chains, step_size.initial(size))
+        return cls(np.ones((chains, size)), LowRankUpdate.none(size), np.ones(chains, bool), steps)
+
+    def of_chains(self, rows: np.ndarray) -> Self:
+        """Return the parameters of the chains with these numbers."""
+        return self._replace(
+            scales=self.scales[rows], pooled=self.pooled[rows], step_sizes=self.step_sizes[rows]
+        )
+
+    def matrices(self, largest_rank: int, masked: bool, dtype: np.dtype) -> list[InverseMassMatrix]:
+        """Give each chain's matrix, padded to `largest_rank`. They share their directions."""
+        size = self.scales.shape[1]
+        rank = len(self.low_rank.variances)
+        in_one_block = masked or largest_rank <= 4 * BLOCK_WIDTH
+        width = max(largest_rank, 1) if in_one_block else BLOCK_WIDTH
+        blocks = math.ceil(largest_rank / width)
+        directions = np.zeros((blocks, width, size), dtype)
+        directions.reshape(blocks * width, size)[:rank] = self.low_rank.directions
+        stretch = np.zeros((blocks, width), dtype)
+        stretch.reshape(blocks * width)[:rank] = np.sqrt(self.low_rank.variances) - 1
+        used = np.int32(math.ceil(rank / width))
+        return [
+            InverseMassMatrix(scale.astype(dtype), directions, stretch * bool(member), used)
+            for scale, member in zip(self.scales, self.pooled, strict=True)
+        ]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Return the parameters under the names that they have on disk."""
+        return {
+            "scales": self.scales,
+            "pooled": self.pooled,
+            "step_sizes": self.step_sizes,
+            "directions": self.low_rank.directions,
+            "variances": self.low_rank.variances,
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Read what `arrays` gave."""
+        low_rank = LowRankUpdate(arrays["directions"], arrays["variances"])
+        return cls(arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"])
+
+
+class WarmStart(NamedTuple):
+    """Where a fit's chains stand and what they have learnt. Chains run along the first axis."""
+
+    positions: np.ndarray
+    discrete: tuple[np.ndarray, ...]
+    parameters: AdaptedParameters

@@ -1,0 +1,111 @@
+"""The lengths of the warm-up's windows, at the end of which chains meet and adapt.
+
+Chains meet at draw counts, never at wall times, so a seed repeats a run. Lengths are draws of each
+chain.
+"""
+
+import math
+from typing import NamedTuple
+
+FIRST_WINDOW = 10
+SHORT_WINDOWS = 3
+GROWTH = 1.5
+LONGEST_WINDOW = 200
+# With very many parameters, windows are cut to hold at most this many numbers.
+WINDOW_ENTRIES = 2**24
+# Long trajectories under a poor mass matrix teach little for their cost. Each window adds one.
+FIRST_DEPTH = 5
+# In the final window only the step size adapts. It is this share of a warm-up of given length,
+FINAL_SHARE = 0.15
+# and otherwise this long, or longer on a rough posterior.
+FINAL_WINDOW = 40
+ROUGH_FINAL_WINDOW = 100
+# This shows whether an earlier fit's mass matrix still serves. If so, it is the whole warm-up.
+TRIAL_WINDOW = 25
+# The limits of a warm-up that ends by itself, without its final window.
+SHORTEST = 100
+LONGEST = 800
+
+
+class Window(NamedTuple):
+    """Some draws of every chain under one mass matrix."""
+
+    length: int
+    depth_limit: int
+    final: bool = False
+
+
+class Progress(NamedTuple):
+    """How far a warm-up has come."""
+
+    draws: int = 0
+    windows: int = 0
+    inherited: bool = False
+    """Whether the mass matrix is still that of an earlier fit."""
+    rough: bool = False
+    """Whether so many draws have diverged that no one mass matrix fits the posterior."""
+
+
+class Schedule(NamedTuple):
+    """A pure function from the progress of a warm-up to its next window."""
+
+    tune: int | None
+    """The length of the warm-up, or None if it ends when the mass matrix has settled."""
+    depth_limit: int
+    entries: int = 0
+    """The number of chains times the number of coordinates."""
+
+    def next_window(self, progress: Progress, settled: bool = False) -> Window | None:
+        """Return the window that follows one in which the mass matrix adapted."""
+        growths = min(max(progress.windows + 1 - SHORT_WINDOWS, 0), 100)
+        length = min(round(FIRST_WINDOW * GROWTH**growths), self._longest_window)
+        depth = min(FIRST_DEPTH + progress.windows, self.depth_limit)
+        if progress.inherited:
+            length, depth = max(length, TRIAL_WINDOW), self.depth_limit
+        if self.tune is None:
+            if progress.draws >= (SHORTEST if settled else LONGEST):
+                return self._final_window(_final_length(progress))
+            return Window(length, depth)
+        final = max(math.ceil(FINAL_SHARE * self.tune), FIRST_WINDOW)
+        room = self.tune - final - progress.draws
+        if room < FIRST_WINDOW:
+            return self.remainder(progress)
+        return Window(room if room < 2 * length else length, depth)
+
+    def remainder(self, progress: Progress) -> Window | None:
+        """Return the next final window, if the warm-up has a given length and is not over."""
+        return None if self.tune is None else self._final_window(self.tune - progress.draws)
+
+    def expected_length(self, progress: Progress, window: Window) -> int:
+        """Return the length of the whole warm-up, as far as it can be told before `window`."""
+        if self.tune is not None:
+            return self.tune
+        end = progress.draws + window.length
+        if window.final or progress.inherited:
+            return end
+        return max(end, SHORTEST) + _final_length(progress)
+
+    def windows(self) -> list[Window]:
+        """List all windows of a warm-up of given length, which do not depend on its draws."""
+        found: list[Window] = []
+        progress = Progress()
+        window = self.next_window(progress)
+        while window:
+            found.append(window)
+            progress = Progress(progress.draws + window.length, progress.windows + 1)
+            window = self.remainder(progress) if window.final else self.next_window(progress)
+        return found
+
+    @property
+    def _longest_window(self) -> int:
+        room = max(WINDOW_ENTRIES // max(self.entries, 1), 2 * FIRST_WINDOW)
+        return min(LONGEST_WINDOW, room)
+
+    def _final_window(self, length: int) -> Window | None:
+        if length >= 2 * self._longest_window:
+            length = self._longest_window
+        return Window(length, self.depth_limit, True) if length else None
+
+
+def _final_length(progress: Progress) -> int:
+    return ROUGH_FINAL_WINDOW if progress.rough else FINAL_WINDOW

@@ -1,0 +1,62 @@
+"""The stages of `sample`, taken for one of many data sets."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from leapjet.config import SampleConfig
+from leapjet.errors import CallError
+from leapjet.model.data import ModelData
+from leapjet.model.graphs import ModelGraphs
+from leapjet.results import convergence
+from leapjet.results.finish import finish_result
+from leapjet.results.layout import plan_result
+from leapjet.results.storage import MemoryStorage
+from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.loop import new_run
+from leapjet.runners.run import Run
+from leapjet.target.build import build_target
+
+type Dataset = Mapping[str, Any]
+
+
+class CheckedFit(NamedTuple):
+    """A result, with the kinds of trouble that its convergence checks found."""
+
+    result: xr.DataTree
+    troubles: list[str]
+
+
+class PreparedFit(NamedTuple):
+    """A fit whose chains are ready to run."""
+
+    run: Run
+    storage: MemoryStorage
+
+    def finish(self) -> CheckedFit:
+        """Make the result, once the storage has had every block."""
+        self.storage.flush()
+        result = finish_result(self.storage)
+        graphs = self.run.target.graphs
+        troubles = convergence.troubles(result, graphs) if self.run.config.checks else []
+        return CheckedFit(result, troubles)
+
+
+def prepare(
+    graphs: ModelGraphs, dataset: Dataset, config: SampleConfig, rehearsed: set[Hashable]
+) -> PreparedFit:
+    """Build the target and the storage. `rehearsed` has the shapes known to give a valid result."""
+    if not isinstance(dataset, Mapping):
+        raise CallError(
+            f"A data set is a dict from pm.Data names to arrays, not a "
+            f"{type(dataset).__name__}. For a table, give dict(table[names])."
+        )
+    data = ModelData.read(graphs.model, dataset)
+    target = build_target(graphs, data, config)
+    shapes = tuple((variable, np.shape(value)) for variable, value in data.overrides.items())
+    layout = plan_result(target, config, rehearse=shapes not in rehearsed)
+    rehearsed.add(shapes)
+    start = read_warm_start(config.warm_start, target.coordinates)
+    return PreparedFit(new_run(target, start, config), MemoryStorage(layout))

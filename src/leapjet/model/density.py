@@ -1,0 +1,104 @@
+"""The graphs of a model's log density and of its gradient."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.errors import ModelError, quoted
+from leapjet.lowering.boundary import is_rng
+from leapjet.model import passes
+from leapjet.model.data import ModelData, shared_inputs
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.passes.totals import with_compensation
+from leapjet.model.starts import default_point
+
+type Part = Literal["joint", "prior", "likelihood"]
+"""Which terms a density adds up. Potentials count as likelihood, as they do in PyMC."""
+
+
+def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True) -> Variable:
+    """Return the log density without any optimising pass. It serves every data set."""
+
+    def build() -> Variable:
+        free = set(graphs.model.free_RVs)
+        totals = [
+            term.sum()
+            for owner, term in graphs.terms(jacobian).items()
+            if part == "joint" or (owner in free) == (part == "prior")
+        ]
+        total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
+        return passes.plain_logp(total, graphs.value_vars)
+
+    return graphs.cached(("plain", part, jacobian), build)
+
+
+def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None) -> Variable:
+    """Return a cheaper form of a density. Without `data`, it is one that takes traced data too."""
+
+    def shapes(variables: Sequence[Variable]) -> list[tuple[int, ...]]:
+        assert data is not None
+        lengths = [variable.shape for variable in variables]
+        inputs = [*graphs.value_vars, *shared_inputs(lengths)]
+        graph = FunctionGraph(inputs, lengths, copy_inputs=False)
+        point = default_point(graphs, data)
+        return [tuple(shape.tolist()) for shape in data.evaluate(graph, point.values())]
+
+    if data is None:
+        return graphs.cached(
+            ("optimised", plain), lambda: passes.optimised_logp(plain, graphs.value_vars)
+        )
+    return graphs.cached(
+        ("summarised", plain), lambda: passes.optimised_logp(plain, graphs.value_vars, shapes)
+    )
+
+
+def density_graph(
+    graphs: ModelGraphs, logp: Variable, gradient: bool = True, compensated: bool = False
+) -> FunctionGraph:
+    """Return the rewritten graph from the value variables to a log density.
+
+    Its outputs are `logp`; if asked, the gradient in each continuous variable; and if
+    `compensated`, what the sum has lost to rounding.
+    """
+
+    def build() -> FunctionGraph:
+        total, *lost = with_compensation(logp, graphs.value_vars) if compensated else [logp]
+        outputs = [total, *(gradients(graphs, logp) if gradient else []), *lost]
+        graph = graphs.rewrite(graphs.value_vars, outputs)
+        if any(map(is_rng, graph.inputs)):
+            _refuse_random_terms(graphs)
+        return graph
+
+    return graphs.cached(("density", logp, gradient, compensated), build)
+
+
+def gradients(graphs: ModelGraphs, logp: Variable) -> list[Variable]:
+    """Differentiate a log density in each continuous value variable."""
+    if not graphs.continuous:
+        return []
+    try:
+        return pytensor.grad(logp, graphs.continuous, disconnected_inputs="ignore")
+    except (NullTypeGradError, NotImplementedError) as error:
+        # A random density has no gradient either, for a plainer reason.
+        density_graph(graphs, logp, gradient=False)
+        raise ModelError(
+            f"The density has no gradient, which NUTS needs: {str(error).strip()}\n"
+            "Give the Op a `pullback`, or sample this model with pm.sample(step=pm.Slice())."
+        ) from error
+
+
+def _refuse_random_terms(graphs: ModelGraphs) -> None:
+    names = [
+        owner.name
+        for owner, term in graphs.terms().items()
+        if any(map(is_rng, graphs.rewrite(graphs.value_vars, [term]).inputs))
+    ]
+    raise ModelError(
+        f"The density of {quoted(names)} is itself random, as with pm.Minibatch or "
+        "pm.Simulator, so NUTS does not apply. Use the whole data, pm.fit or pm.sample_smc."
+    )

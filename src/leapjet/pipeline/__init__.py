@@ -1,1 +1,0 @@
-"""What stands behind `sample` and `sample_many`: from their arguments to a result."""

@@ -1,0 +1,23 @@
+"""The choice of a fit's storage."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from leapjet.inference.warmup.parameters import WarmStart
+from leapjet.results.layout import ResultLayout
+from leapjet.results.storage import MemoryStorage, Storage
+
+
+@contextmanager
+def open_storage(layout: ResultLayout, warm_start: WarmStart | None) -> Iterator[Storage]:
+    """Open the store that the user has named, and lock it; or else make room in memory."""
+    if layout.config.store is None:
+        yield MemoryStorage(layout)
+        return
+    # Zarr takes a moment to import, which a fit without a store is spared.
+    from leapjet.results.store.folder import Folder
+    from leapjet.results.store.matching import Description
+    from leapjet.results.store.storage import ZarrStorage
+
+    with Folder(layout.config.store).held() as folder:
+        yield ZarrStorage(layout, folder, Description(layout, warm_start))

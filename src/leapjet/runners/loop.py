@@ -1,0 +1,79 @@
+"""The run loop. It advances the chains of one fit or of several, and yields their draws."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+
+from leapjet.config import SampleConfig
+from leapjet.errors import LeapjetError
+from leapjet.inference.blocks import DrawBlock
+from leapjet.inference.checkpoint import Checkpoint
+from leapjet.inference.warmup.parameters import WarmStart
+from leapjet.runners.blas import one_blas_thread
+from leapjet.runners.drivers import Driver, Stretch, Threaded, Vectorised
+from leapjet.runners.external import ExternalRun
+from leapjet.runners.nuts import NutsRun
+from leapjet.runners.run import Run
+from leapjet.target.target import Target
+
+
+def run_chains(
+    target: Target, start: Checkpoint | WarmStart | None, config: SampleConfig
+) -> Generator[DrawBlock]:
+    """Find starts, warm up and sample, and yield a block several times a second.
+
+    Chains on threads run on while the caller deals with a block. Closing the iterator stops them.
+    """
+    run = new_run(target, start, config)
+    with closing(run_together([run], driver_for(run))) as blocks:
+        for _, block in blocks:
+            if isinstance(block, LeapjetError):
+                raise block
+            yield block
+
+
+def new_run(target: Target, start: Checkpoint | WarmStart | None, config: SampleConfig) -> Run:
+    """Prepare the run of the engine that `config` names."""
+    if config.engine == "leapjet":
+        return NutsRun(target, config, start)
+    return ExternalRun(target, config)
+
+
+def driver_for(run: Run) -> Driver:
+    """Choose the driver for a run on its own."""
+    kind = Vectorised if run.config.vectorised else Threaded
+    return kind(run.kernel, run.target, run.config)
+
+
+def run_together(
+    runs: Sequence[Run], driver: Driver
+) -> Generator[tuple[int, DrawBlock | LeapjetError]]:
+    """Take each run a stretch at a time, and yield its number with each of its blocks.
+
+    A run that fails yields its error instead, and the others go on.
+    """
+    plans = {number: run.plan() for number, run in enumerate(runs)}
+    with one_blas_thread():
+        while True:
+            stretches = {}
+            for number, plan in plans.items():
+                if stretch := (yield from _up_to_a_stretch(number, plan)):
+                    stretches[number] = stretch
+            if not stretches:
+                return
+            with closing(driver.advance(stretches)) as ticks:
+                for _ in ticks:
+                    for number in stretches:
+                        yield number, runs[number].latest_block()
+
+
+def _up_to_a_stretch(
+    number: int, plan: Iterator[DrawBlock | Stretch]
+) -> Generator[tuple[int, DrawBlock | LeapjetError], None, Stretch | None]:
+    try:
+        for step in plan:
+            if isinstance(step, Stretch):
+                return step
+            yield number, step
+    except LeapjetError as error:
+        yield number, error
+    return None

@@ -1,0 +1,102 @@
+"""From a model's graphs, its data and the settings of a fit to a `Target`."""
+
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from leapjet.config import SampleConfig
+from leapjet.lowering import tiles
+from leapjet.model import guard, initvals
+from leapjet.model.data import ModelData
+from leapjet.model.density import Part
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.starts import Point, Starts
+from leapjet.model.step_methods import refuse_unsuitable
+from leapjet.target.coordinates import Coordinates
+from leapjet.target.density import build_density
+from leapjet.target.discrete import discrete_updates
+from leapjet.target.target import Target, TargetArguments, TargetCode
+
+# Tiles change the order of a sum, whose rounding in float32 is this large at most.
+SINGLE_TOLERANCE = 1e-3
+
+
+def build_target(
+    graphs: ModelGraphs,
+    data: ModelData,
+    config: SampleConfig,
+    *,
+    part: Part = "joint",
+    jacobian: bool = True,
+) -> Target:
+    """Build the density that every engine samples, or its prior or likelihood alone.
+
+    Raises
+    ------
+    LeapjetError
+        If the model, the data or the `initvals` cannot be used.
+    """
+    started = time.perf_counter()
+    refuse_unsuitable(graphs, None if config.engine == "leapjet" else f"engine={config.engine!r}")
+    starts = [
+        Starts(graphs, data, given, config.jitter, config.start_attempts)
+        for given in initvals.for_each_chain(graphs, data, config.initvals, config.chains)
+    ]
+    point = next(starts[0].candidates(np.random.default_rng(0)))
+    precision = config.precision
+    coordinates = Coordinates.of(graphs, point, precision)
+    density = build_density(
+        graphs, data, coordinates.forms, precision, part=part, jacobian=jacobian
+    )
+    # An array that serves twice is passed once, so that a tile of it is read once.
+    placed = density.bound.on(config.device)
+    distinct = {id(array): array for array in placed}
+    uses = tuple([*distinct].index(id(array)) for array in placed)
+    target = Target(
+        graphs=graphs,
+        data=data,
+        code=TargetCode(density.bound.trace, coordinates, uses),
+        arguments=TargetArguments(tiles.Data([*distinct.values()], {})),
+        bound=density.bound,
+        device=config.device,
+        starts=starts,
+    )
+    if precision.platform == "cpu" and not config.vectorised:
+        target = _in_tiles(target, point)
+    if graphs.discrete:
+        target = _with_discrete_updates(target, point)
+    return replace(target, graph_time=time.perf_counter() - started)
+
+
+def _in_tiles(whole: Target, point: Point) -> Target:
+    """Work on large data in tiles, if that is seen to give the same density and gradient."""
+    arrays = whole.arguments.density.arrays
+    if not tiles.pay(arrays):
+        return whole
+    with whole.precision.scope():
+        arguments = TargetArguments(jax.device_put(tiles.cut(arrays), whole.device))
+    tiled = replace(whole, code=replace(whole.code, tiled=True), arguments=arguments)
+    start = whole.coordinates.from_model(point)
+    tolerance = guard.TOLERANCE if whole.precision.is_full else SINGLE_TOLERANCE
+    if guard.is_close(
+        tiled.logdensity_and_grad(*start), whole.logdensity_and_grad(*start), tolerance
+    ):
+        return tiled
+    guard.warn_of_mismatch()
+    return whole
+
+
+def _with_discrete_updates(target: Target, point: Point) -> Target:
+    updates = discrete_updates(
+        target.graphs, target.data, target.coordinates, point, target.precision
+    )
+    with target.precision.scope():
+        placed = jax.device_put(updates.arguments, target.device)
+    return replace(
+        target,
+        code=replace(target.code, sweep=updates.sweep),
+        arguments=target.arguments._replace(discrete=placed),
+        updates=updates,
+    )

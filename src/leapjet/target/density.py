@@ -1,0 +1,103 @@
+"""The one builder of the density that is sampled, compiled or checked."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.backend.precision import Precision
+from leapjet.errors import LeapjetError
+from leapjet.inference.integrators import Evaluation
+from leapjet.lowering.program import BoundFunction
+from leapjet.model import guard
+from leapjet.model.data import ModelData
+from leapjet.model.data_checks import DataChecks
+from leapjet.model.density import Part, density_graph, optimised_logp, plain_logp
+from leapjet.model.graphs import ModelGraphs
+
+
+class Density(NamedTuple):
+    """A graph from `density_graph`, and its trace for one data set."""
+
+    graph: FunctionGraph
+    bound: BoundFunction
+
+
+def build_density(
+    graphs: ModelGraphs,
+    data: ModelData,
+    forms: Sequence[jax.ShapeDtypeStruct],
+    precision: Precision,
+    *,
+    gradient: bool = True,
+    part: Part = "joint",
+    jacobian: bool = True,
+) -> Density:
+    """Trace a model's log density for value variables of these forms, and check the data.
+
+    The density is the cheapest that the guard has seen to equal the plain one on this data.
+    """
+    plain = plain_logp(graphs, part, jacobian)
+
+    def traced(logp: Variable) -> Density:
+        graph = density_graph(graphs, logp, gradient, compensated=not precision.is_full)
+        return Density(graph, data.bind(graphs.program(graph, precision), forms))
+
+    if data.is_traced:
+        return traced(portable_logp(graphs, plain))
+    density = None
+    # Not all data has sufficient statistics. If it is at fault, the plain graph will say so.
+    with contextlib.suppress(LeapjetError):
+        optimised = optimised_logp(graphs, plain, data)
+        candidate = traced(optimised)
+        verdicts = candidate.bound.verdicts
+        if "guard" not in verdicts:
+            verdicts["guard"] = guard.agrees(graphs, data, plain, optimised)
+        if verdicts["guard"]:
+            density = candidate
+        elif verdicts["guard"] is not None:
+            guard.warn_of_mismatch()
+    density = density or traced(plain)
+    if "data" not in density.bound.verdicts:
+        DataChecks.of(graphs).refuse_faults(data)
+        density.bound.verdicts["data"] = True
+    return density
+
+
+def portable_logp(graphs: ModelGraphs, plain: Variable) -> Variable:
+    """Choose the form of a density for data that the host cannot see.
+
+    Only the passes that read no data apply, and the guard tries them on the model's own data.
+    """
+
+    def choose() -> Variable:
+        optimised = optimised_logp(graphs, plain, None)
+        with contextlib.suppress(LeapjetError):
+            if verdict := guard.agrees(graphs, ModelData(), plain, optimised):
+                return optimised
+            if verdict is not None:
+                guard.warn_of_mismatch()
+        return plain
+
+    return graphs.cached(("portable", plain), choose)
+
+
+def rejecting(logp: Array, fault: Array | None) -> Array:
+    """Give no density to a point at which PyTensor would raise an error."""
+    return logp if fault is None else jnp.where(fault == 0, logp, -np.inf)
+
+
+def as_evaluation(
+    outputs: Sequence[Array], fault: Array | None, position: Array, n_continuous: int
+) -> Evaluation:
+    """Gather the outputs of a `density_graph` with gradients in the form that a kernel takes."""
+    logp, *rest = outputs
+    parts = [gradient.ravel() for gradient in rest[:n_continuous]]
+    gradient = jnp.concatenate(parts) if parts else position
+    return Evaluation(rejecting(jnp.asarray(logp), fault), gradient, *rest[n_continuous:])
