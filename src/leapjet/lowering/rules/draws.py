@@ -125,6 +125,5 @@ def _draw_in_python(
         raise UnsupportedError(f"Cannot draw {_label(node)}: {error}") from None
     values = [jax.random.key_data(key), *params]
     forms = [jax.ShapeDtypeStruct(lengths, dtype)]
-    return callbacks.through_python(walk, f"The sampler of {_label(node)}", sample, values, forms)[
-        0
-    ]
+    label = f"The sampler of {_label(node)}"
+    return callbacks.through_python(walk, label, sample, values, forms)[0]

@@ -22,7 +22,7 @@ from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from leapjet.lowering import host
-from leapjet.model.discrete.conditions import VIEWS, operation
+from leapjet.model.conditions import VIEWS, operation
 from leapjet.model.discrete.facts import READS, SHAPES, WRITES, Facts, Unproven, indices_by_axis
 from leapjet.model.discrete.sets import Sets, Tags
 from leapjet.model.discrete.terms import depends, is_soft_check

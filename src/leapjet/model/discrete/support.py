@@ -8,7 +8,7 @@ import pytensor.scalar.basic as ps
 from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 
-from leapjet.model.discrete.conditions import VIEWS, necessary, operation, viewed
+from leapjet.model.conditions import VIEWS, necessary, operation, viewed
 from leapjet.model.discrete.facts import READS, Facts, Unproven
 
 type Interval = tuple[float, float]

@@ -13,7 +13,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 
-from leapjet.model.discrete.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
+from leapjet.model.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
 from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
 from leapjet.model.graphs import ModelGraphs
 

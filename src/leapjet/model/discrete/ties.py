@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.math import Sum
 
 from leapjet.errors import ModelError, quoted
-from leapjet.model.discrete.conditions import necessary, operation, viewed
+from leapjet.model.conditions import necessary, operation, viewed
 from leapjet.model.discrete.dependence import Dependence
 from leapjet.model.discrete.facts import Facts, Unproven
 from leapjet.model.discrete.terms import depends

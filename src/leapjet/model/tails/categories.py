@@ -13,7 +13,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from leapjet.model.discrete.conditions import operation
+from leapjet.model.conditions import operation
 from leapjet.model.tails.families import Sides, at
 from leapjet.model.tails.formula import applied
 from leapjet.model.tails.matching import unpadded

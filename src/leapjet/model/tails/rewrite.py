@@ -12,7 +12,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scalar.math import Log1mexp
 from pytensor.tensor.basic import Join, MakeVector
 
-from leapjet.model.discrete.conditions import operation
+from leapjet.model.conditions import operation
 from leapjet.model.tails import categories, families
 from leapjet.model.tails.families import Sides, above, at, between
 from leapjet.model.tails.matching import arguments_of, unpadded
