@@ -48,6 +48,11 @@ def test_an_operation_that_apple_lacks_is_traced_to_its_variable():
     with pm.Model() as model:
         matrix = pm.Normal("matrix", shape=(2, 2))
         pm.Deterministic("radius", abs(pt.linalg.eig(matrix)[0]).max())
+    assert check(model, platform="mps").ok  # A fit computes its Deterministics on the CPU.
+    with pm.Model() as model:
+        pm.Potential(
+            "radius", abs(pt.linalg.eig(pm.Bernoulli("matrix", 0.5, shape=(2, 2)))[0]).max()
+        )
     problem = only_problem(check(model, platform="mps"))
     assert problem.kind == "unsupported" and problem.startswith("'radius' needs eig")
 

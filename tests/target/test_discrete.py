@@ -10,7 +10,6 @@ from scipy import special, stats
 from tests.fitting import assert_mean, fit
 
 DRIVERS = pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
-RNG = np.random.default_rng(0)
 
 
 def assert_distribution(draws, values, weights):
@@ -23,11 +22,13 @@ def assert_distribution(draws, values, weights):
 
 @DRIVERS
 def test_a_change_point(chain_method):
-    counts, days = np.r_[RNG.poisson(4, 25), RNG.poisson(2, 15)], np.arange(40)
+    rng = np.random.default_rng(0)
+    counts, days = np.r_[rng.poisson(4, 25), rng.poisson(2, 15)], np.arange(40)
     with pm.Model() as model:
         day, rates = pm.DiscreteUniform("day", 0, 40), pm.Gamma("rates", 2, 1, shape=2)
         pm.Poisson("y", pm.math.switch(days < day, rates[0], rates[1]), observed=counts)
-    result = fit(model, 1000, chain_method=chain_method).posterior
+    # Chains seldom enter or leave the mode in which nothing has changed.
+    result = fit(model, 8000, chain_method=chain_method).posterior
     values, before = np.arange(41), np.r_[0, counts.cumsum()]
     shapes, lengths = (
         2 + np.array([before, counts.sum() - before]),

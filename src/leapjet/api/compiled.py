@@ -203,18 +203,19 @@ class CompiledModel:
         graph, bound = build_density(graphs, data, forms, precision, gradient=gradient)
         given = {**dict(zip(graphs.value_vars, values, strict=True)), **data.overrides}
         with precision.scope():
-            operands = [
-                given[variable].astype(form.dtype)
+            operands = {
+                variable: given[variable].astype(form.dtype)
                 for variable, form in zip(graph.inputs, bound.trace.signature, strict=True)
                 if form is not None
-            ]
-        (logp, *rest), fault = calling.call(bound, operands, self._device)
+            }
+        (logp, *rest), fault = calling.call(bound, [*operands.values()], self._device)
         gradients = rest[: len(graphs.continuous) * gradient]
         if not is_tracer(logp) and not all(np.isfinite(part).all() for part in (logp, *gradients)):
             refuse_infinity(graphs.model, data)
         with precision.scope():
-            for variable in DataChecks.of(graphs).compared if data.is_traced else ():
-                logp = jnp.where(jnp.isnan(data[variable]).any(), np.nan, logp)
+            compared = DataChecks.of(graphs).compared if data.is_traced else []
+            for variable in operands.keys() & compared:
+                logp = jnp.where(jnp.isnan(operands[variable]).any(), np.nan, logp)
             if is_tracer(fault):
                 return rejecting(logp, fault), gradients
         bound.trace.raise_for(fault)

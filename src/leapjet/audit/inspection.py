@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
+from itertools import compress
 
+import numpy as np
 from jax.stages import Lowered
 from pytensor.graph.fg import FunctionGraph
 
@@ -191,11 +193,20 @@ class Inspection:
             first_line = str(error).partition("\n")[0]
             report.notes.append(f"PyMC's default back end cannot evaluate the model: {first_line}")
             return
+        # In a far tail PyMC's own density underflows, and is no reference.
+        finite = [all(np.isfinite(part).all() for part in parts) for parts in expected]
+        points, expected = list(compress(points, finite)), list(compress(expected, finite))
+        if not points:
+            report.notes.append("PyMC's default back end has no finite gradient at these starts.")
+            return
         is_full = target.precision.is_full
         sizes = agreement.errors(target if is_full else self._exact, points, expected)
         # PyMC rounds to the dtypes that the graph declares, and leapjet does not.
         single = any(value.dtype == "float32" for value in graphs.value_vars)
-        way_out = "If the model is well conditioned this is leapjet's fault: use pm.sample."
+        way_out = (
+            "Unless the model is ill-conditioned, or censors or truncates far in a tail, where "
+            "PyMC rounds, this is leapjet's fault: use pm.sample."
+        )
         tolerance = 1e-3 if single else 1e-6
         report.problems += agreement.disagreement(graphs, sizes.max(axis=0), tolerance, way_out)
         if not is_full and report.ok:

@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.sparse
+from jax.stages import Lowered
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.scalar import ScalarType
@@ -74,7 +74,9 @@ class OnDevice:
             pairs = zip(graph.outputs, results, strict=True)
             return [jax.random.key_data(r) if is_rng(v) else r for v, r in pairs], fault
 
-        lower = partial(executables.lower, call, (bound.arguments, *operands), self._device)
+        def lower() -> Lowered:
+            return executables.lower(call, (bound.arguments, *operands), self._device)
+
         return trace.executables.get(ExecutableKey("function", (self._device,)), lower)
 
 

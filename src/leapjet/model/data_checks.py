@@ -10,8 +10,7 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors, toposort
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.graph.traversal import toposort
 
 from leapjet.errors import DataError, LeapjetError, quoted
 from leapjet.lowering.host import source_names
@@ -98,20 +97,13 @@ class DataChecks:
 
 
 def count_sources(graphs: ModelGraphs) -> dict[Variable, str]:
-    """Find the casts from float data to an observed count, or to a count such as a Binomial's n."""
-    model = graphs.model
-    random = set(model.basic_RVs)
+    """Find the floats that PyMC casts to the observed values of a discrete variable."""
     found = {}
-    for rv in model.basic_RVs:
-        for variable in (model.rvs_to_values[rv], *rv.owner.inputs):
-            while variable.owner and isinstance(variable.owner.op, DimShuffle):
-                variable = variable.owner.inputs[0]
-            is_cast = variable.owner and isinstance(missing_data.scalar_op(variable.owner), ps.Cast)
-            if not is_cast or _is_real(variable):
-                continue
-            (source,) = variable.owner.inputs
-            if _is_real(source) and random.isdisjoint(ancestors([source])):
-                found[source] = rv.name
+    for rv in graphs.model.observed_RVs:
+        observed = graphs.model.rvs_to_values[rv]
+        is_cast = observed.owner and isinstance(missing_data.scalar_op(observed.owner), ps.Cast)
+        if is_cast and not _is_real(observed) and _is_real(observed.owner.inputs[0]):
+            found[observed.owner.inputs[0]] = rv.name
     return found
 
 

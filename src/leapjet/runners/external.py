@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -74,10 +75,7 @@ class ExternalKernel:
         """Make the state of a chain, which evaluates the density when it is first advanced."""
         zero: AnyArray = np.zeros((), position.dtype)
         point = Proposal(position, np.zeros_like(position), zero, zero, zero)
-        nuts = self.library(jnp.sum, *self.settings)
-        with self.precision.scope():
-            forms = jax.eval_shape(lambda: _leaves(nuts.begin(as_threefry(key), point)))
-        leaves = [np.zeros(form.shape, form.dtype) for form in forms]
+        leaves = _blank_leaves(self, len(position))
         return ExternalState(key, np.int32(0), np.True_, point, leaves)
 
     def advance(
@@ -148,6 +146,19 @@ class ExternalRun(Run):
             draws = yield from self.window(unused, window.length, window.depth_limit)
             yield self.end_window(draws, self.status.tuning_steps == self._tune)
         return unused
+
+
+@lru_cache(maxsize=16)
+def _blank_leaves(kernel: ExternalKernel, size: int) -> list[np.ndarray]:
+    """Make zeros in the form of a library's state, which takes a trace of its initialisation."""
+    nuts = kernel.library(jnp.sum, *kernel.settings)
+    vector: AnyArray = np.zeros(size, kernel.precision.real)
+    point = Proposal(vector, vector, *[vector.sum()] * 3)
+    with kernel.precision.scope():
+        forms = jax.eval_shape(
+            lambda: _leaves(nuts.begin(as_threefry(np.zeros(2, np.uint32)), point))
+        )
+    return [np.zeros(form.shape, form.dtype) for form in forms]
 
 
 def _library(engine: str) -> type[Library]:

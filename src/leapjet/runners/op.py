@@ -191,7 +191,7 @@ class _ModelInWalk:
         """The work on data alone is done here and now, since XLA would repeat it in each step."""
         count = len(coordinates.names)
         on_data, at_point = split_by_inputs(self._op.density, count)
-        prepared = self._walk.run(on_data, [self._data[variable] for variable in on_data.inputs])
+        prepared = self._walk.run(on_data, [self._data[v] for v in self._op.density.inputs[count:]])
 
         def density(position: Array, discrete: Sequence[Array]) -> Evaluation:
             values = [*coordinates.to_model(position, discrete), *prepared]

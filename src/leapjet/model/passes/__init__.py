@@ -24,7 +24,9 @@ def plain_logp(
     """Apply the plain passes: fixed shapes, PyTensor's canonical form, and stability."""
     with GRAPH_WORK:
         (logp,) = with_fixed_shapes([logp], value_vars, differentiated=differentiated)
-        logp = rewrite_pregrad(logp)
+        # PyMC rewrites in place, and the terms must stay as they were derived.
+        (copy,) = FunctionGraph(outputs=[logp], copy_inputs=False).outputs
+        logp = rewrite_pregrad(copy)
         return stabilised(logp)
 
 

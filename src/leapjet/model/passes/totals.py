@@ -129,7 +129,9 @@ def total(walk: Walk, node: Apply, *values: Value) -> list[Value]:
             high, low = walk.array(walk.derive(_in_two, weight))
             leading = _masked(x, _LEADING_BITS)
             pieces += [(high * leading).ravel(), (high * (x - leading) + low * x).ravel()]
-    return exact_sum(jnp.concatenate(pieces))
+    rounded, compensation = exact_sum(jnp.concatenate(pieces))
+    # Taken apart, a density of zero is no longer -inf, but NaN.
+    return [jnp.where(jnp.isnan(rounded), -np.inf, rounded), compensation]
 
 
 def _added(*numbers: np.ndarray) -> np.ndarray:
