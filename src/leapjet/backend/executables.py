@@ -17,16 +17,12 @@ import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
 
+from leapjet.backend.upstream.jax import CPU_OPTIONS, calls_back, hoisted_constants
+from leapjet.backend.upstream.numpy import cpu_features
+
 LARGEST_CACHE_BYTES = 512 * 2**20
 
 type CompilerOptions = Mapping[str, str | int]
-
-# These only save time, so any that the installed XLA does not know is left out.
-CPU_OPTIONS: CompilerOptions = {
-    "xla_backend_optimization_level": 1,
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
-}
 
 
 def cache_folder() -> Path | None:
@@ -60,13 +56,12 @@ def executable(
     options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
     text, folder = lowered.as_text(), cache_folder()
     # A program that calls back holds the address of a Python function in this process.
-    if folder is None or "callback" in text:
+    if folder is None or calls_back(text):
         return _compile(lowered, device, options)
     # Two programs may read alike and still take other arguments.
     text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
-    # JAX moves large constants out of the text, and serialises them with the executable.
-    for constant in lowered._lowering.const_args:
-        text += hashlib.sha256(np.asarray(constant).tobytes()).hexdigest()
+    for constant in hoisted_constants(lowered):
+        text += hashlib.sha256(constant.tobytes()).hexdigest()
     path = folder / f"{_key(text, device, others, options)}.xla"
     if (stored := _read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.
@@ -108,14 +103,13 @@ def _key(
     text: str, device: jax.Device, others: Sequence[jax.Device], options: CompilerOptions
 ) -> str:
     """Digest all that the machine code depends on. A home folder may serve unlike processors."""
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     facts = (
         text,
         sorted(options.items()),
         [other.id for other in others],
         os.environ.get("XLA_FLAGS"),
         (jax.__version__, jaxlib.__version__, device.client.platform_version),
-        (device.device_kind, device.id, platform.platform(), sorted(features.items())),
+        (device.device_kind, device.id, platform.platform(), sorted(cpu_features().items())),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
+from leapjet.backend.upstream.pytensor import ERFC_LIMIT
 from leapjet.errors import ArgumentError, PrecisionError, quoted
 
 NAMES = ("auto", "float64", "float32", "mixed")
-# Where PyTensor's log(erfc(x)) and its gradient turn to a series: just before erfc underflows.
-_ERFC_LIMIT_64, _ERFC_LIMIT_32 = 26.641747557, 9.0
+# PyTensor's ERFC_LIMIT, moved to just before erfc underflows in float32.
+_ERFC_LIMIT_32 = 9.0
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Precision:
 
     def constant(self, value: Any) -> Any:
         """A graph's constant, unless PyTensor has chosen it for the range of float64."""
-        is_limit = isinstance(value, np.ndarray) and value.size == 1 and value == _ERFC_LIMIT_64
+        is_limit = isinstance(value, np.ndarray) and value.size == 1 and value == ERFC_LIMIT
         return np.full_like(value, _ERFC_LIMIT_32) if is_limit and not self.is_full else value
 
     def on_rows(self) -> "Precision":

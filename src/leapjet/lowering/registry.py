@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from leapjet.backend.upstream.pytensor import JAX_DISPATCH_MODULE
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -84,7 +86,7 @@ def foreign_rule(op: object) -> Rule | None:
     Importing it here would switch the process to 64 bits; and undoing that would leave PyMC's own
     JAX samplers, which rely on that import, in 32.
     """
-    module = sys.modules.get("pytensor.link.jax.dispatch.basic")
+    module = sys.modules.get(JAX_DISPATCH_MODULE)
     if module is None:
         return None
     for cls in type(op).__mro__[:-1]:

@@ -11,6 +11,7 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from leapjet.backend.upstream.pytensor import LINALG_INFIX
 from leapjet.lowering.values import Value, shape_of
 
 # Smaller arrays stay in the cache, and gain little from half the bytes.
@@ -31,7 +32,7 @@ def factorises(node: Apply) -> bool:
     """Whether the node, or a graph inside it, is linear algebra that magnifies rounding."""
     op = getattr(node.op, "core_op", node.op)
     inner = op.fgraph.apply_nodes if hasattr(op, "fgraph") else ()
-    return ".linalg." in type(op).__module__ or any(map(factorises, inner))
+    return LINALG_INFIX in type(op).__module__ or any(map(factorises, inner))
 
 
 def before_factorisation(nodes: Sequence[Apply]) -> set[Apply]:

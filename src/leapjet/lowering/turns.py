@@ -9,6 +9,7 @@ from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 
+from leapjet.backend.upstream.pytensor import swap_folding_default
 from leapjet.lowering.python_ops import runs_user_code
 
 _PATIENCE_SECONDS = 0.1
@@ -29,13 +30,13 @@ class _GraphWork:
     def __enter__(self) -> None:
         self._lock.acquire()
         if not self._entries:
-            self._default, Op.do_constant_folding = Op.do_constant_folding, _may_fold
+            self._default = swap_folding_default(_may_fold)
         self._entries += 1
 
     def __exit__(self, *_: object) -> None:
         self._entries -= 1
         if not self._entries:
-            Op.do_constant_folding = self._default
+            swap_folding_default(self._default)
         self._lock.release()
 
     def give_way(self) -> None:

@@ -12,6 +12,7 @@ from jax.stages import Compiled, Lowered
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
 from leapjet.backend.devices import usable_cores
+from leapjet.backend.upstream.jax import WIDE_VECTORS
 from leapjet.lowering.program import BoundFunction
 
 BUDGET_BYTES = 128 * 2**20
@@ -22,8 +23,6 @@ CACHE_BYTES = 32 * 2**20
 LARGEST_BATCH = 500
 # Calls back to Python gain nothing from a batch, and the padding of the last one costs time.
 LARGEST_PYTHON_BATCH = 10
-# Batches are long loops of arithmetic, which gain a third from the widest vectors a CPU has.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Batches:
@@ -77,8 +76,9 @@ class Batches:
     def compile(self) -> Compiled:
         """Return the executable for one batch."""
         key = ExecutableKey("batch", (self._device,), self.size)
+        # Batches are long loops of arithmetic, which gain a third from a CPU's widest vectors.
         with self.bound.precision.scope():
-            return self.bound.trace.executables.get(key, self.lowered, _CPU_OPTIONS)
+            return self.bound.trace.executables.get(key, self.lowered, WIDE_VECTORS)
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
         """A key for each stream of each draw. It follows from the draw's number, not its batch."""

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.model.core import BaseModel
@@ -43,7 +44,7 @@ class PythonOps:
 
         They are the same in every process that runs the same version of Python.
         """
-        totals: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
+        totals: dict[str, Any] = defaultdict(hashlib.sha256)
         for op_name, op in self._ops.items():
             parts = [(op_name, type(op)), *((f"{op_name}.{k}", v) for k, v in _attributes(op))]
             for name, content in itertools.chain.from_iterable(map(contents, parts)):

@@ -15,6 +15,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.blockwise import Blockwise
 
 from leapjet.backend.precision import FLOAT64
+from leapjet.backend.upstream.pytensor import core_node
 from leapjet.errors import LeapjetError, also, quoted
 from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule, rule
@@ -101,10 +102,6 @@ def check(walk: Walk, node: Apply, x: Value, *conditions: Value) -> list[Value]:
     return [x]
 
 
-def _core(node: Apply) -> Apply:
-    return node.op._create_dummy_core_node(node.inputs)
-
-
 @raw_rule(Blockwise)
 def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
     rank = node.op.batch_ndim(node)
@@ -126,7 +123,7 @@ def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
 
     def one(entries: dict[int, jax.Array]) -> list[Any]:
         inputs = [(shared | entries)[i] for i in range(len(values))]
-        return [walk.array(result) for result in walk.apply(_core(node), inputs)]
+        return [walk.array(result) for result in walk.apply(core_node(node), inputs)]
 
     if mapped:
         results, faults = jax.vmap(walk.nested(one, count))(mapped)
@@ -137,7 +134,7 @@ def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
 
 @host_rule(Blockwise)
 def blockwise_on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
-    rank, core, walk = node.op.batch_ndim(node), _core(node), Walk()
+    rank, core, walk = node.op.batch_ndim(node), core_node(node), Walk()
     batch = np.broadcast_shapes(*(value.shape[:rank] for value in values))
     if 0 in batch:
         return host.perform(node, *values)

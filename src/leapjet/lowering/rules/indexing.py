@@ -16,6 +16,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
+from leapjet.backend.upstream.pytensor import check_write_broadcast
 from leapjet.errors import DataIndexError, quoted
 from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule
@@ -188,7 +189,7 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
     if isinstance(op, IncSubtensor) and not any(getattr(i, "ndim", 0) for i in resolved):
         return _write_block(array, update, resolved, op.set_instead_of_inc)
     if isinstance(op, AdvancedIncSubtensor) and isinstance(resolved[0], jax.Array | np.ndarray):
-        op._check_runtime_broadcast_of_vector_index(node, array, update, resolved[0])
+        check_write_broadcast(op, node, array, update, resolved[0])
     place = array.at[_jax_index(node, resolved)]
     # On Apple's GPUs a write out of range is undefined, so there even checked indices are clipped.
     mode = "clip" if walk.platform == "mps" else "promise_in_bounds"

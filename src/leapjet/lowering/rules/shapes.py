@@ -15,6 +15,7 @@ from pytensor.tensor.extra_ops import Bartlett, CpuContiguous, Repeat, Unique
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
+from leapjet.backend.upstream.pytensor import check_alloc_broadcast
 from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule, rule
 from leapjet.lowering.values import Value, is_traced, shape_of
@@ -83,7 +84,7 @@ def alloc(node: Apply, x: Array, *lengths: np.ndarray) -> Array:
 
 def _alloc_shape(node: Apply, x: Any, lengths: tuple[np.ndarray, ...]) -> tuple[int, ...]:
     shape = tuple(map(int, lengths))
-    basic.Alloc._check_runtime_broadcast(node, x, shape)
+    check_alloc_broadcast(node, x, shape)
     return shape
 
 

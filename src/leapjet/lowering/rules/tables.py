@@ -13,6 +13,7 @@ from pytensor.tensor.extra_ops import RavelMultiIndex, SearchsortedOp, UnravelIn
 from pytensor.typed_list.basic import GetItem, Length, MakeList
 from scipy.interpolate import BSpline, PPoly, UnivariateSpline
 
+from leapjet.backend.upstream.scipy import as_polynomials
 from leapjet.errors import DataIndexError
 from leapjet.lowering import callbacks
 from leapjet.lowering.registry import raw_rule, rule
@@ -38,7 +39,7 @@ def _pieces(spline: Any) -> tuple[PPoly, str] | None:
     """The spline as polynomials, and what it does beyond its ends."""
     if isinstance(spline, UnivariateSpline):
         outside = ("extrapolate", "zero", "nan", "constant")[spline.ext]
-        return PPoly.from_spline(spline._eval_args), outside
+        return as_polynomials(spline), outside
     if isinstance(spline, BSpline | PPoly) and spline.c.ndim == 1 + isinstance(spline, PPoly):
         outside = {True: "extrapolate", False: "nan"}.get(spline.extrapolate, "periodic")
         if isinstance(spline, PPoly):

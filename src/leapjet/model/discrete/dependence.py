@@ -21,6 +21,7 @@ from pytensor.tensor.extra_ops import CumOp, Repeat
 from pytensor.tensor.math import Argmax, Dot
 from pytensor.tensor.sort import ArgSortOp, SortOp
 
+from leapjet.backend.upstream.pytensor import LINALG_PACKAGE
 from leapjet.lowering import host
 from leapjet.model.conditions import VIEWS, operation
 from leapjet.model.discrete.facts import READS, SHAPES, WRITES, Facts, Unproven, indices_by_axis
@@ -127,7 +128,7 @@ class Dependence:
         if isinstance(core, Dot):
             return [self._product(*tags)]
         # Linear algebra fails by giving NaN, and so only in the block at fault.
-        if not type(core).__module__.startswith("pytensor.tensor.linalg"):
+        if not type(core).__module__.startswith(LINALG_PACKAGE):
             raise Unproven
         blocks = self.sets.union(
             *(self.sets.along(x, range(rank, x.ndim)).reshape(x.shape[:rank]) for x in tags)

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from pymc.distributions.continuous import AsymmetricLaplaceRV, KumaraswamyRV, WeibullBetaRV
 from pymc.distributions.discrete import DiscreteWeibullRV
-from pymc.distributions.mixture import MixtureRV, _HurdleRV
+from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.timeseries import GARCH11RV
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
+
+from leapjet.backend.upstream.pymc import HurdleRV
 
 
 class Requirement(NamedTuple):
@@ -45,7 +47,7 @@ _REQUIREMENTS: dict[type, list[Requirement]] = {
     KumaraswamyRV: _not_negative(a=2, b=3),
     MixtureRV: [_WEIGHTS],
     WeibullBetaRV: _not_negative(alpha=2, beta=3),
-    _HurdleRV: [_WEIGHTS],
+    HurdleRV: [_WEIGHTS],
 }
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from pymc.model.core import BaseModel
-from pymc.sampling import forward as pymc_forward
+from pymc.sampling.forward import observed_dependent_deterministics
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
+from leapjet.backend.upstream import pymc as upstream
 from leapjet.errors import ArgumentError, quoted
 from leapjet.model.forward.stored import PosteriorDraws, group_of
 
@@ -40,8 +41,8 @@ def plan(
         return Plan([], set())
     data, coords = _fitted_to(trace)
     coords = {dim: _comparable(labels, model.coords.get(dim)) for dim, labels in coords.items()}
-    constants = pymc_forward._build_constant_data(data, coords, model)
-    changing = pymc_forward._compute_volatile_vars(
+    constants = upstream.build_constant_data(data, coords, model)
+    changing = upstream.compute_volatile_vars(
         FunctionGraph(outputs=[*outputs, *implicit], clone=False),
         vars_in_trace=set(present),
         rvs=rvs,
@@ -49,7 +50,7 @@ def plan(
         volatile_vars=volatile,
         freeze_vars={*frozen, *implicit},
     )
-    pymc_forward._maybe_warn_implicit_freeze(
+    upstream.warn_of_implicit_freeze(
         auto_frozen=implicit,
         volatile_closure=changing,
         volatile_vars=volatile,
@@ -78,7 +79,7 @@ def _observed(model: BaseModel, trace: Any) -> list[Variable]:
     """What is observed now or was in the fit, and the Deterministics computed from it."""
     seen = trace.children.get("observed_data", ()) if isinstance(trace, xr.DataTree) else ()
     earlier = [model[name] for name in seen if name in model]
-    following = pymc_forward.observed_dependent_deterministics(model, earlier)
+    following = observed_dependent_deterministics(model, earlier)
     return list(dict.fromkeys([*model.observed_RVs, *earlier, *following]))
 
 

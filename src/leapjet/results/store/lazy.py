@@ -11,10 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import zarr
-from xarray.backends import BackendArray
-from xarray.core import indexing
 from zarr.storage import LocalStore, StorePath
 
+from leapjet.backend.upstream.xarray import LazyArray
 from leapjet.errors import StoreError
 from leapjet.results.store.folder import READ_ERRORS, Document
 
@@ -32,7 +31,7 @@ def chunk_shape(document: Document) -> list[int]:
     return document["chunk_grid"]["configuration"]["chunk_shape"]
 
 
-class CheckedDraws(BackendArray):
+class CheckedDraws(LazyArray):
     """One array of (chain, draw, ...) in a store. It holds no open file, so it can be pickled."""
 
     def __init__(
@@ -45,16 +44,8 @@ class CheckedDraws(BackendArray):
         self._document = document
         self._sums = dict(sums)
 
-    def for_xarray(self) -> indexing.MemoryCachedArray:
-        """Wrap the array as xarray does one from a file: it is read once, and edited in memory."""
-        lazy = indexing.LazilyIndexedArray(self)
-        return indexing.MemoryCachedArray(indexing.CopyOnWriteArray(lazy))  # type: ignore[arg-type]
-
-    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        support = indexing.IndexingSupport.OUTER
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self._select)
-
-    def _select(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
+    def select(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
+        """Read and check the chunks that hold the entries which `key` picks."""
         picked = [np.arange(length)[part] for length, part in zip(self.shape, key, strict=True)]
         shape = [length for numbers in picked for length in np.shape(numbers)]
         chains, draws, *others = map(np.atleast_1d, picked)
