@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import LKJCorrRV, WishartRV, _LKJCholeskyCovRV
+from pymc.distributions.multivariate import LKJCorrRV, WishartRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import toposort
 
+from leapjet.backend.upstream.pymc import LKJCholeskyCovRV
 from leapjet.model.passes.patterns import is_elementwise
 
 # These take the log of a Cholesky factor's diagonal, without a check that it is positive.
-_MATRICES = (LKJCorrRV, WishartRV, _LKJCholeskyCovRV)
+_MATRICES = (LKJCorrRV, WishartRV, LKJCholeskyCovRV)
 
 
 def with_closed_supports(terms: Sequence[Variable], owners: Sequence[Variable]) -> list[Variable]:

@@ -16,11 +16,11 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Shape, Shape_i
 
+from leapjet.backend.upstream.pymc import ZERO_SUM_CHECK
 from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 
-MESSAGE = "mean(value, axis=n_zerosum_axes) = 0"
 # Of the sum of magnitudes: about 30 roundings of float32.
 TOLERANCE = 4e-6
 
@@ -47,7 +47,7 @@ def beyond_rounding(walk: Walk, node: Apply, sums: Value, array: Value) -> Value
 def with_tolerant_checks(terms: Sequence[Variable]) -> list[Variable]:
     replacements = {}
     for node in toposort(terms):
-        if isinstance(node.op, CheckParameterValue) and node.op.msg == MESSAGE:
+        if isinstance(node.op, CheckParameterValue) and node.op.msg == ZERO_SUM_CHECK:
             for condition in node.inputs[1:]:
                 sums = {v: BeyondRounding()(v, *v.owner.inputs) for v in _nearest_sums(condition)}
                 if sums:

@@ -9,14 +9,11 @@ from collections.abc import Sequence
 import pymc as pm
 from pytensor.graph.basic import Variable
 
+from leapjet.backend.upstream.pymc import DISTRIBUTION_MODULES
+from leapjet.backend.upstream.pytensor import RANDOM_VARIABLES_MODULE
 from leapjet.model.tails.rewrite import Rewrite
 
-_PLAIN_MODULES = (
-    "pytensor.tensor.random.basic",
-    "pymc.distributions.continuous",
-    "pymc.distributions.discrete",
-    "pymc.distributions.multivariate",
-)
+_PLAIN_MODULES = (RANDOM_VARIABLES_MODULE, *DISTRIBUTION_MODULES)
 
 
 def with_stable_tails(terms: Sequence[Variable], owners: Sequence[Variable]) -> list[Variable]:

@@ -12,6 +12,7 @@ from pytensor.graph.traversal import toposort
 from pytensor.scalar.math import Log1mexp
 from pytensor.tensor.basic import Join, MakeVector
 
+from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
 from leapjet.model.conditions import operation
 from leapjet.model.tails import categories, families
 from leapjet.model.tails.families import Sides, above, at, between
@@ -107,7 +108,7 @@ class Rewrite:
         """With weights that are checked to sum to 1, a mixture's survival mixes its parts'."""
         ndim = out.ndim + 1
         found = arguments_of(_mixed, node.inputs[0], (ndim, ndim))
-        if not found or found[1] not in self._opposite or "sum(weights)" not in node.op.msg:
+        if not found or found[1] not in self._opposite or MIXTURE_WEIGHTS_CHECK not in node.op.msg:
             return False
         mixed = _mixed(self.stable(found[0]), self._opposite[found[1]])
         self._opposite[out] = node.op(_like(out, mixed), *map(self.stable, node.inputs[1:]))
