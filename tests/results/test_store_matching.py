@@ -15,7 +15,7 @@ from pytensor.graph.op import Op
 from scipy.stats import norm
 
 import leapjet as lj
-from leapjet.model.python_ops import PythonOps
+from leapjet.model.code_digests import PythonOps
 from tests.fitting import fit
 
 pytestmark = pytest.mark.filterwarnings(

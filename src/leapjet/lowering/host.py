@@ -11,9 +11,9 @@ from pytensor.scalar import ScalarType
 
 from leapjet.backend.precision import widened
 from leapjet.errors import DataError, LeapjetError, quoted
-from leapjet.lowering.python_ops import runs_user_code
 from leapjet.lowering.registry import HOST_RULES, inherited
 from leapjet.lowering.turns import DEPTH, user_code
+from leapjet.lowering.user_ops import runs_user_code
 
 
 def as_host(variable: Variable, value: Any) -> Any:

@@ -10,7 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 
 from leapjet.backend.upstream.pytensor import swap_folding_default
-from leapjet.lowering.python_ops import runs_user_code
+from leapjet.lowering.user_ops import runs_user_code
 
 _PATIENCE_SECONDS = 0.1
 

@@ -18,10 +18,10 @@ from pytensor.graph.traversal import toposort
 from leapjet.backend.precision import FLOAT64, Precision, narrowed
 from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering import host, rows
-from leapjet.lowering.python_ops import runs_user_code
 from leapjet.lowering.registry import RULES, OpWithoutRule, Rule, foreign_rule, inherited
 from leapjet.lowering.tape import Tape
 from leapjet.lowering.ties import compared_at_ties
+from leapjet.lowering.user_ops import runs_user_code
 from leapjet.lowering.values import Datum, NeedsValue, Packed, Stepwise, Value, compact, is_traced
 
 # A constant with more entries is an argument, so that compile time does not grow with the data.

@@ -16,8 +16,8 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.shape import specify_shape
 from pytensor.tensor.type import TensorType
 
-from leapjet.lowering.python_ops import ops_within
 from leapjet.lowering.registry import rule
+from leapjet.lowering.user_ops import ops_within
 
 
 class Undeclared(Op):

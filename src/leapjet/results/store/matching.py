@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 from leapjet.errors import StoreError, quoted
 from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.model import identity
-from leapjet.model.python_ops import PythonOps
+from leapjet.model.code_digests import PythonOps
 from leapjet.results.layout import ResultLayout
 from leapjet.results.store import files
 from leapjet.results.store.folder import Document, Folder
