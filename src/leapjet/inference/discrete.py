@@ -49,7 +49,7 @@ class Groups(NamedTuple):
     side: Any
 
 
-class _Proposal(NamedTuple):
+class _Move(NamedTuple):
     change: Array
     possible: Array
     """For each unit: whether the change keeps it within its bounds."""
@@ -110,9 +110,9 @@ def metropolis(
 ) -> tuple[Array, Array]:
     """A random walk of each site, with its own scale. `noise` is (attempt, use, site)."""
 
-    def propose(x: Array, scale: Array, noise: Array) -> _Proposal:
+    def propose(x: Array, scale: Array, noise: Array) -> _Move:
         change = _step(noise[0], scale, x.dtype)
-        return _Proposal(change, _within(x + change, sites), jnp.ones(x.shape, bool))
+        return _Move(change, _within(x + change, sites), jnp.ones(x.shape, bool))
 
     return _attempts(entries, x, sites, noise, log_scale, gain, propose, lambda units: units)
 
@@ -131,7 +131,7 @@ def exchange(
     def pick(uniform: Array, count: Array) -> Array:
         return jnp.minimum((uniform * count.astype(uniform.dtype)).astype(count.dtype), count - 1)
 
-    def propose(x: Array, scale: Array, noise: Array) -> _Proposal:
+    def propose(x: Array, scale: Array, noise: Array) -> _Move:
         i = pick(noise[0], groups.size)
         j = (i + 1 + pick(noise[1], groups.size - 1)) % groups.size
         first, second = groups.members[groups.start + i], groups.members[groups.start + j]
@@ -146,7 +146,7 @@ def exchange(
 
         change = at(first, step) + at(second, answer)
         within = _within(x + change, sites)
-        return _Proposal(change, within[first] & within[second], at(narrower, step != 0))
+        return _Move(change, within[first] & within[second], at(narrower, step != 0))
 
     return _attempts(
         entries, x, sites, noise, log_scale, gain, propose, lambda units: units[groups.of_site]
@@ -176,7 +176,7 @@ def _attempts(
     noise: Array,
     log_scale: Array,
     gain: Array,
-    propose: Callable[[Array, Array, Array], _Proposal],
+    propose: Callable[[Array, Array, Array], _Move],
     by_site: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """Metropolis steps with a symmetric proposal, colour by colour."""
@@ -188,10 +188,10 @@ def _attempts(
         # program a second copy of it.
         colour, turn = jnp.divmod(count, len(noise) + 1)
         row = noise[jnp.maximum(turn - 1, 0)]
-        proposal = propose(x, jnp.exp(log_scale), row[1:])
+        move = propose(x, jnp.exp(log_scale), row[1:])
         due = (sites.colour == colour) & (turn > 0)
-        tried = due & proposal.possible
-        moved = jnp.where(by_site(tried), x + proposal.change, x)
+        tried = due & move.possible
+        moved = jnp.where(by_site(tried), x + move.change, x)
         local = _local(entries(moved), sites, colour)
         chance = jnp.where(tried & (local > -np.inf), jnp.exp(jnp.minimum(local - current, 0)), 0)
         accepted = row[0] < chance
@@ -199,7 +199,7 @@ def _attempts(
         return (
             jnp.where(by_site(accepted), moved, x),
             jnp.where(accepted | (turn == 0), local, current),
-            jnp.clip(jnp.where(proposal.tuned, log_scale + gain * error, log_scale), *limits),
+            jnp.clip(jnp.where(move.tuned, log_scale + gain * error, log_scale), *limits),
         )
 
     start = x, jnp.zeros(len(sites.colour), noise.dtype), log_scale

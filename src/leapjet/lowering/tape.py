@@ -14,7 +14,7 @@ import scipy.sparse
 from leapjet.lowering.values import Datum, Value, compact
 
 
-class _Slot(NamedTuple):
+class _Reference(NamedTuple):
     number: int
 
 
@@ -74,7 +74,7 @@ class Tape:
         names = frozenset[str]().union(*(datum.names for datum in data))
         if not volatile and all(datum.fixed for datum in data):
             return self.constant(value, names)
-        slots = tuple(_Slot(a.slot) if isinstance(a, Datum) else a for a in arguments)
+        slots = tuple(_Reference(a.slot) if isinstance(a, Datum) else a for a in arguments)
         return self._append(_Step(function, slots, _form(value)), value, names, fixed=False)
 
     def read(self, datum: Datum) -> Any:
@@ -89,7 +89,7 @@ class Tape:
         for number, step in enumerate(self._steps):
             if step.function is not None:
                 value = step.function(
-                    *(values[a.number] if isinstance(a, _Slot) else a for a in step.arguments)
+                    *(values[a.number] if isinstance(a, _Reference) else a for a in step.arguments)
                 )
             else:
                 value = sources[number] if number < len(sources) else step.constant

@@ -25,7 +25,7 @@ from pytensor.graph.basic import Variable
 
 from leapjet.model import identity
 
-type Part = tuple[str, object]
+type NamedValue = tuple[str, object]
 
 _PLAIN = str | bytes | numbers.Number | range | enum.Enum | PurePath | np.dtype | None
 _TIMES = datetime.date | datetime.timedelta
@@ -55,7 +55,7 @@ def state_of(value: object) -> dict[str, object]:
     return {"state": state}
 
 
-def contents(start: Part) -> Iterator[tuple[str, bytes]]:
+def contents(start: NamedValue) -> Iterator[tuple[str, bytes]]:
     """Yield the content of all that a named value leads to, each with the name that leads there."""
     waiting = deque([start])
     seen: dict[int, object] = {}
@@ -90,7 +90,7 @@ def _content(value: object) -> bytes | None:
     return None
 
 
-def _inner(name: str, value: object) -> list[Part]:
+def _inner(name: str, value: object) -> list[NamedValue]:
     if isinstance(value, FunctionType):
         return _of_function(name, value)
     if isinstance(value, type):
@@ -144,8 +144,8 @@ def _order(key: object) -> str:
     return re.sub(r" at 0x\w+", "", repr(key))
 
 
-def _of_class(name: str, kind: type) -> list[Part]:
-    parts: list[Part] = []
+def _of_class(name: str, kind: type) -> list[NamedValue]:
+    parts: list[NamedValue] = []
     for base in kind.__mro__:
         if is_library(base.__module__):
             continue
@@ -156,9 +156,9 @@ def _of_class(name: str, kind: type) -> list[Part]:
     return parts
 
 
-def _of_function(name: str, function: FunctionType) -> list[Part]:
+def _of_function(name: str, function: FunctionType) -> list[NamedValue]:
     code = function.__code__
-    parts: list[Part] = [(name, code.co_name)]
+    parts: list[NamedValue] = [(name, code.co_name)]
     used: dict[str, object] = {}
     for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

@@ -72,10 +72,12 @@ def downhill_step(x: Array, gradient: Array, hessian: Array, free: Array) -> Arr
     curvatures, axes = (
         (hessian[0], jnp.ones_like(hessian)) if len(x) == 1 else jnp.linalg.eigh(hessian)
     )
-    slopes = (gradient[:, None] * axes).sum(0)
+    axis_gradient = (gradient[:, None] * axes).sum(0)
     # Where the objective is nearly straight, go no further than the point's own scale.
-    floor = jnp.abs(slopes) / (1 + jnp.abs(x).max())
-    moves = jnp.where(slopes == 0, 0, slopes / jnp.maximum(jnp.abs(curvatures), floor))
+    floor = jnp.abs(axis_gradient) / (1 + jnp.abs(x).max())
+    moves = jnp.where(
+        axis_gradient == 0, 0, axis_gradient / jnp.maximum(jnp.abs(curvatures), floor)
+    )
     return -(axes * moves).sum(1)
 
 

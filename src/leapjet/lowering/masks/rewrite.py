@@ -57,7 +57,7 @@ def with_fixed_shapes(
     """
     if not _may_vary(outputs):
         return outputs
-    rewrite = _Rewrite(dict.fromkeys(varying, _Change.ON_DEVICE), differentiated)
+    rewrite = _Padding(dict.fromkeys(varying, _Change.ON_DEVICE), differentiated)
     rewrite.run(outputs, varying)
     return [rewrite.plain.get(output, output) for output in outputs]
 
@@ -83,7 +83,7 @@ def _may_vary(outputs: Sequence[Variable]) -> bool:
     return False
 
 
-class _Rewrite:
+class _Padding:
     def __init__(self, changes: Mapping[Variable, _Change], differentiated: bool) -> None:
         self.changes = dict(changes)
         self.differentiated = differentiated
@@ -200,7 +200,7 @@ class _Rewrite:
 
     def _inlined(self, node: Apply, forms: list[Form]) -> list[Form] | None:
         body = node.op.fgraph.unfreeze()
-        inner = _Rewrite({}, self.differentiated)
+        inner = _Padding({}, self.differentiated)
         for variable, outer, form in zip(body.inputs, node.inputs, forms, strict=True):
             inner.changes[variable] = self.change(outer)
             inner.plain[variable] = self.plain.get(outer, outer)
@@ -235,7 +235,7 @@ class _Rewrite:
             changes[inner] = max(self.change(outer), _Change.WITH_STEP)
         constants = zip(op.inner_non_seqs(body.inputs), op.outer_non_seqs(node.inputs), strict=True)
         changes.update((inner, self.change(outer)) for inner, outer in constants)
-        rewrite = _Rewrite(changes, self.differentiated)
+        rewrite = _Padding(changes, self.differentiated)
         rewrite.run(body.outputs, body.inputs)
         outputs = [rewrite.plain.get(output, output) for output in body.outputs]
         return scans.like(op, body.inputs, outputs, op.info) if rewrite.acted else op

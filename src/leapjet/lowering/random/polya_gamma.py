@@ -21,7 +21,7 @@ from leapjet.lowering.random.continuous import wald
 from leapjet.lowering.random.registry import sampler
 from leapjet.lowering.random.stream import Shape, Stream
 
-# The work grows with `h`. Above this, an inverse Gaussian of the right mean and variance stands
+# The cost grows with `h`. Above this, an inverse Gaussian of the right mean and variance stands
 # in for the whole; its CDF is off by 0.001 at most.
 _LARGEST_EXACT = 1000
 _ENVELOPE = 5

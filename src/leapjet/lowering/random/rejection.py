@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from leapjet.lowering.random.stream import Shape, Stream, positions, real, threefry, to_uniform
 
-type Proposal = Callable[..., tuple[Array, Array]]
+type Proposer = Callable[..., tuple[Array, Array]]
 
 # Every proposal here is accepted one time in five or more, and 0.8**256 is 2e-25.
 MAX_ATTEMPTS = 256
@@ -30,7 +30,7 @@ _MAX_DEPTH = 511
 
 
 def rejection_sample(
-    propose: Proposal, stream: Stream, shape: Shape, *params: Array, where: ArrayLike = True
+    propose: Proposer, stream: Stream, shape: Shape, *params: Array, where: ArrayLike = True
 ) -> Array:
     """The first candidate, for each element, that `propose(u, v, *params)` does not reject.
 
@@ -46,7 +46,7 @@ def rejection_sample(
     return _over_all_axes(propose)(*aligned)
 
 
-def _counted(propose: Proposal, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
+def _counted(propose: Proposer, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
     """The same draws as from the lanes, with no scatter and no test of whether all have ended."""
     slot, key, position = stream.reserve(), stream.key, positions(shape)
 
@@ -62,7 +62,7 @@ def _counted(propose: Proposal, stream: Stream, shape: Shape, params: tuple[Arra
 
 
 @functools.cache
-def _over_all_axes(propose: Proposal) -> Callable[..., Array]:
+def _over_all_axes(propose: Proposer) -> Callable[..., Array]:
     """`_run_lanes` as a function to which `vmap` adds an axis, leaving the loop unbatched."""
     run = jax.custom_batching.custom_vmap(jax.jit(functools.partial(_run_lanes, propose)))
 
@@ -73,7 +73,7 @@ def _over_all_axes(propose: Proposal) -> Callable[..., Array]:
     return run
 
 
-def _run_lanes(propose: Proposal, *operands: Array) -> Array:
+def _run_lanes(propose: Proposer, *operands: Array) -> Array:
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     size = math.prod(shape)
     if size == 0:

@@ -36,10 +36,10 @@ GOLDEN = (3 - 5**0.5) / 2
 
 @rewrite_optimize_inner_graph.register(Backend)
 def _leave_unrewritten(*_: Any, **__: Any) -> None:
-    """A rewritten graph may have no gradient, so `_Problem` differentiates first."""
+    """A rewritten graph may have no gradient, so `_InnerFunction` differentiates first."""
 
 
-class _Problem:
+class _InnerFunction:
     """An Op's inner function of a flat vector, with the other inputs fixed."""
 
     def __init__(self, walk: Walk, node: Apply, values: Sequence[Value]) -> None:
@@ -87,7 +87,7 @@ class _Problem:
         return evaluate
 
 
-def _root(problem: _Problem) -> tuple[Array, Array]:
+def _root(problem: _InnerFunction) -> tuple[Array, Array]:
     op, start = problem.op, problem.start
     if "bracket" in problem.limits and op.method not in ("newton", "secant", "halley"):
         return searches.bracketed(problem.value, *problem.limits["bracket"][:2])
@@ -99,7 +99,7 @@ def _root(problem: _Problem) -> tuple[Array, Array]:
     return searches.descend(lambda x: searches.root_step(*evaluate(x)[1:]), start.ravel())
 
 
-def _minimum(problem: _Problem) -> tuple[Array, Array]:
+def _minimum(problem: _InnerFunction) -> tuple[Array, Array]:
     start, bounds = problem.start.ravel(), problem.op.optimizer_kwargs.get("bounds")
     low, high = (jnp.asarray(limit, start.dtype) for limit in _box(bounds))
     if "bounds" in problem.limits:
@@ -135,7 +135,7 @@ def solve(walk: Walk, node: Apply, *values: Value) -> Any:
         return walk.on_host(node, values)
     if callable(op.method) or op.optimizer_kwargs.get("constraints"):
         return callbacks.call_back(walk, node, *values)
-    problem = _Problem(walk, node, values)
+    problem = _InnerFunction(walk, node, values)
     try:
         x, found = (_root if isinstance(op, RootOp | RootScalarOp) else _minimum)(problem)
     except (NullTypeGradError, NotImplementedError) as error:

@@ -19,7 +19,7 @@ from leapjet.lowering.walk import Walk
 MOST_UNROLLED_STEPS = 2000
 
 
-class State(NamedTuple):
+class ScanState(NamedTuple):
     """What one step hands to the next: the rows of each buffer that later taps can reach."""
 
     two_way: list[list[Value]]
@@ -50,7 +50,7 @@ class _Loop:
         self.taps = op.info.mit_sot_in_slices + op.info.sit_sot_in_slices
         self.sizes = op.outer_nitsot(values)
         self.constants = op.outer_non_seqs(values)
-        self.start = State(
+        self.start = ScanState(
             [self.rows(b, n) for b, n in zip(self.two_way, self.reach, strict=True)],
             [self.rows(b, -min(taps)) for b, taps in zip(self.buffers, self.taps, strict=True)],
             op.outer_untraced_sit_sot(values),
@@ -70,7 +70,9 @@ class _Loop:
         pairs = zip(self.sequences + self.two_way, offsets, strict=True)
         return [self.part(value, slice(offset, offset + self.steps)) for value, offset in pairs]
 
-    def step(self, state: State, fresh: Sequence[Value]) -> tuple[State, list[Value], Value]:
+    def step(
+        self, state: ScanState, fresh: Sequence[Value]
+    ) -> tuple[ScanState, list[Value], Value]:
         """The next state, the row that each buffer is finished with, and whether to stop."""
         op, n_sequences = self.op, len(self.sequences)
         windows = [[*w, row] for w, row in zip(state.two_way, fresh[n_sequences:], strict=True)]
@@ -97,9 +99,9 @@ class _Loop:
         mapped = [next(outputs) for _ in self.sizes]
         untraced = [next(outputs) for _ in state.untraced]
         finished = [window[0] for window in windows] + [past[-1] for past in history] + mapped
-        return State([w[1:] for w in windows], history, untraced), finished, next(outputs, None)
+        return ScanState([w[1:] for w in windows], history, untraced), finished, next(outputs, None)
 
-    def outputs(self, state: State, traces: Sequence[Any], xp: Any) -> list[Value]:
+    def outputs(self, state: ScanState, traces: Sequence[Any], xp: Any) -> list[Value]:
         """Each buffer holds the latest rows that fit, as PyTensor's own loop leaves it."""
         array, results, rest = self.walk.array, [], iter(traces)
         for buffer, window, reach in zip(self.two_way, state.two_way, self.reach, strict=True):
@@ -145,7 +147,7 @@ def _arrays(loop: _Loop, tree: Any) -> Any:
     return jax.tree.map(loop.walk.array, tree)
 
 
-def _device_step(loop: _Loop, streams: list[Value], state: State, count: jax.Array) -> Any:
+def _device_step(loop: _Loop, streams: list[Value], state: ScanState, count: jax.Array) -> Any:
     def row(stream: Value) -> Value:
         held: Any = getattr(stream, "value", stream)
         if not is_traced(stream) and np.dtype(held.dtype).kind in "biu":
@@ -164,7 +166,7 @@ def _rolled(loop: _Loop) -> list[Value]:
         return _unrolled(loop, jnp)
     step = loop.walk.nested(lambda state, i: _device_step(loop, streams, state, i), loop.steps)
 
-    def body(carry: tuple[State, Any], _: None) -> Any:
+    def body(carry: tuple[ScanState, Any], _: None) -> Any:
         (state, finished, _), fault = step(*carry)
         return (state, carry[1] + 1), (finished, fault)
 
@@ -188,7 +190,7 @@ def _until(loop: _Loop) -> list[Value]:
     step = walk.nested(lambda state, i: _device_step(loop, streams, state, i))
     n_checks = len(walk.errors)
 
-    def advance(count: Any, state: State, fault: Any) -> tuple[Any, ...]:
+    def advance(count: Any, state: ScanState, fault: Any) -> tuple[Any, ...]:
         (following, finished, stop), failed = step(state, count)
         fault = fault if failed is None else jnp.maximum(fault, failed)
         oldest = [past[0] for past in state.history]

@@ -67,11 +67,11 @@ class ForwardEvaluator:
         forms = {name: (draws.shape + form.shape, dtype) for name, form, dtype in outputs}
         way_out = f"{fewer}, or choose fewer variables with var_names."
         results = memory.allocate(forms, batches.BUDGET_BYTES, way_out)
-        work = batches.Batches(bound, self.device).fill(
+        filling = batches.Batches(bound, self.device).fill(
             [*results.values()], values, draws.shape, seed.generate_state(4)
         )
-        with closing(work):
-            for faults in work:
+        with closing(filling):
+            for faults in filling:
                 if faults.any():
                     bound.trace.raise_for(faults[faults > 0][0])
                 advance(len(faults))

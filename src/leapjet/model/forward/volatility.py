@@ -15,7 +15,7 @@ from leapjet.errors import ArgumentError, quoted
 from leapjet.model.forward.stored import PosteriorDraws, group_of
 
 
-class Plan(NamedTuple):
+class Selection(NamedTuple):
     outputs: list[Variable]
     kept: set[Variable]
     """The variables whose values come from the stored draws."""
@@ -29,7 +29,7 @@ def plan(
     wanted: list[Variable] | None,
     resampled: list[Variable] | None,
     frozen: list[Variable],
-) -> Plan:
+) -> Selection:
     """`wanted`, `resampled` and `frozen` are `var_names`, `sample_vars` and `freeze_vars`."""
     outputs = resampled if wanted is None else wanted
     outputs = _observed(model, trace) if outputs is None else outputs
@@ -38,7 +38,7 @@ def plan(
     _check_choices(present, volatile, frozen)
     implicit = [v for v in present if v in rvs and v not in volatile and v not in frozen]
     if not outputs:
-        return Plan([], set())
+        return Selection([], set())
     data, coords = _fitted_to(trace)
     coords = {dim: _comparable(labels, model.coords.get(dim)) for dim, labels in coords.items()}
     constants = upstream.build_constant_data(data, coords, model)
@@ -60,7 +60,7 @@ def plan(
         model=model,
         trace_coords=coords,
     )
-    return Plan(outputs, set(present) - changing)
+    return Selection(outputs, set(present) - changing)
 
 
 def _check_choices(

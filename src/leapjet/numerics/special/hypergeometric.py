@@ -47,12 +47,12 @@ def _terminating(degree: Array, b: Array, c: Array, z: Array, active: Array) -> 
 def _series(a: Array, b: Array, c: Array, w: Array, active: Array) -> State:
     """F and w F'."""
 
-    def step(n: Array, value: Array, slope: Array, term: Array) -> tuple[State, Array]:
+    def step(n: Array, value: Array, derivative: Array, term: Array) -> tuple[State, Array]:
         k = n - 1
         term *= (a + k) / (c + k) * (b + k) / n * w
         # For a negative c the terms can grow again as n passes -c.
-        more = (jnp.abs(n * term) > 0.1 * eps(w) * jnp.abs(slope)) | ((k < -c) & (term != 0))
-        return (value + term, slope + n * term, term), more
+        more = (jnp.abs(n * term) > 0.1 * eps(w) * jnp.abs(derivative)) | ((k < -c) & (term != 0))
+        return (value + term, derivative + n * term, term), more
 
     one = jnp.ones_like(w)
     return iterate(step, (one, jnp.zeros_like(w), one), active, _MAX_STEPS)[:2]
@@ -63,16 +63,18 @@ def _taylor(
 ) -> State:
     """Carry (F, y F') from w to w + part y, where y = 1 - w and drift = c - (a + b + 1) w."""
 
-    def step(n: Array, value: Array, slope: Array, old: Array, term: Array) -> tuple[State, Array]:
+    def step(
+        n: Array, value: Array, derivative: Array, old: Array, term: Array
+    ) -> tuple[State, Array]:
         k = n - 1
         new = (a + k) * (b + k) * part * y * old - ((y - w) * k + drift) * n * term
         new *= part / (w * n * (n + 1))
-        more = (n * (jnp.abs(new) + jnp.abs(term)) > eps(w) * jnp.abs(slope)) & (n < 80)
-        return (value + new, slope + (n + 1) * new, term, new), more
+        more = (n * (jnp.abs(new) + jnp.abs(term)) > eps(w) * jnp.abs(derivative)) & (n < 80)
+        return (value + new, derivative + (n + 1) * new, term, new), more
 
     value, first = start[0], part * start[1]
-    value, slope, _, _ = iterate(step, (value + first, first, value, first), active, 80)
-    return value, slope * (1 - part) / part
+    value, derivative, _, _ = iterate(step, (value + first, first, value, first), active, 80)
+    return value, derivative * (1 - part) / part
 
 
 def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Array) -> State:
@@ -84,10 +86,10 @@ def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Arr
     # A large c - a - b makes the series converge quickly even at 1.
     reach = jnp.minimum(allowed / growth, jnp.where(c - a - b > 25, 1, 0.8))
     w = jnp.minimum(end, reach)
-    value, slope = _series(a, b, c, w, active)
+    value, derivative = _series(a, b, c, w, active)
 
     def step(
-        _: Array, value: Array, slope: Array, exponent: Array, w: Array, y: Array
+        _: Array, value: Array, derivative: Array, exponent: Array, w: Array, y: Array
     ) -> tuple[State, Array]:
         drift = jnp.where(w < 0.5, c - (a + b + 1) * w, (c - a - b - 1) + (a + b + 1) * y)
         # Stay well inside the radius of convergence, and let no solution change by more than e^3.
@@ -96,16 +98,19 @@ def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Arr
         left = jnp.where(w < 0.5, end - w, y - gap) / y
         part = jnp.minimum(left, longest)
         moves = active & (end > reach) & (part > 0)
-        moved = _taylor(a, b, drift, w, y, part, (value, slope), moves)
-        value, slope = jnp.where(moves, moved[0], value), jnp.where(moves, moved[1], slope)
+        moved = _taylor(a, b, drift, w, y, part, (value, derivative), moves)
+        value, derivative = (
+            jnp.where(moves, moved[0], value),
+            jnp.where(moves, moved[1], derivative),
+        )
 
-        size = jnp.abs(value) + jnp.abs(slope)
+        size = jnp.abs(value) + jnp.abs(derivative)
         shift = first_of((size > 2.0**16, 16), (size < 2.0**-16, -16), otherwise=0 * size)
         scale = first_of((shift > 0, 2.0**-16), (shift < 0, 2.0**16), otherwise=jnp.ones_like(w))
-        state = (scale * value, scale * slope, exponent + shift, w + part * y, y - part * y)
+        state = (scale * value, scale * derivative, exponent + shift, w + part * y, y - part * y)
         return state, left > longest
 
-    start = (value, slope * (1 - w) / w, jnp.zeros_like(w), w, 1 - w)
+    start = (value, derivative * (1 - w) / w, jnp.zeros_like(w), w, 1 - w)
     value, _, exponent, _, _ = iterate(step, start, active & (end > reach), _MAX_STEPS)
     return value, exponent
 
