@@ -169,7 +169,7 @@ def test_getstate_frees_a_store_from_an_attribute_that_does_not_matter(tmp_path,
 def test_unchanged_ops_resume_in_a_new_process(tmp_path):
     script = """
 import sys
-from tests.results.test_store_matching import *
+from tests.results.store.test_matching import *
 for build in (*CHANGES.values(), falling):
     print(PythonOps(build(0)).digests())
 result = fit(with_op(Scaled(2.0)), int(sys.argv[2]), store=sys.argv[1], **SHORT)

@@ -15,7 +15,7 @@ import xarray as xr
 import leapjet as lj
 from leapjet.results.store.folder import Folder
 from tests.fitting import fit, shared_grouped
-from tests.results import victim
+from tests.results.store import victim
 
 
 def stored(path, **changes):
