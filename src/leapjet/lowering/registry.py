@@ -13,6 +13,7 @@ class Rule:
     function: Callable[..., Any]
     known: Collection[int] | slice = ()
     raw: bool = False
+    traced_only: bool = False
 
 
 class OpWithoutRule:
@@ -21,6 +22,18 @@ class OpWithoutRule:
 
 RULES: dict[type, Rule] = {}
 HOST_RULES: dict[type, Callable[..., Any]] = {}
+
+
+def registering[F](
+    table: dict[type, Any], ops: Collection[type], entry: Callable[[F], Any] = lambda f: f
+) -> Callable[[F], F]:
+    """Make a decorator that puts `entry(function)` into `table`, under each of the `ops`."""
+
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(ops, entry(function)))
+        return function
+
+    return register
 
 
 def rule[F: Callable[..., Any]](
@@ -32,31 +45,24 @@ def rule[F: Callable[..., Any]](
     `f` returns an array, or a sequence of them if the node has several outputs.
     """
 
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(ops, Rule(function, known)))
-        return function
-
-    return register
+    return registering(RULES, ops, lambda function: Rule(function, known))
 
 
 def raw_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
     """Register `f(walk, node, *values)` for every node, whatever kinds of value it is given."""
 
-    def register(function: F) -> F:
-        RULES.update(dict.fromkeys(ops, Rule(function, raw=True)))
-        return function
+    return registering(RULES, ops, lambda function: Rule(function, raw=True))
 
-    return register
+
+def traced_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
+    """Register `f(walk, node, *values)` for nodes with a traced input; the host does the others."""
+    return registering(RULES, ops, lambda function: Rule(function, raw=True, traced_only=True))
 
 
 def host_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
     """Register `f(node, *numpy_values)` to stand in for the Op's `perform`."""
 
-    def register(function: F) -> F:
-        HOST_RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+    return registering(HOST_RULES, ops)
 
 
 def optional(module: object, name: str) -> type:

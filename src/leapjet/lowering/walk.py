@@ -105,6 +105,8 @@ class Walk:
         return [*map(self._conform, node.outputs, results)]
 
     def _follow(self, rule: Rule, node: Apply, values: Sequence[Value]) -> Any:
+        if rule.traced_only and not any(map(is_traced, values)):
+            return self.on_host(node, values)
         if rule.raw:
             return rule.function(self, node, *values)
         known = range(len(values))[rule.known] if isinstance(rule.known, slice) else rule.known

@@ -30,6 +30,7 @@ from leapjet.lowering.masks.ragged import (
     padded,
     true_positions,
 )
+from leapjet.lowering.registry import registering
 
 PADDED: dict[type, Callable[..., Any]] = {}
 
@@ -38,11 +39,16 @@ _HAS_ROOM = CheckAndRaise(ValueError, "A length that depends on a parameter exce
 
 
 def _on[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        PADDED.update(dict.fromkeys(ops, function))
-        return function
+    return registering(PADDED, ops)
 
-    return register
+
+def _on_ragged[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
+    """Register a function for the nodes whose first input is ragged."""
+
+    def guarded(function: F) -> Callable[..., Form | None]:
+        return lambda node, x, *rest: function(node, x, *rest) if isinstance(x, Ragged) else None
+
+    return registering(PADDED, ops, guarded)
 
 
 @_on(Elemwise)
@@ -54,27 +60,21 @@ def elementwise(node: Apply, *forms: Form) -> list[Form] | None:
     return [layout._replace(padded=result) for result in results] if layout else results
 
 
-@_on(ViewOp, DeepCopyOp, CheckAndRaise)
-def unchanged(node: Apply, x: Form, *others: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(ViewOp, DeepCopyOp, CheckAndRaise)
+def unchanged(node: Apply, x: Ragged, *others: Form) -> Form:
     return x._replace(padded=node.op(x.padded, *map(padded, others)))
 
 
-@_on(DimShuffle)
-def dimshuffle(node: Apply, x: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(DimShuffle)
+def dimshuffle(node: Apply, x: Ragged) -> Form:
     order = node.op.new_order
     if x.axis in order:
         return Ragged(x.padded.dimshuffle(order), order.index(x.axis), x.length)
     return fitted(x, pt.constant(1)).dimshuffle(order)
 
 
-@_on(Shape, Shape_i)
-def shape(node: Apply, x: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(Shape, Shape_i)
+def shape(node: Apply, x: Ragged) -> Form:
     x = x._replace(length=disconnected_grad(x.length))
     lengths = [length_of(x, axis) for axis in range(x.padded.ndim)]
     if isinstance(node.op, Shape):
@@ -82,10 +82,8 @@ def shape(node: Apply, x: Form) -> Form | None:
     return Bounded(x.length, x.capacity) if node.op.i == x.axis else lengths[node.op.i]
 
 
-@_on(SpecifyShape)
-def specify_shape(node: Apply, x: Form, *lengths: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(SpecifyShape)
+def specify_shape(node: Apply, x: Ragged, *lengths: Form) -> Form:
     declared = node.outputs[0].type.shape[x.axis]
     return (
         x if declared is None else node.op(fitted(x, pt.constant(declared)), *map(padded, lengths))
@@ -98,10 +96,8 @@ def _extreme(dtype: str, largest: bool) -> Any:
     return largest if dtype == "bool" else np.inf if largest else -np.inf
 
 
-@_on(CAReduce, Argmax)
-def reduction(node: Apply, x: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(CAReduce, Argmax)
+def reduction(node: Apply, x: Ragged) -> Form | None:
     op, rank = node.op, x.padded.ndim
     axes = range(rank) if op.axis is None else [axis % rank for axis in op.axis]
     if x.axis not in axes:
@@ -117,10 +113,8 @@ def reduction(node: Apply, x: Form) -> Form | None:
     return op(x.filled(_extreme(x.padded.dtype, isinstance(scalar, ps.Minimum))))
 
 
-@_on(CumOp, SortOp, ArgSortOp)
-def in_order(node: Apply, x: Form) -> Form | None:
-    if not isinstance(x, Ragged):
-        return None
+@_on_ragged(CumOp, SortOp, ArgSortOp)
+def in_order(node: Apply, x: Ragged) -> Form:
     last = 1 if isinstance(node.op, CumOp) else _extreme(x.padded.dtype, largest=True)
     return x._replace(padded=node.op(x.filled(last)))
 
@@ -169,9 +163,9 @@ def join(node: Apply, *parts: Form) -> Form | None:
     return result._replace(padded=result.guard(result.padded))
 
 
-@_on(Reshape)
-def flatten(node: Apply, x: Form, shape: Form) -> Form | None:
-    if not isinstance(x, Ragged) or x.axis != 0 or node.op.ndim != 1:
+@_on_ragged(Reshape)
+def flatten(node: Apply, x: Ragged, shape: Form) -> Form | None:
+    if x.axis != 0 or node.op.ndim != 1:
         return None
     size, asked = x.length * pt.prod(x.padded.shape[1:]), padded(shape)[0]
     return Ragged(x.padded.ravel(), 0, agreed([size, pt.switch(asked < 0, size, asked)]))

@@ -16,6 +16,7 @@ from pymc.distributions.simulator import SimulatorRV
 from pytensor.tensor.random.op import RandomVariable
 
 from leapjet.lowering.random.stream import Shape, Stream, integer, real
+from leapjet.lowering.registry import registering
 
 IMPROPER = (FlatRV, HalfFlatRV, ICARRV)
 NO_SAMPLER: dict[type, str] = {
@@ -55,11 +56,7 @@ def sampler[F: Callable[..., Array]](
     arrive as they are, after the Op itself.
     """
 
-    def register(function: F) -> F:
-        _SAMPLERS[op_type] = Sampler(function, valid, requirement, counts, raw)
-        return function
-
-    return register
+    return registering(_SAMPLERS, [op_type], lambda f: Sampler(f, valid, requirement, counts, raw))
 
 
 def has_sampler(op: RandomVariable) -> bool:

@@ -14,9 +14,9 @@ from pytensor.tensor.linalg.decomposition.schur import Schur
 from pytensor.tensor.linalg.decomposition.svd import SVD
 
 from leapjet.lowering import callbacks
-from leapjet.lowering.registry import raw_rule, rule
+from leapjet.lowering.registry import rule, traced_rule
 from leapjet.lowering.rules.linalg import inexact
-from leapjet.lowering.values import Value, is_traced
+from leapjet.lowering.values import Value
 from leapjet.lowering.walk import Walk
 from leapjet.numerics import factors
 
@@ -92,10 +92,8 @@ def qr(node: Apply, a: Array) -> list[Array]:
     return [r, *order] if mode == "r" else [q, r, *order]
 
 
-@raw_rule(Schur)
+@traced_rule(Schur)
 def schur(walk: Walk, node: Apply, a: Value) -> Any:
-    if not is_traced(a):
-        return walk.on_host(node, [a])
     if node.op.sort is not None or walk.platform != "cpu":
         return callbacks.call_back(walk, node, a)
     return jsl.schur(inexact(walk.array(a))[0], output=node.op.output)

@@ -12,7 +12,7 @@ from pytensor.tensor.random.type import RandomType
 from leapjet.errors import ModelError, UnsupportedError
 from leapjet.lowering import callbacks, random
 from leapjet.lowering.random.stream import derived_key
-from leapjet.lowering.registry import raw_rule
+from leapjet.lowering.registry import raw_rule, traced_rule
 from leapjet.lowering.values import NeedsValue, Value, is_traced
 from leapjet.lowering.walk import Walk
 
@@ -38,10 +38,8 @@ class Substream(Op):
         outputs[0][0] = np.random.default_rng([self.number, *key_data(inputs[0])])
 
 
-@raw_rule(Substream)
+@traced_rule(Substream)
 def substream(walk: Walk, node: Apply, rng: Value) -> Value:
-    if not is_traced(rng):
-        return walk.on_host(node, [rng])
     return _once(walk, derived_key(rng, node.op.number)) if node.op.number else rng
 
 
@@ -65,11 +63,9 @@ def new_generator(walk: Walk, node: Apply, seed: Value) -> Value:
     return np.random.default_rng(walk.known(seed))
 
 
-@raw_rule(RandomVariable)
+@traced_rule(RandomVariable)
 def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> list[Value]:
     op = node.op
-    if not any(map(is_traced, (rng, size, *params))):
-        return walk.on_host(node, [rng, size, *params])
     if not is_traced(rng):
         rng = jax.random.wrap_key_data(walk.array(walk.derive(key_data, rng)))
     shape = None if size is None else tuple(walk.known(size).tolist())

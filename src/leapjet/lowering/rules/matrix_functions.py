@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.linalg import products
 from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
 
-from leapjet.lowering.registry import optional, raw_rule, rule
+from leapjet.lowering.registry import optional, raw_rule, rule, traced_rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
@@ -52,10 +52,8 @@ def exponential(node: Apply, a: Array) -> Array:
     return jnp.where(finite, result, np.nan)
 
 
-@raw_rule(optional(products, "Sqrtm"))
+@traced_rule(optional(products, "Sqrtm"))
 def square_root(walk: Walk, node: Apply, value: Value) -> Any:
-    if not is_traced(value):
-        return walk.on_host(node, [value])
     (a,) = inexact(walk.array(value))
     root = jsl.sqrtm(a) if walk.platform == "cpu" else _denman_beavers(a)
     root = root if a.dtype.kind == "c" else root.real

@@ -24,9 +24,9 @@ from scipy.optimize import Bounds
 
 from leapjet.errors import LeapjetError
 from leapjet.lowering import callbacks
-from leapjet.lowering.registry import raw_rule
+from leapjet.lowering.registry import traced_rule
 from leapjet.lowering.rewriting import Backend, rewritten
-from leapjet.lowering.values import Value, is_traced
+from leapjet.lowering.values import Value
 from leapjet.lowering.walk import Walk
 from leapjet.numerics import searches
 
@@ -128,11 +128,9 @@ def _box(bounds: Any) -> tuple[Any, Any]:
     return np.where(np.isnan(lows), -np.inf, lows), np.where(np.isnan(highs), np.inf, highs)
 
 
-@raw_rule(RootOp, RootScalarOp, MinimizeOp, MinimizeScalarOp)
+@traced_rule(RootOp, RootScalarOp, MinimizeOp, MinimizeScalarOp)
 def solve(walk: Walk, node: Apply, *values: Value) -> Any:
     op = node.op
-    if not any(map(is_traced, values)):
-        return walk.on_host(node, values)
     if callable(op.method) or op.optimizer_kwargs.get("constraints"):
         return callbacks.call_back(walk, node, *values)
     problem = _InnerFunction(walk, node, values)

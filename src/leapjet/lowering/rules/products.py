@@ -7,8 +7,8 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.blas.batched import BatchedDot
 from pytensor.tensor.math import Dot
 
-from leapjet.lowering.registry import raw_rule
-from leapjet.lowering.values import Datum, Value, is_traced, shape_of
+from leapjet.lowering.registry import traced_rule
+from leapjet.lowering.values import Datum, Value, shape_of
 from leapjet.lowering.walk import Walk
 
 # Two copies of a smaller matrix still fit a core's cache.
@@ -23,10 +23,8 @@ def _is_large_data(value: Value) -> bool:
     return isinstance(value, Datum) and value.value.ndim == 2 and value.value.size >= LARGE_MATRIX
 
 
-@raw_rule(Dot, BatchedDot)
+@traced_rule(Dot, BatchedDot)
 def product(walk: Walk, node: Apply, a: Value, b: Value) -> Value:
-    if not (is_traced(a) or is_traced(b)):
-        return walk.on_host(node, [a, b])
     if _is_large_data(a) and shape_of(b)[1:] == (1,):
         return _times_vector(walk, a, walk.array(b)[:, 0])[:, None]
     if _is_large_data(b) and shape_of(a)[:-1] == (1,):

@@ -11,7 +11,7 @@ from jax import lax
 from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan
 
-from leapjet.lowering.registry import host_rule, raw_rule
+from leapjet.lowering.registry import host_rule, traced_rule
 from leapjet.lowering.values import NeedsValue, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
 
@@ -122,10 +122,8 @@ class _Loop:
         return xp.concatenate([trace, xp.zeros((size - len(trace), *trace.shape[1:]), trace.dtype)])
 
 
-@raw_rule(Scan)
+@traced_rule(Scan)
 def scan(walk: Walk, node: Apply, *values: Value) -> list[Value]:
-    if not any(map(is_traced, values)):
-        return walk.on_host(node, values)
     loop = _Loop(walk, node, values)
     try:
         return _until(loop) if node.op.info.as_while else _rolled(loop)

@@ -17,7 +17,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 
 from leapjet.backend.upstream.pytensor import check_alloc_broadcast
 from leapjet.lowering import host
-from leapjet.lowering.registry import host_rule, raw_rule, rule
+from leapjet.lowering.registry import host_rule, raw_rule, rule, traced_rule
 from leapjet.lowering.values import Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
 from leapjet.numerics import factors
@@ -116,10 +116,8 @@ def split(node: Apply, x: Array, sizes: np.ndarray) -> list[Array]:
     return list(lax.split(x, sizes.tolist(), node.op.axis % x.ndim))
 
 
-@raw_rule(Repeat)
+@traced_rule(Repeat)
 def repeat(walk: Walk, node: Apply, x: Value, counts: Value) -> Value:
-    if not is_traced(x) and not is_traced(counts):
-        return walk.on_host(node, [x, counts])
     if is_traced(counts):
         counts = walk.known(counts)
     sources = walk.derive(_repeated_positions, shape_of(x)[node.op.axis], counts)

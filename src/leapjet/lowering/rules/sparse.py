@@ -17,7 +17,7 @@ from pytensor.sparse.type import SparseTensorType
 
 from leapjet.errors import UnsupportedError
 from leapjet.lowering import patterns
-from leapjet.lowering.registry import raw_rule
+from leapjet.lowering.registry import traced_rule
 from leapjet.lowering.values import Packed, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
 
@@ -82,10 +82,8 @@ def _rule(*ops: type, operands: slice = slice(None)) -> Any:
     """Register `f(walk, node, *values)`, whose `operands` arrive as `Sparse` or as arrays."""
 
     def register(function: Any) -> Any:
-        @raw_rule(*ops)
+        @traced_rule(*ops)
         def lowered(walk: Walk, node: Apply, *values: Value) -> Any:
-            if not any(map(is_traced, values)):
-                return walk.on_host(node, values)
             given = list(values)
             for i in range(len(values))[operands]:
                 given[i] = _operand(walk, node.inputs[i], values[i])

@@ -16,7 +16,7 @@ from scipy.interpolate import BSpline, PPoly, UnivariateSpline
 from leapjet.backend.upstream.scipy import as_polynomials
 from leapjet.errors import DataIndexError
 from leapjet.lowering import callbacks
-from leapjet.lowering.registry import raw_rule, rule
+from leapjet.lowering.registry import rule, traced_rule
 from leapjet.lowering.rules.indexing import describe
 from leapjet.lowering.values import NeedsValue, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
@@ -49,10 +49,8 @@ def _pieces(spline: Any) -> tuple[PPoly, str] | None:
     return None
 
 
-@raw_rule(SplineWrapper)
+@traced_rule(SplineWrapper)
 def spline(walk: Walk, node: Apply, value: Value) -> Any:
-    if not is_traced(value):
-        return walk.on_host(node, [value])
     if (found := _pieces(node.op.spline)) is None:
         return callbacks.call_back(walk, node, value)
     pieces, outside = found
@@ -92,40 +90,32 @@ def _insist_within(index: np.ndarray, length: int, message: str) -> None:
         raise DataIndexError(f"{message} It holds {index[outside].flat[0]}.")
 
 
-@raw_rule(Choose)
+@traced_rule(Choose)
 def choose(walk: Walk, node: Apply, index: Value, choices: Value) -> Any:
-    if not (is_traced(index) or is_traced(choices)):
-        return walk.on_host(node, [index, choices])
     options = walk.array(choices if is_traced(choices) else walk.derive(np.asarray, choices))
     return jnp.choose(
         _within(walk, node, 0, index, len(options), node.op.mode), options, mode="clip"
     )
 
 
-@raw_rule(UnravelIndex)
+@traced_rule(UnravelIndex)
 def unravel(walk: Walk, node: Apply, index: Value, lengths: Value) -> Any:
-    if not (is_traced(index) or is_traced(lengths)):
-        return walk.on_host(node, [index, lengths])
     direction = 1 if node.op.order == "C" else -1
     shape = walk.known(lengths).tolist()[::direction]
     flat = _within(walk, node, 0, index, math.prod(shape), "raise")
     return list(jnp.unravel_index(flat, shape))[::direction]
 
 
-@raw_rule(RavelMultiIndex)
+@traced_rule(RavelMultiIndex)
 def ravel(walk: Walk, node: Apply, *values: Value) -> Any:
-    if not any(map(is_traced, values)):
-        return walk.on_host(node, values)
     shape = walk.known(values[-1]).tolist()
     modes = [node.op.mode] * len(shape) if isinstance(node.op.mode, str) else node.op.mode
     indices = [_within(walk, node, i, values[i], n, modes[i]) for i, n in enumerate(shape)]
     return jnp.ravel_multi_index(indices, shape, "clip", node.op.order)
 
 
-@raw_rule(PermuteRowElements)
+@traced_rule(PermuteRowElements)
 def permute_rows(walk: Walk, node: Apply, x: Value, order: Value) -> Any:
-    if not (is_traced(x) or is_traced(order)):
-        return walk.on_host(node, [x, order])
     positions = _within(walk, node, 1, order, shape_of(x)[-1], "raise")
     array, positions = jnp.broadcast_arrays(walk.array(x), positions)
     return jnp.take_along_axis(array, jnp.argsort(positions) if node.op.inverse else positions, -1)
