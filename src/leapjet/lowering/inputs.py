@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 
 from leapjet.backend.precision import Precision, widened
 from leapjet.errors import DataError
+from leapjet.lowering.values import fits
 
 
 def is_tracer(value: Any) -> bool:
@@ -23,9 +24,7 @@ def checked(variable: Variable, value: Any) -> Any:
     elif value.dtype.kind == "f" and np.dtype(variable.type.dtype).kind in "biu":
         raise DataError(f"'{name}' holds integers, but is given floats. Cast them first.")
     declared = getattr(variable.type, "shape", ())
-    if value.ndim != len(declared) or any(
-        n not in (None, length) for n, length in zip(declared, value.shape, strict=True)
-    ):
+    if not fits(value.shape, declared):
         wanted = str(declared).replace("None", "any")
         raise DataError(f"'{name}' takes an array of shape {wanted}, but is given {value.shape}.")
     return value

@@ -65,6 +65,6 @@ def located(source: Matrix, target: Matrix) -> np.ndarray:
     """For each entry of `target`, the number of the same position in `source`."""
     if source.shape != target.shape:
         raise ValueError(f"the shapes {source.shape} and {target.shape} differ")
-    return (
-        numbers(numbered(source)[target.tocoo().coords]).ravel() if target.nnz else np.zeros(0, int)
-    )
+    if not target.nnz:
+        return np.zeros(0, int)
+    return numbers(numbered(source)[target.tocoo().coords]).ravel()

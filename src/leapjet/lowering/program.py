@@ -134,12 +134,11 @@ class Program:
     def _trace(
         self, signature: tuple[Any, ...], data: list[Any]
     ) -> tuple[TracedFunction, list[Any]]:
-        tape, remaining = Tape(), iter(data)
+        tape = Tape()
+        remaining = iter(data)
         sources = [
-            None if form else tape.source(next(remaining), variable.name)
-            for variable, form in zip(
-                self.graph.inputs, (f is not None for f in signature), strict=True
-            )
+            tape.source(next(remaining), variable.name) if form is None else None
+            for variable, form in zip(self.graph.inputs, signature, strict=True)
         ]
         stand_ins: dict[tuple[Datum, np.dtype], jax.Array] = {}
         made: list[Any] = []

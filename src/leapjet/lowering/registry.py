@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from leapjet.backend.upstream.pytensor import JAX_DISPATCH_MODULE
+from leapjet.lowering.user_ops import is_shipped
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,7 @@ def inherited[T](table: dict[type, T], op: object) -> T | None:
     for cls in type(op).__mro__:
         if cls in table:
             return table[cls]
-        shipped = cls.__module__.partition(".")[0] in ("pytensor", "pymc")
-        if not shipped and {"perform", "impl"} & vars(cls).keys():
+        if not is_shipped(cls) and {"perform", "impl"} & vars(cls).keys():
             return None
     return None
 

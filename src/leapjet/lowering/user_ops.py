@@ -9,8 +9,14 @@ from pymc.ode import DifferentialEquation
 from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.op import HasInnerGraph, Op
 
-_TAKE_A_FUNCTION = (CustomDistRV, DifferentialEquation, FromFunctionOp, SimulatorRV)
+WRAPPERS = (DifferentialEquation, FromFunctionOp)
+"""The Ops of PyTensor and PyMC, other than random variables, that call a user's function."""
 _IMPLEMENTATIONS = {"perform", "impl", "rng_fn", "rng_fn_scipy"}
+
+
+def is_shipped(kind: type, *others: str) -> bool:
+    """Tell whether a class comes with PyTensor, PyMC or one of the packages `others`."""
+    return kind.__module__.partition(".")[0] in ("pytensor", "pymc", *others)
 
 
 def ops_within(op: Op) -> Iterator[Op]:
@@ -29,8 +35,7 @@ def runs_user_code(op: Op) -> bool:
 
 @cache
 def _is_users(kind: type) -> bool:
-    return issubclass(kind, _TAKE_A_FUNCTION) or any(
-        base.__module__.partition(".")[0] not in ("pytensor", "pymc", "leapjet")
-        and not _IMPLEMENTATIONS.isdisjoint(vars(base))
+    return issubclass(kind, (*WRAPPERS, CustomDistRV, SimulatorRV)) or any(
+        not is_shipped(base, "leapjet") and not _IMPLEMENTATIONS.isdisjoint(vars(base))
         for base in kind.__mro__
     )

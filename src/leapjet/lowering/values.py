@@ -7,6 +7,7 @@
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,3 +65,9 @@ def compact(array: np.ndarray) -> np.ndarray:
     if 0 not in array.strides:
         return array
     return array[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides)]
+
+
+def fits(shape: tuple[int, ...], declared: Sequence[int | None]) -> bool:
+    """Tell whether `shape` is one that `declared` allows, in which None stands for any length."""
+    pairs = zip(declared, shape, strict=True)
+    return len(shape) == len(declared) and all(n in (None, length) for n, length in pairs)

@@ -13,6 +13,7 @@ from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
 from leapjet.backend.devices import usable_cores
 from leapjet.backend.upstream.jax import WIDE_VECTORS
+from leapjet.lowering.boundary import as_threefry
 from leapjet.lowering.program import BoundFunction
 
 BUDGET_BYTES = 128 * 2**20
@@ -60,8 +61,7 @@ class Batches:
 
         def batch(arguments: Any, words: jax.Array, *values: jax.Array) -> Any:
             def one(words: jax.Array, *values: jax.Array) -> Any:
-                keys = [jax.random.wrap_key_data(pair, impl="threefry2x32") for pair in words]
-                return call(arguments, *values, *keys)
+                return call(arguments, *values, *map(as_threefry, words))
 
             return jax.vmap(one)(words, *values)
 

@@ -11,13 +11,12 @@ from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import toposort
+from pytensor.link.jax.ops import JAXOp
 from pytensor.tensor.random.op import RandomVariable
 
+from leapjet.lowering.user_ops import WRAPPERS, is_shipped
 from leapjet.model import identity
 from leapjet.model.python_values import contents, is_library, state_of
-
-# The Ops of PyTensor and PyMC that run a user's function, by their class's name.
-_WRAPPERS = ("FromFunctionOp", "JAXOp", "DifferentialEquation")
 
 
 class PythonOps:
@@ -61,16 +60,12 @@ def _python_ops(outputs: Sequence[Variable]) -> Iterator[Op]:
         elif isinstance(op, RandomVariable):
             if not is_library(type(op).__module__):
                 yield op
-        elif not _is_shipped(op) or type(op).__name__ in _WRAPPERS:
+        elif not is_shipped(type(op)) or isinstance(op, (*WRAPPERS, JAXOp)):
             yield op
-
-
-def _is_shipped(op: Op) -> bool:
-    return type(op).__module__.partition(".")[0] in ("pytensor", "pymc")
 
 
 def _attributes(op: Op) -> list[tuple[str, object]]:
     """List what defines the Op. A user's `__props__` often leaves some of that out."""
-    if _is_shipped(op) and hasattr(op, "__props__"):
+    if is_shipped(type(op)) and hasattr(op, "__props__"):
         return [(name, getattr(op, name)) for name in op.__props__]
     return sorted(state_of(op).items())

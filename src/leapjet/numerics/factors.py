@@ -5,6 +5,11 @@ import numpy as np
 from jax import Array, lax
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """Multiply matrices with all their digits. By default a GPU rounds float32 to 10 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
 def diagonal(a: Array, offset: int = 0) -> Array:
     """Over the last two axes. `jnp.diagonal` has a branch, for which Apple's GPUs wait."""
     rows, columns = a.shape[-2:]
@@ -22,7 +27,7 @@ def cholesky(a: Array) -> Array:
     if limits.bits == 64:
         return factor
     factor = jnp.tril(factor)
-    product = jnp.matmul(factor, factor.conj().swapaxes(-1, -2), precision=lax.Precision.HIGHEST)
+    product = matmul(factor, factor.conj().swapaxes(-1, -2))
     scale = jnp.sqrt(jnp.abs(diagonal(a)))
     # Several times the bound on a factorisation's rounding error.
     slack = 8 * (size + 1) * float(limits.eps) * scale[..., :, None] * scale[..., None, :]

@@ -9,6 +9,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from leapjet.lowering.masks.ragged import (
     Form,
+    NoFixedForm,
     Ragged,
     aligned,
     along,
@@ -43,10 +44,10 @@ def _checked(index: Variable, length: Variable) -> Variable:
     return _IN_RANGE(index, pt.all((index >= 0) & (index < length)))
 
 
-def _sliced(x: Variable, axis: int, length: Variable, span: slice) -> Ragged | None:
+def _sliced(x: Variable, axis: int, length: Variable, span: slice) -> Ragged:
     """Python's rules for a slice, on the first `length` entries."""
     if not (span.step is None or isinstance(span.step, Constant)):
-        return None
+        raise NoFixedForm
     step = 1 if span.step is None else int(span.step.data)
     low, high = (0, length) if step > 0 else (-1, length - 1)
     start, stop = (
@@ -68,7 +69,7 @@ def _is_natural(bound: Variable | None) -> bool:
     return isinstance(bound, Constant) and bound.data >= 0
 
 
-def read(x: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form | None:
+def read(x: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
     """`x[indices]`. `moving` marks the masks and slices whose count of entries varies."""
     expanded, loose = list[Any](), set[int]()
     for index, moves in zip(indices, moving, strict=True):
@@ -88,23 +89,20 @@ def read(x: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form | None
     return _gathered(x, expanded, loose)
 
 
-def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form | None:
+def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form:
     picked = [axis for axis, index in enumerate(indices) if not isinstance(index, slice)]
     ragged = [axis for axis in picked if isinstance(indices[axis], Ragged)]
     sliced = sorted(loose.difference(picked))
     rank = max((padded(indices[axis]).ndim for axis in picked), default=0)
     if len(sliced) + bool(ragged) > 1 or (ragged and rank > 1):
-        return None
+        raise NoFixedForm
     # NumPy puts the axes of array indices first unless those indices are adjacent.
     group = picked[0] if picked and picked[-1] - picked[0] < len(picked) else 0
     array, layout = padded(x), None
     if ragged:
-        both = aligned(
+        positions, layout = aligned(
             [indices[axis] if axis in ragged else pt.atleast_1d(indices[axis]) for axis in picked]
         )
-        if both is None:
-            return None
-        positions, layout = both
         for axis, position in zip(picked, positions, strict=True):
             indices[axis] = pt.switch(layout.valid, position, 0) if layout else position
     for axis in loose.intersection(picked):
@@ -113,8 +111,7 @@ def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form | None:
         indices[axis] = _checked(indices[axis], pt.maximum(length, 1) if layout else length)
     if sliced:
         (axis,) = sliced
-        if (part := _sliced(array, axis, length_of(x, axis), indices[axis])) is None:
-            return None
+        part = _sliced(array, axis, length_of(x, axis), indices[axis])
         indices[axis] = slice(None)
         place = axis - sum(other < axis for other in picked)
         return Ragged(part.padded[*indices], place + (rank if group <= place else 0), part.length)
@@ -124,21 +121,16 @@ def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form | None:
     return result._replace(padded=result.guard(result.padded))
 
 
-def write(op: Any, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form | None:
+def write(op: Any, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
     """Read the flat positions of `x` by the same indices, and send the padding to a spare slot."""
     array = padded(x)
     labels = pt.arange(array.size).reshape(array.shape, ndim=array.ndim)
     targets = read(x._replace(padded=labels) if isinstance(x, Ragged) else labels, indices, moving)
-    if targets is None:
-        return None
     extra = padded(targets).ndim - padded(y).ndim
     update = pt.shape_padleft(padded(y), extra)
-    both = aligned(
+    (positions, update), layout = aligned(
         [targets, Ragged(update, y.axis + extra, y.length) if isinstance(y, Ragged) else update]
     )
-    if both is None:
-        return None
-    (positions, update), layout = both
     if layout:
         positions = pt.switch(layout.valid, positions, array.size)
     flat = pt.concatenate([array.ravel(), pt.zeros(1, array.dtype)])

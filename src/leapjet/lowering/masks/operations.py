@@ -52,10 +52,8 @@ def _on_ragged[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
 
 
 @_on(Elemwise)
-def elementwise(node: Apply, *forms: Form) -> list[Form] | None:
-    if (both := aligned(forms)) is None:
-        return None
-    arrays, layout = both
+def elementwise(node: Apply, *forms: Form) -> list[Form]:
+    arrays, layout = aligned(forms)
     results = node.op.make_node(*arrays).outputs
     return [layout._replace(padded=result) for result in results] if layout else results
 
@@ -151,9 +149,7 @@ def join(node: Apply, *parts: Form) -> Form | None:
     if not ragged:
         return None
     if all(part.axis != axis for part in ragged):
-        if (both := aligned(parts)) is None:
-            return None
-        arrays, layout = both
+        arrays, layout = aligned(parts)
         return layout._replace(padded=node.op(*arrays)) if layout else node.op(*arrays)
     if any(part.axis != axis for part in ragged):
         return None

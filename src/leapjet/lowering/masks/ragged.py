@@ -14,6 +14,10 @@ _SAME_LENGTH = CheckAndRaise(
 )
 
 
+class NoFixedForm(Exception):
+    """The operands vary in a way that one padded axis cannot express."""
+
+
 class Ragged(NamedTuple):
     """`padded`, cut to `length` along `axis`. The padding may hold anything, NaN included."""
 
@@ -73,7 +77,7 @@ def fitted(x: Ragged, length: Variable) -> Variable:
     return x.padded[along(x.axis, positions)]
 
 
-def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None] | None:
+def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None]:
     """Operands of equal rank, ready to broadcast, and one that shows their padding if any is left.
 
     None if they vary along different axes.
@@ -83,7 +87,7 @@ def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None] | Non
         return [*map(padded, forms)], None
     axis = ragged[0].axis
     if any(form.axis != axis for form in ragged):
-        return None
+        raise NoFixedForm
     for form in forms:
         if not isinstance(form, Ragged) and padded(form).type.shape[axis] != 1:
             length = padded(form).shape[axis]

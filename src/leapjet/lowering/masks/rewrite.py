@@ -18,21 +18,14 @@ from pytensor.tensor.basic import MakeVector, Nonzero, ScalarFromTensor, TensorF
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
-from pytensor.tensor.subtensor import (
-    AdvancedIncSubtensor,
-    AdvancedSubtensor,
-    IncSubtensor,
-    Subtensor,
-    unflatten_index_variables,
-)
+from pytensor.tensor.subtensor import Subtensor
 
 from leapjet.lowering.masks import indexing, scans
 from leapjet.lowering.masks.operations import PADDED
-from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, padded
+from leapjet.lowering.masks.ragged import Bounded, Form, NoFixedForm, Ragged, padded
 from leapjet.lowering.registry import inherited
+from leapjet.lowering.rules.indexing import READS, WRITES, indices_of
 
-_WRITES = (IncSubtensor, AdvancedIncSubtensor)
-_INDEXING = (Subtensor, AdvancedSubtensor, *_WRITES)
 _ARITHMETIC = (
     *(Elemwise, ps.ScalarOp, CAReduce, Subtensor, DimShuffle),
     *(MakeVector, ScalarFromTensor, TensorFromScalar),
@@ -62,10 +55,6 @@ def with_fixed_shapes(
     return [rewrite.plain.get(output, output) for output in outputs]
 
 
-def _indices(node: Apply, items: Sequence[Any]) -> tuple[Any, ...]:
-    return unflatten_index_variables(items[1 + isinstance(node.op, _WRITES) :], node.op.idx_list)
-
-
 def _may_vary(outputs: Sequence[Variable]) -> bool:
     for node in {variable.owner for variable in ancestors(outputs)} - {None}:
         op = node.op
@@ -73,8 +62,8 @@ def _may_vary(outputs: Sequence[Variable]) -> bool:
             return True
         if isinstance(op, Scan | OpFromGraph) and _may_vary(op.fgraph.outputs):
             return True
-        if isinstance(op, _INDEXING):
-            for index in _indices(node, node.inputs):
+        if isinstance(op, READS + WRITES):
+            for index in indices_of(node, node.inputs):
                 if isinstance(index, slice):
                     if not all(isinstance(b, Constant | None) for b in (index.start, index.stop)):
                         return True
@@ -119,7 +108,10 @@ class _Padding:
             self.plain.update(zip(node.outputs, twin.outputs, strict=True))
         if not change:
             return
-        results = self._padded(node, [*map(self.form, node.inputs)], inputs)
+        try:
+            results = self._padded(node, [*map(self.form, node.inputs)], inputs)
+        except NoFixedForm:
+            return
         if results is None:
             return
         self.acted = self.acted or not isinstance(results, Bounded)
@@ -147,13 +139,15 @@ class _Padding:
             return self._inlined(node, forms) if ragged or _may_vary(op.fgraph.outputs) else None
         if isinstance(op, Nonzero):
             return indexing.nonzero(forms[0])
-        if isinstance(op, _INDEXING):
-            moving = [*map(self._moves, _indices(node, node.inputs))]
+        if isinstance(op, READS + WRITES):
+            moving = [*map(self._moves, indices_of(node, node.inputs))]
             if ragged or any(moving):
                 arrays = [f if isinstance(f, Ragged) else padded(f) for f in forms]
-                if isinstance(op, _WRITES):
-                    return indexing.write(op, arrays[0], arrays[1], _indices(node, arrays), moving)
-                return indexing.read(arrays[0], _indices(node, arrays), moving)
+                if isinstance(op, WRITES):
+                    return indexing.write(
+                        op, arrays[0], arrays[1], indices_of(node, arrays), moving
+                    )
+                return indexing.read(arrays[0], indices_of(node, arrays), moving)
         if not ragged and isinstance(op, _ARITHMETIC):
             return self._bounded(node, forms)
         function = inherited(PADDED, op)
@@ -175,7 +169,7 @@ class _Padding:
         value = self.plain.get(output, output)
         source = node.inputs[0].owner if node.inputs else None
         if isinstance(node.op, Subtensor) and source and isinstance(source.op, Shape):
-            array, (axis,) = self.form(source.inputs[0]), _indices(node, node.inputs)
+            array, (axis,) = self.form(source.inputs[0]), indices_of(node, node.inputs)
             if (
                 isinstance(array, Ragged)
                 and isinstance(axis, Constant)
@@ -244,7 +238,7 @@ class _Padding:
         for client in self.clients.get(trace, []):
             if client is None or not isinstance(client.op, Subtensor):
                 return False
-            index = _indices(client, client.inputs)[0]
+            index = indices_of(client, client.inputs)[0]
             if isinstance(index, slice):
                 tail = index.stop is None and index.step is None
                 if not (tail and self._only_last_is_used(client.outputs[0])):

@@ -1,7 +1,7 @@
 """Which sampler serves which Op, and what all samplers share: shapes, types and validity."""
 
-import inspect
 from collections.abc import Callable, Sequence
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 import jax
@@ -143,13 +143,11 @@ def _find(op: RandomVariable) -> Sampler | None:
     if known is None:
         return None
     for method in ("perform", "rng_fn", "rng_fn_scipy"):
-        if inspect.getattr_static(op, method, None) is not inspect.getattr_static(
-            known, method, None
-        ):
+        if getattr_static(op, method, None) is not getattr_static(known, method, None):
             return None
     # The default `rng_fn` calls the method of NumPy's generator that has the Op's name.
-    by_name = inspect.getattr_static(op, "rng_fn") is RandomVariable.rng_fn
-    if by_name and op.name != inspect.getattr_static(known, "name"):
+    by_name = getattr_static(op, "rng_fn") is RandomVariable.rng_fn
+    if by_name and op.name != getattr_static(known, "name"):
         return None
     return _SAMPLERS[known]
 

@@ -158,11 +158,8 @@ def _scalar_loop(
         if op.is_while:
             done = done | (active & outputs.pop().astype(bool))
         pairs = zip(outputs, states, strict=True)
-        return (
-            count + 1,
-            done,
-            [jnp.where(active, new, old).astype(old.dtype) for new, old in pairs],
-        )
+        states = [jnp.where(active, new, old).astype(old.dtype) for new, old in pairs]
+        return count + 1, done, states
 
     _, done, states = lax.while_loop(
         lambda carry: running(carry).any(), iterate, (np.int32(0), jnp.zeros(shape, bool), start)
@@ -187,9 +184,8 @@ def on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
             path, n_inputs, _ = op.nfunc_spec
             module, _, name = path.rpartition(".")
             function = getattr(sys.modules[module or "numpy"], name)
-            return [
-                function(*operands) if n_inputs == len(operands) else reduce(function, operands)
-            ]
+            takes_all = n_inputs == len(operands)
+            return [function(*operands) if takes_all else reduce(function, operands)]
     scalar_node = op.make_node(*(ps.get_scalar_type(v.type.dtype)() for v in node.inputs))
     each = getattr(op, "on_host", None) or np.vectorize(
         lambda *xs: _on_scalars(scalar_node, xs), [widened(v.type.dtype) for v in node.outputs]

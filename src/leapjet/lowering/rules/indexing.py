@@ -23,6 +23,14 @@ from leapjet.lowering.registry import host_rule, raw_rule
 from leapjet.lowering.values import Datum, NeedsValue, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
 
+READS = (Subtensor, AdvancedSubtensor)
+WRITES = (IncSubtensor, AdvancedIncSubtensor)
+
+
+def indices_of(node: Apply, items: Sequence[Any]) -> tuple[Any, ...]:
+    """Arrange `items`, one for each input of an indexing node, as its indices and slices."""
+    return unflatten_index_variables(items[1 + isinstance(node.op, WRITES) :], node.op.idx_list)
+
 
 def checked_index(index: np.ndarray, length: int, holder: str, target: str) -> np.ndarray:
     """The index with negative entries counted from the start."""
@@ -44,13 +52,9 @@ def describe(variable: Any, value: Value, otherwise: str) -> str:
     if variable.name and variable.owner is None:
         return f"'{variable.name}'"
     names = names or host.source_names([variable])
-    return (
-        quoted(names)
-        if len(names) == 1
-        else f"{otherwise} from {quoted(names)}"
-        if names
-        else otherwise
-    )
+    if len(names) == 1:
+        return quoted(names)
+    return f"{otherwise} from {quoted(names)}" if names else otherwise
 
 
 def _mask_positions(mask: np.ndarray, shape: tuple[int, ...], axis: int, holder: str) -> np.ndarray:
@@ -160,7 +164,7 @@ def _slices_only(node: Apply, indices: Sequence[Any]) -> None:
         raise NeedsValue
 
 
-@raw_rule(Subtensor, AdvancedSubtensor)
+@raw_rule(*READS)
 def read(walk: Walk, node: Apply, x: Value, *flat: Value) -> Value:
     indices = _indices(walk, node, x, flat)
     if not any(map(is_traced, (x, *flat))):
@@ -171,7 +175,7 @@ def read(walk: Walk, node: Apply, x: Value, *flat: Value) -> Value:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@raw_rule(IncSubtensor, AdvancedIncSubtensor)
+@raw_rule(*WRITES)
 def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
     op = node.op
     if _is_whole_traced_mask(node, flat):

@@ -15,15 +15,12 @@ from leapjet.lowering.registry import optional, raw_rule, rule, traced_rule
 from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
+from leapjet.numerics.factors import matmul
 
 # Up to this many unknowns, one dense system is cheaper than two Schur forms.
 MOST_DIRECT_UNKNOWNS = 144
 # Each step of either iteration doubles the correct digits, or halves the distance to go.
 DOUBLINGS = 48
-
-
-def _times(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def _norm(a: Array) -> Array:
@@ -36,7 +33,7 @@ def exponential(node: Apply, a: Array) -> Array:
     (a,) = inexact(a)
     powers = [jnp.eye(len(a), dtype=a.dtype), a]
     for _ in range(4):
-        powers.append(_times(powers[-1], a))
+        powers.append(matmul(powers[-1], a))
     # Norms of powers bound the error too (Al-Mohy and Higham, 2009), and do not overscale the
     # block matrices that the gradient is made of.
     size = jnp.maximum(_norm(powers[4]) ** (1 / 4), _norm(powers[5]) ** (1 / 5))
@@ -47,8 +44,8 @@ def exponential(node: Apply, a: Array) -> Array:
     result = jnp.zeros_like(a)
     for first in range(16, -1, -4):
         terms = (scaled[k] * (1 / math.factorial(first + k)) for k in range(4))
-        result = sum(terms, _times(result, scaled[4]))
-    result = lax.fori_loop(np.int32(0), squarings, lambda _, x: _times(x, x), result)
+        result = sum(terms, matmul(result, scaled[4]))
+    result = lax.fori_loop(np.int32(0), squarings, lambda _, x: matmul(x, x), result)
     return jnp.where(finite, result, np.nan)
 
 
@@ -58,7 +55,7 @@ def square_root(walk: Walk, node: Apply, value: Value) -> Any:
     root = jsl.sqrtm(a) if walk.platform == "cpu" else _denman_beavers(a)
     root = root if a.dtype.kind == "c" else root.real
     # A negative eigenvalue leaves no real root.
-    error = _norm(_times(root, root) - a)
+    error = _norm(matmul(root, root) - a)
     return jnp.where(error <= math.sqrt(jnp.finfo(a.dtype).eps) * _norm(a), root, np.nan)
 
 
@@ -106,17 +103,17 @@ def riccati(walk: Walk, node: Apply, *values: Value) -> Any:
     # Doubling finds X - I. That keeps a singular R (no observation noise) solvable, and leads to
     # the stabilising solution even where Q does not excite an unstable mode.
     shift = jnp.where(_norm(q) > 0, _norm(q), 1) * identity
-    weight = r + _times(b.conj().T, _times(shift, b))
-    g = _times(b, jnp.linalg.solve(weight, b.conj().T))
-    closed = a - _times(g, _times(shift, a))
-    h = q - shift + _times(a.conj().T, _times(shift, closed))
+    weight = r + matmul(b.conj().T, matmul(shift, b))
+    g = matmul(b, jnp.linalg.solve(weight, b.conj().T))
+    closed = a - matmul(g, matmul(shift, a))
+    h = q - shift + matmul(a.conj().T, matmul(shift, closed))
 
     def double(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         a, g, h = state
-        both = jnp.linalg.solve(identity + _times(g, h), jnp.hstack([a, g]))
+        both = jnp.linalg.solve(identity + matmul(g, h), jnp.hstack([a, g]))
         wa, wg = jnp.hsplit(both, 2)
         adjoint = a.conj().T
-        return _times(a, wa), g + _times(a, _times(wg, adjoint)), h + _times(adjoint, _times(h, wa))
+        return matmul(a, wa), g + matmul(a, matmul(wg, adjoint)), h + matmul(adjoint, matmul(h, wa))
 
     rest, _, h = lax.fori_loop(0, DOUBLINGS, double, (closed, g, h))
     x = shift + (h + h.conj().T) / 2

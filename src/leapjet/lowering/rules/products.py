@@ -1,8 +1,7 @@
 """Matrix products."""
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from pytensor.graph.basic import Apply
 from pytensor.tensor.blas.batched import BatchedDot
 from pytensor.tensor.math import Dot
@@ -10,13 +9,10 @@ from pytensor.tensor.math import Dot
 from leapjet.lowering.registry import traced_rule
 from leapjet.lowering.values import Datum, Value, shape_of
 from leapjet.lowering.walk import Walk
+from leapjet.numerics.factors import matmul
 
 # Two copies of a smaller matrix still fit a core's cache.
 LARGE_MATRIX = 2**16
-
-
-def _matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def _is_large_data(value: Value) -> bool:
@@ -29,7 +25,7 @@ def product(walk: Walk, node: Apply, a: Value, b: Value) -> Value:
         return _times_vector(walk, a, walk.array(b)[:, 0])[:, None]
     if _is_large_data(b) and shape_of(a)[:-1] == (1,):
         return _times_vector(walk, walk.derive(np.transpose, b), walk.array(a)[0])[None]
-    return _matmul(walk.array(a), walk.array(b))
+    return matmul(walk.array(a), walk.array(b))
 
 
 def _times_vector(walk: Walk, matrix: Datum, vector: Array) -> Array:
@@ -39,5 +35,5 @@ def _times_vector(walk: Walk, matrix: Datum, vector: Array) -> Array:
     """
     rows, columns = shape_of(matrix)
     if rows <= columns:
-        return _matmul(walk.array(matrix), vector)
-    return _matmul(vector, walk.array(walk.derive(np.transpose, matrix)))
+        return matmul(walk.array(matrix), vector)
+    return matmul(vector, walk.array(walk.derive(np.transpose, matrix)))

@@ -78,16 +78,8 @@ class _Loop:
         windows = [[*w, row] for w, row in zip(state.two_way, fresh[n_sequences:], strict=True)]
         inputs = [
             *fresh[:n_sequences],
-            *(
-                window[tap]
-                for window, taps in zip(windows, self.reads, strict=True)
-                for tap in taps
-            ),
-            *(
-                past[tap]
-                for past, taps in zip(state.history, self.taps, strict=True)
-                for tap in taps
-            ),
+            *_tapped(windows, self.reads),
+            *_tapped(state.history, self.taps),
             *state.untraced,
             *self.constants,
         ]
@@ -120,6 +112,10 @@ class _Loop:
         if len(trace) >= size or self.op.info.as_while:
             return trace[max(len(trace) - size, 0) :]
         return xp.concatenate([trace, xp.zeros((size - len(trace), *trace.shape[1:]), trace.dtype)])
+
+
+def _tapped(windows: Sequence[list[Value]], taps: Sequence[Sequence[int]]) -> list[Value]:
+    return [window[tap] for window, own in zip(windows, taps, strict=True) for tap in own]
 
 
 @traced_rule(Scan)

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from pytensor.graph.basic import Apply
 from pytensor.sparse import basic, math
 from pytensor.sparse.linalg import SparseBlockDiagonal
@@ -20,6 +20,7 @@ from leapjet.lowering import patterns
 from leapjet.lowering.registry import traced_rule
 from leapjet.lowering.values import Packed, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
+from leapjet.numerics.factors import matmul
 
 
 class Sparse(Packed):
@@ -243,7 +244,7 @@ def product(walk: Walk, node: Apply, a: Any, b: Any) -> Array:
         return _applied(a, walk.array(b), axis=0)
     if isinstance(b, Sparse):
         return _applied(b, a.T, axis=1).T
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return matmul(a, b)
 
 
 def _applied(a: Sparse, b: Array, axis: int) -> Array:
@@ -267,7 +268,7 @@ def product_gradient(
 @_rule(math.SamplingDot)
 def sampled_product(walk: Walk, node: Apply, x: Array, y: Array, weights: Any) -> Any:
     if not isinstance(weights, Sparse):
-        return weights * jnp.matmul(x, y.T, precision=lax.Precision.HIGHEST)
+        return weights * matmul(x, y.T)
     rows, columns = weights.coordinates()
     return weights.holding(weights.entries * (x[rows] * y[columns]).sum(1))
 

@@ -10,21 +10,13 @@ from pytensor.tensor.extra_ops import Repeat, Unique
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.reshape import SplitDims
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
-from pytensor.tensor.subtensor import (
-    AdvancedIncSubtensor,
-    AdvancedSubtensor,
-    IncSubtensor,
-    Subtensor,
-    unflatten_index_variables,
-)
 
 from leapjet.errors import LeapjetError
 from leapjet.lowering.host import as_host
+from leapjet.lowering.rules.indexing import READS, WRITES, indices_of
 from leapjet.lowering.walk import Walk
 from leapjet.model.data import ModelData
 
-READS = (Subtensor, AdvancedSubtensor)
-WRITES = (IncSubtensor, AdvancedIncSubtensor)
 SHAPES = (Shape, Shape_i)
 
 
@@ -96,10 +88,8 @@ def _shaping(node: Apply) -> list[Variable]:
 
 def indices_by_axis(node: Apply, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     """The first axis that each index applies to, and the index, made of one item for each input."""
-    first, axis = 1 + isinstance(node.op, WRITES), 0
-    variables = unflatten_index_variables(node.inputs[first:], node.op.idx_list)
-    indices = unflatten_index_variables(items[first:], node.op.idx_list)
-    for variable, index in zip(variables, indices, strict=True):
+    axis = 0
+    for variable, index in zip(indices_of(node, node.inputs), indices_of(node, items), strict=True):
         yield axis, index
         is_mask = not isinstance(variable, slice) and variable.type.dtype == "bool"
         axis += variable.type.ndim if is_mask else 1

@@ -12,6 +12,7 @@ from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from leapjet.errors import ArgumentError, CallError, DataError, quoted
+from leapjet.lowering.values import fits
 from leapjet.model.data import ModelData
 
 
@@ -34,9 +35,7 @@ class PosteriorDraws:
             )
         array = self.load(name)
         shape = array.shape[len(self.shape) :]
-        if len(shape) != len(declared) or any(
-            n not in (None, length) for n, length in zip(declared, shape, strict=True)
-        ):
+        if not fits(shape, declared):
             raise wrong_shape(name, shape, declared)
         if array.dtype.kind not in "biufc":
             raise DataError(f"The draws of '{name}' are of type {array.dtype}. Give numbers.")
@@ -60,9 +59,7 @@ def check_dims(model: BaseModel, data: ModelData, name: str, shape: tuple[int, .
     """Refuse a draw that does not have the present lengths of its variable's dims."""
     dims = model.named_vars_to_dims.get(name, ())
     lengths = tuple(_length(model.dim_lengths.get(dim), data) for dim in dims)
-    if len(dims) == len(shape) and any(
-        n not in (None, length) for n, length in zip(lengths, shape, strict=True)
-    ):
+    if len(dims) == len(shape) and not fits(shape, lengths):
         raise wrong_shape(name, shape, lengths)
 
 

@@ -12,15 +12,11 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
-from pytensor.tensor.random.type import RandomType
 
 from leapjet.errors import ModelError
+from leapjet.lowering.boundary import is_rng
 from leapjet.lowering.rules.draws import Substream
 from leapjet.model.forward.requirements import checked_inputs
-
-
-def _is_rng(variable: Variable) -> bool:
-    return isinstance(variable.type, RandomType)
 
 
 def separated(
@@ -62,7 +58,7 @@ class _Copier:
             found.setdefault(old, new)
 
     def _copy(self, node: Apply, inputs: list[Variable], owner: str) -> list[Variable]:
-        op, random = node.op, any(map(_is_rng, inputs))
+        op, random = node.op, any(map(is_rng, inputs))
         if random and isinstance(op, OpFromGraph):
             outer, self._truncating = self._truncating, isinstance(op, TruncatedRV)
             outputs = self._graph(op.fgraph, inputs, owner)
@@ -76,7 +72,7 @@ class _Copier:
         elif isinstance(op, CheckAndRaise):
             op = copy.copy(op)
             op.msg = f"A check on '{owner}' failed: {op.msg}"
-        inputs = [self._stream(v, owner) if _is_rng(v) else v for v in inputs]
+        inputs = [self._stream(v, owner) if is_rng(v) else v for v in inputs]
         return Apply(op, inputs, [v.type(name=v.name) for v in node.outputs]).outputs
 
     def _graph(self, graph: FunctionGraph, inputs: list[Variable], owner: str) -> list[Variable]:

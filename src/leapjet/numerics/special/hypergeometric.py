@@ -39,9 +39,8 @@ def _terminating(degree: Array, b: Array, c: Array, z: Array, active: Array) -> 
         change = (k * (1 - z) * change - b * z * value) / (c + k)
         return (value + change, change), n < degree
 
-    return iterate(step, (jnp.ones_like(z), jnp.zeros_like(z)), active & (degree > 0), _MAX_STEPS)[
-        0
-    ]
+    start = (jnp.ones_like(z), jnp.zeros_like(z))
+    return iterate(step, start, active & (degree > 0), _MAX_STEPS)[0]
 
 
 def _series(a: Array, b: Array, c: Array, w: Array, active: Array) -> State:

@@ -7,14 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from leapjet.numerics.special.exponential import log1mexp
-from leapjet.numerics.special.numerics import (
-    State,
-    eps,
-    integrate,
-    iterate,
-    polynomial,
-    tiny,
-)
+from leapjet.numerics.special.numerics import State, eps, integrate, iterate, polynomial, tiny
 
 # Series and fractions take about 9 sqrt(shape) steps near the mean; from here on, quadrature.
 LARGE_SHAPE = 100
