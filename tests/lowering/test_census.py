@@ -4,8 +4,8 @@ import pymc
 import pytensor
 import pytest
 
-from leapjet.lowering import random
 from tests.lowering import census
+from tests.lowering.random.cases import NO_SAMPLER
 
 
 def test_each_op_has_a_rule_or_a_reason():
@@ -18,7 +18,7 @@ def test_each_op_has_a_rule_or_a_reason():
 
 
 def test_each_variable_without_a_sampler_is_listed():
-    assert all(census.reason(cls) for cls in random.NO_SAMPLER)
+    assert all(census.reason(cls) for cls in NO_SAMPLER)
 
 
 def test_the_docs_show_the_census():

@@ -39,7 +39,6 @@ def rewritten(
     outputs: Sequence[Variable],
     *,
     including: Sequence[str] = (),
-    excluding: Sequence[str] = (),
     thorough: bool = True,
 ) -> FunctionGraph:
     """A rewritten copy of the graph. Its inputs are `inputs`, then the shared variables it reads.
@@ -52,7 +51,7 @@ def rewritten(
     ]
     if missing := [v for v in roots if not isinstance(v, SharedVariable)]:
         raise CallError(f"The outputs depend on {quoted(missing)}. Add it to the inputs.")
-    query = rewrites(thorough).including(*including).excluding(*excluding)
+    query = rewrites(thorough).including(*including)
     with GRAPH_WORK:
         graph = FunctionGraph([*inputs, *roots], list(outputs), clone=True, copy_inputs=False)
         Mode(Backend(), query).optimizer.rewrite(graph)

@@ -5,9 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from pymc.distributions import continuous as pm
+from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.discrete import DiscreteUniformRV
+from pymc.distributions.simulator import SimulatorRV
 from pytensor.tensor.random import basic as pt
 from scipy import special, stats
+
+from leapjet.lowering.random import IMPROPER
+
+# These have no draws, or draw by a Python function.
+NO_SAMPLER = (*IMPROPER, CustomDistRV, SimulatorRV)
 
 inf = np.inf
 

@@ -8,7 +8,8 @@ from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pytensor.tensor.random import basic as pt
 from pytensor.tensor.random.op import RandomVariable
 
-from leapjet.lowering.random import NO_SAMPLER, draw, has_sampler
+from leapjet.lowering.random import draw, has_sampler
+from tests.lowering.random.cases import NO_SAMPLER
 
 
 def descendants(cls):
@@ -27,7 +28,7 @@ def test_every_shipped_random_variable_has_a_sampler_or_a_reason():
     ]
     assert MinibatchIndexRV in shipped
     for cls in shipped:
-        assert has_sampler(object.__new__(cls)) != issubclass(cls, tuple(NO_SAMPLER)), cls
+        assert has_sampler(object.__new__(cls)) != issubclass(cls, NO_SAMPLER), cls
 
 
 @pytest.mark.parametrize("method", ["rng_fn", "rng_fn_scipy", "perform"])

@@ -14,13 +14,6 @@ from leapjet.lowering.random import (  # noqa: F401
     polya_gamma,
     shuffles,
 )
-from leapjet.lowering.random.registry import (
-    IMPROPER,
-    NO_SAMPLER,
-    draw,
-    has_sampler,
-    invalid,
-    requirement,
-)
+from leapjet.lowering.random.registry import IMPROPER, draw, has_sampler, invalid, requirement
 
-__all__ = ["IMPROPER", "NO_SAMPLER", "draw", "has_sampler", "invalid", "requirement"]
+__all__ = ["IMPROPER", "draw", "has_sampler", "invalid", "requirement"]

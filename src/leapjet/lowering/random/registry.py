@@ -10,22 +10,13 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
-from pymc.distributions.custom import CustomDistRV
 from pymc.distributions.multivariate import ICARRV
-from pymc.distributions.simulator import SimulatorRV
 from pytensor.tensor.random.op import RandomVariable
 
 from leapjet.lowering.random.stream import Shape, Stream, integer, real
 from leapjet.lowering.registry import registering
 
 IMPROPER = (FlatRV, HalfFlatRV, ICARRV)
-NO_SAMPLER: dict[type, str] = {
-    FlatRV: "a Flat prior is improper, so it has no draws",
-    HalfFlatRV: "a HalfFlat prior is improper, so it has no draws",
-    ICARRV: "an ICAR prior is improper, so it has no draws",
-    CustomDistRV: "a CustomDist's `random` is a Python function",
-    SimulatorRV: "a Simulator is a Python function",
-}
 
 
 class Sampler(NamedTuple):
