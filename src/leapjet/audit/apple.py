@@ -26,12 +26,6 @@ def outside_profile(text: str) -> set[str]:
     ops = set(re.findall(r"(?<![#@\w])((?:stablehlo|chlo|sdy)\.\w+)", text))
     calls = set(re.findall(r"custom_call @([\w.]+)", text))
     dtypes = set(re.findall(r"tensor<(?:\d+x)*(complex<\w+>|[a-z]+\d+)>", text))
-    return (
-        {
-            op
-            for op in ops - _NEWER - set(profile()["ops"])
-            if not op.startswith(_REWRITTEN_DIALECTS)
-        }
-        | (calls - _OWN_CALLS - set(profile()["custom_calls"]))
-        | (dtypes - set(profile()["dtypes"]))
-    )
+    ops = {op for op in ops - _NEWER if not op.startswith(_REWRITTEN_DIALECTS)}
+    used = {"ops": ops, "custom_calls": calls - _OWN_CALLS, "dtypes": dtypes}
+    return {name for kind, names in used.items() for name in names.difference(profile()[kind])}

@@ -54,7 +54,8 @@ def executable(
 ) -> Any:
     """Load the compiled program from the cache, or compile it and put it there."""
     options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
-    text, folder = lowered.as_text(), cache_folder()
+    text = lowered.as_text()
+    folder = cache_folder()
     # A program that calls back holds the address of a Python function in this process.
     if folder is None or calls_back(text):
         return _compile(lowered, device, options)

@@ -39,13 +39,17 @@ class OnDevice:
     def __init__(
         self, graph: FunctionGraph, traced: Sequence[bool], precision: Precision, device: jax.Device
     ) -> None:
-        self._graph, self._traced, self._device = graph, traced, device
+        self._graph = graph
+        self._traced = traced
+        self._device = device
         self._program = Program(graph, precision)
         self._key_form = jax.eval_shape(as_threefry, np.zeros(2, np.uint32))
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         precision = self._program.precision
-        inputs, operands, generators = list(values), [], {}
+        inputs = list(values)
+        operands = []
+        generators = {}
         for i in np.flatnonzero(self._traced).tolist():
             variable = self._graph.inputs[i]
             if is_rng(variable):

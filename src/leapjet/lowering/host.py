@@ -63,15 +63,8 @@ def as_list(node: Apply, results: Any) -> list[Any]:
 
 def source_names(variables: Sequence[Variable]) -> list[str]:
     """The named inputs of the graph that these variables are computed from."""
-    return sorted(
-        {
-            variable.name
-            for variable in ancestors(variables)
-            if variable.owner is None
-            and variable.name
-            and not (isinstance(variable, Constant) and np.ndim(variable.data) == 0)
-        }
-    )
+    named = [variable for variable in ancestors(variables) if variable.name and not variable.owner]
+    return sorted({v.name for v in named if not (isinstance(v, Constant) and np.ndim(v.data) == 0)})
 
 
 def misfit(node: Apply, error: Exception) -> DataError:

@@ -58,7 +58,9 @@ class _Thunk:
     def __init__(
         self, graph: FunctionGraph, inputs: Sequence[list[Any]], outputs: Sequence[list[Any]]
     ) -> None:
-        self._graph, self._inputs, self._outputs = graph, inputs, outputs
+        self._graph = graph
+        self._inputs = inputs
+        self._outputs = outputs
         self._precision = resolve_precision("auto", resolve_device(None).platform)
         traced = _traced(graph)
         arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)

@@ -107,9 +107,8 @@ class Program:
         ]
         with GRAPH_WORK:
             latest = self._latest
-            if latest and not (
-                latest.trace.serves(signature) and all(map(same, data, latest.data))
-            ):
+            serves = latest and latest.trace.serves(signature)
+            if latest and not (serves and all(map(same, data, latest.data))):
                 latest = None
             if latest and not latest.trace.tape.volatile:
                 return latest

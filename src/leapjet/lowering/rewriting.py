@@ -59,7 +59,6 @@ def rewritten(
 
 
 def rewrites(thorough: bool = True) -> RewriteDatabaseQuery:
-    tags = (
-        ["fast_run", "scan_reduce_trace_no_prealloc"] if thorough else ["ShapeOpt", "infer_shape"]
-    )
+    default = ["fast_run", "scan_reduce_trace_no_prealloc"]
+    tags = default if thorough else ["ShapeOpt", "infer_shape"]
     return RewriteDatabaseQuery(include=[*tags, "lazy_ifelse"], exclude=["fusion"])

@@ -66,7 +66,8 @@ def pay(arrays: Sequence[Any]) -> bool:
 
 def cut(arrays: Sequence[Any]) -> Data:
     """On the host. A tile that is in one piece is read faster than a part of each column."""
-    rows, cuts = _rows(arrays), {}
+    rows = _rows(arrays)
+    cuts = {}
     if tile := tile_length(rows, _bytes(arrays, rows)):
         count, first = _split(rows, tile)
         for position, array in enumerate(arrays):
@@ -152,9 +153,8 @@ def _run(equations: Sequence[JaxprEqn], values: Values) -> None:
     for equation in equations:
         primitive, operands = equation.primitive, _read(values, equation.invars)
         if primitive.name in ("jit", "custom_jvp_call"):
-            results = _inlined(
-                equation.params.get("call_jaxpr") or equation.params["jaxpr"], operands
-            )
+            inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+            results = _inlined(inner, operands)
         else:
             results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
         results = results if primitive.multiple_results else [results]

@@ -36,7 +36,8 @@ class Batches:
         self._forms = [f for f in forms if not jax.dtypes.issubdtype(f.dtype, jax.dtypes.prng_key)]
         self._streams = len(forms) - len(self._forms)
         entries = trace.cost + sum(form.size for form in (*self._forms, *trace.outputs))
-        draw_bytes, room = 8 * max(entries, 1), BUDGET_BYTES
+        draw_bytes = 8 * max(entries, 1)
+        room = BUDGET_BYTES
         if device.platform == "cpu":
             # Each batch reads all the data, which only as much work of its own repays.
             data_bytes = sum(argument.nbytes for argument in bound.arguments)

@@ -50,12 +50,9 @@ def _sliced(x: Variable, axis: int, length: Variable, span: slice) -> Ragged:
         raise NoFixedForm
     step = 1 if span.step is None else int(span.step.data)
     low, high = (0, length) if step > 0 else (-1, length - 1)
-    start, stop = (
-        default if bound is None else pt.clip(_from_start(bound, length), low, high)
-        for bound, default in zip(
-            (span.start, span.stop), (low, high) if step > 0 else (high, low), strict=True
-        )
-    )
+    first, last = (low, high) if step > 0 else (high, low)
+    start = first if span.start is None else pt.clip(_from_start(span.start, length), low, high)
+    stop = last if span.stop is None else pt.clip(_from_start(span.stop, length), low, high)
     count = pt.maximum(-((start - stop) // step), 0)
     if step > 0 and (span.start is None or _is_natural(span.start)):
         end = span.stop if _is_natural(span.stop) else None

@@ -134,12 +134,9 @@ def product(node: Apply, *forms: Form) -> Form | None:
         return None
     length = agreed([length_of(a, last), length_of(b, last - 1)])
     room = slice(pt.minimum(padded(a).shape[last], padded(b).shape[last - 1]))
-    return node.op(
-        *(
-            Ragged(padded(form)[along(axis, room)], axis, length).filled(0)
-            for form, axis in ((a, last), (b, last - 1))
-        )
-    )
+    left = Ragged(padded(a)[along(last, room)], last, length)
+    right = Ragged(padded(b)[along(last - 1, room)], last - 1, length)
+    return node.op(left.filled(0), right.filled(0))
 
 
 @_on(Join)

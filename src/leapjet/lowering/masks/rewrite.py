@@ -124,9 +124,8 @@ class _Padding:
 
     def _values_read(self, node: Apply) -> Sequence[Variable]:
         """The inputs of which more than a fixed shape matters."""
-        shape_only = isinstance(node.op, Shape | Shape_i) or isinstance(
-            getattr(node.op, "scalar_op", None), ps.Second
-        )
+        fills = isinstance(getattr(node.op, "scalar_op", None), ps.Second)
+        shape_only = fills or isinstance(node.op, Shape | Shape_i)
         ragged = shape_only and isinstance(self.forms.get(node.inputs[0]), Ragged)
         return node.inputs[1:] if shape_only and not ragged else node.inputs
 
@@ -169,7 +168,8 @@ class _Padding:
         value = self.plain.get(output, output)
         source = node.inputs[0].owner if node.inputs else None
         if isinstance(node.op, Subtensor) and source and isinstance(source.op, Shape):
-            array, (axis,) = self.form(source.inputs[0]), indices_of(node, node.inputs)
+            array = self.form(source.inputs[0])
+            (axis,) = indices_of(node, node.inputs)
             if (
                 isinstance(array, Ragged)
                 and isinstance(axis, Constant)
@@ -205,12 +205,10 @@ class _Padding:
 
     def _scan(self, node: Apply, forms: list[Form], inputs: list[Variable]) -> list[Form] | None:
         op = self._with_fixed_body(node)
-        stops = op.info.as_while and (
-            (self.differentiated and not op.info.n_untraced_sit_sot)
-            or not all(
-                map(self._only_last_is_used, node.outputs[: op.n_tap_outs + op.info.n_nit_sot])
-            )
-        )
+        traces = node.outputs[: op.n_tap_outs + op.info.n_nit_sot]
+        differentiated = self.differentiated and not op.info.n_untraced_sit_sot
+        needs_all_steps = differentiated or not all(map(self._only_last_is_used, traces))
+        stops = op.info.as_while and needs_all_steps
         if (stops or isinstance(forms[0], Bounded)) and (full := scans.full_length(op, forms)):
             return full
         if op is node.op:
@@ -223,9 +221,8 @@ class _Padding:
             return op
         body = op.fgraph.unfreeze()
         changes = dict.fromkeys(body.inputs, _Change.ON_DEVICE)
-        for inner, outer in zip(
-            op.inner_seqs(body.inputs), op.outer_seqs(node.inputs), strict=True
-        ):
+        sequences = zip(op.inner_seqs(body.inputs), op.outer_seqs(node.inputs), strict=True)
+        for inner, outer in sequences:
             changes[inner] = max(self.change(outer), _Change.WITH_STEP)
         constants = zip(op.inner_non_seqs(body.inputs), op.outer_non_seqs(node.inputs), strict=True)
         changes.update((inner, self.change(outer)) for inner, outer in constants)

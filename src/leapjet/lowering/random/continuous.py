@@ -32,7 +32,8 @@ def uniform(stream: Stream, shape: Shape, low: Array, high: Array) -> Array:
     lambda left, mode, right: ~((left > mode) | (mode > right) | (left == right)),
 )
 def triangular(stream: Stream, shape: Shape, left: Array, mode: Array, right: Array) -> Array:
-    u, width = stream.uniform(shape), right - left
+    u = stream.uniform(shape)
+    width = right - left
     rising = left + width * jnp.sqrt(u * ((mode - left) / width))
     falling = right - width * jnp.sqrt((1 - u) * ((right - mode) / width))
     return jnp.where(u * width <= mode - left, rising, falling)

@@ -48,7 +48,9 @@ def rejection_sample(
 
 def _counted(propose: Proposer, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
     """The same draws as from the lanes, with no scatter and no test of whether all have ended."""
-    slot, key, position = stream.reserve(), stream.key, positions(shape)
+    slot = stream.reserve()
+    key = stream.key
+    position = positions(shape)
 
     def attempt(tries: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         first = slot + 2 * tries.astype(np.uint32)

@@ -134,7 +134,9 @@ def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
 
 @host_rule(Blockwise)
 def blockwise_on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
-    rank, core, walk = node.op.batch_ndim(node), core_node(node), Walk()
+    rank = node.op.batch_ndim(node)
+    core = core_node(node)
+    walk = Walk()
     batch = np.broadcast_shapes(*(value.shape[:rank] for value in values))
     if 0 in batch:
         return host.perform(node, *values)

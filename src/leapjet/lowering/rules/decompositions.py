@@ -83,7 +83,8 @@ def permutation(node: Apply, pivots: Array) -> Array:
 
 @rule(QR)
 def qr(node: Apply, a: Array) -> list[Array]:
-    (a,), mode = inexact(a), node.op.mode
+    (a,) = inexact(a)
+    mode = node.op.mode
     shape = "economic" if mode in ("economic", "raw") else "full"
     q, r, *order = list(jsl.qr(a, mode=shape, pivoting=node.op.pivoting))
     if mode == "raw":

@@ -71,9 +71,8 @@ def _indices(walk: Walk, node: Apply, x: Value, flat: Sequence[Value]) -> list[A
     variables = node.inputs[len(node.inputs) - len(flat) :]
     shape, indices = shape_of(x), list[Any]()
     target = describe(node.inputs[0], x, "an array") if flat else ""
-    for place, index in zip(
-        node.op.idx_list, unflatten_index_variables(flat, node.op.idx_list), strict=True
-    ):
+    given = unflatten_index_variables(flat, node.op.idx_list)
+    for place, index in zip(node.op.idx_list, given, strict=True):
         if isinstance(index, slice):
             indices.append(index)
             continue
@@ -113,9 +112,8 @@ def _positions(walk: Walk, index: slice, length: int) -> range | Array:
     moving = [bound.step for bound in bounds if isinstance(bound, Stepwise)]
     if not moving:
         return range(length)[slice(*(b if b is None else int(walk.known(b)) for b in bounds))]
-    if any(step is not moving[0] for step in moving) or any(
-        isinstance(b, jax.Array) for b in bounds
-    ):
+    on_device = any(isinstance(bound, jax.Array) for bound in bounds)
+    if on_device or any(step is not moving[0] for step in moving):
         raise NeedsValue
     series = [bound.series if isinstance(bound, Stepwise) else bound for bound in bounds]
     table = walk.derive(_window_table, length, *series)
@@ -143,9 +141,8 @@ def _resolved(walk: Walk, x: Value, indices: Sequence[Any]) -> list[Any]:
 
 
 def _jax_index(node: Apply, resolved: Sequence[Any]) -> tuple[Any, ...]:
-    if isinstance(node.op, Subtensor | IncSubtensor) and any(
-        getattr(i, "ndim", 0) for i in resolved
-    ):
+    has_arrays = any(getattr(index, "ndim", 0) for index in resolved)
+    if has_arrays and isinstance(node.op, Subtensor | IncSubtensor):
         # A moving window: every slice becomes an axis of an open grid, which keeps their order.
         spans = [np.array(i, np.int32) if isinstance(i, range) else i for i in resolved]
         grid = iter(jnp.ix_(*(span for span in spans if np.ndim(span))))
@@ -154,12 +151,8 @@ def _jax_index(node: Apply, resolved: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _slices_only(node: Apply, indices: Sequence[Any]) -> None:
-    moving = any(
-        isinstance(bound, Stepwise)
-        for index in indices
-        if isinstance(index, slice)
-        for bound in (index.start, index.stop, index.step)
-    )
+    spans = [index for index in indices if isinstance(index, slice)]
+    moving = any(isinstance(b, Stepwise) for s in spans for b in (s.start, s.stop, s.step))
     if moving and not isinstance(node.op, Subtensor | IncSubtensor):
         raise NeedsValue
 

@@ -95,7 +95,9 @@ class _Loop:
 
     def outputs(self, state: ScanState, traces: Sequence[Any], xp: Any) -> list[Value]:
         """Each buffer holds the latest rows that fit, as PyTensor's own loop leaves it."""
-        array, results, rest = self.walk.array, [], iter(traces)
+        array = self.walk.array
+        results = []
+        rest = iter(traces)
         for buffer, window, reach in zip(self.two_way, state.two_way, self.reach, strict=True):
             trace = next(rest)
             untouched = array(buffer)[len(trace) + reach :]
@@ -204,7 +206,9 @@ def _until(loop: _Loop) -> list[Value]:
 
 
 def _unrolled(loop: _Loop, xp: Any) -> list[Value]:
-    state, streams, rows = loop.start, loop.streams(), []
+    state = loop.start
+    streams = loop.streams()
+    rows = []
     for i in range(loop.steps):
         state, finished, stop = loop.step(state, [loop.part(stream, i) for stream in streams])
         rows.append([loop.walk.array(row) for row in finished])

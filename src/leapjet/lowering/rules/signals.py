@@ -28,7 +28,8 @@ def convolve(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> Array:
     x, kernel = (jnp.asarray(a, dtype) for a in sorted((x, kernel), key=len, reverse=True))
     if not (width := len(kernel)):
         raise ValueError("an array to convolve is empty")
-    x, kernel = jnp.pad(x, width - 1) if full else x, kernel[::-1]
+    x = jnp.pad(x, width - 1) if full else x
+    kernel = kernel[::-1]
     count = len(x) - width + 1
     if width <= MOST_SHIFTS:
         return reduce(operator.add, (kernel[k] * x[k : k + count] for k in range(width)))

@@ -220,7 +220,8 @@ def scale(walk: Walk, node: Apply, x: Any, y: Array) -> Any:
         entries = x.entries
         y = y if y.ndim == 0 else y[x.coordinates()[axis]] if y.ndim == 1 else x.of(y)
     else:
-        entries, y = x, y[:, None] if axis == 0 else y
+        entries = x
+        y = y[:, None] if axis == 0 else y
     adds = isinstance(node.op, math.StructuredAddSparseDenseVector)
     entries = jnp.where(entries != 0, entries + y, 0) if adds else entries * y
     return x.holding(entries) if isinstance(x, Sparse) else entries
@@ -259,9 +260,8 @@ def product_gradient(
     walk: Walk, node: Apply, indices: Value, indptr: Value, b: Any, g: Any
 ) -> Array:
     inner, outer = walk.array(indices), walk.array(walk.derive(patterns.outer_coordinates, indptr))
-    rows, columns = (
-        (outer, inner) if isinstance(node.op, math.StructuredDotGradCSR) else (inner, outer)
-    )
+    by_rows = isinstance(node.op, math.StructuredDotGradCSR)
+    rows, columns = (outer, inner) if by_rows else (inner, outer)
     return (walk.array(g)[rows] * walk.array(b)[columns]).sum(1)
 
 

@@ -35,7 +35,9 @@ class Dependence:
     ) -> None:
         """What would raise has its own penalty (`terms.pieces`), except in an `inner` graph."""
         self.sets = sets
-        self._facts, self._tags, self._inner = facts, tags, inner
+        self._facts = facts
+        self._tags = tags
+        self._inner = inner
         self._sources = set(tags)
 
     @classmethod
@@ -72,7 +74,9 @@ class Dependence:
 
     def _follow(self, node: Apply) -> list[Tags]:
         """For each output, tags that broadcast to its shape."""
-        op, sets, shape = node.op, self.sets, self._shape(node.outputs[0])
+        op = node.op
+        sets = self.sets
+        shape = self._shape(node.outputs[0])
         tags = [*map(self._tags_of, node.inputs)]
         x = tags[0]
         if isinstance(op, OpFromGraph):

@@ -48,7 +48,8 @@ class Sets:
 
     def _pair(self, a: Tags, b: Tags) -> Tags:
         a, b = np.broadcast_arrays(a, b)
-        result, mixed = np.array(np.maximum(a, b)), (a != b) & (a > 0) & (b > 0)
+        result = np.array(np.maximum(a, b))
+        mixed = (a != b) & (a > 0) & (b > 0)
         if mixed.any():
             base = self._rows.shape[0]
             codes, inverse = np.unique(a[mixed] * base + b[mixed], return_inverse=True)

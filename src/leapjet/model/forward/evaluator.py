@@ -93,9 +93,8 @@ class ForwardEvaluator:
         except DataError:
             check_shapes()
             raise
-        if not self.precision.is_full and (
-            error := large_data(self.graphs.model, self.data, bound)
-        ):
+        error = None if self.precision.is_full else large_data(self.graphs.model, self.data, bound)
+        if error:
             raise error
         return bound
 

@@ -27,7 +27,8 @@ class Recipe(NamedTuple):
 
 def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[Variable]) -> Recipe:
     """The outputs, with the `kept` variables read from a draw and all others drawn."""
-    model, reached = graphs.model, list(ancestors(outputs, kept))
+    model = graphs.model
+    reached = list(ancestors(outputs, kept))
     cut = [variable for variable in reached if variable in kept]
 
     def build() -> Recipe:

@@ -29,7 +29,8 @@ def separated(
     """
     nodes = list(toposort(outputs, given))
     owners: dict[Variable, str] = {}
-    copier, found = _Copier(), dict(given)
+    copier = _Copier()
+    found = dict(given)
     # What has no name belongs to the first of the user's variables that is computed from it.
     for node in reversed(nodes):
         named = [names[v] for v in node.outputs if v in names and v not in given]
