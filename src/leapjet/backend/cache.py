@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.stages import Compiled, Lowered
 
-from leapjet.backend.executables import executable
+from leapjet.backend.executables import CompilerOptions, executable
 
 
 class ExecutableKey(NamedTuple):
@@ -29,7 +29,7 @@ class ExecutableCache:
         self,
         key: ExecutableKey,
         lower: Callable[[], Lowered],
-        cpu_options: dict[str, Any] | None = None,
+        cpu_options: CompilerOptions | None = None,
     ) -> Compiled:
         """Return the executable for `key`, and compile what `lower` gives if there is none yet."""
         with self._lock:

@@ -16,6 +16,7 @@ import jaxlib
 import numpy as np
 import platformdirs
 from jax.experimental import serialize_executable
+from jax.stages import Compiled, Lowered
 
 from leapjet.backend.upstream.jax import CPU_OPTIONS, calls_back, hoisted_constants
 from leapjet.backend.upstream.numpy import cpu_features
@@ -38,7 +39,7 @@ def lower(
     arguments: Sequence[Any],
     device: jax.Device,
     platform: str | None = None,
-) -> Any:
+) -> Lowered:
     """Lower for the device, or for a platform that need not be here if it is only to be read."""
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
     with jax.default_device(device):
@@ -47,11 +48,11 @@ def lower(
 
 
 def executable(
-    lowered: Any,
+    lowered: Lowered,
     device: jax.Device,
     cpu_options: CompilerOptions | None = None,
     others: Sequence[jax.Device] = (),
-) -> Any:
+) -> Compiled:
     """Load the compiled program from the cache, or compile it and put it there."""
     options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
     text = lowered.as_text()
@@ -78,9 +79,7 @@ def executable(
     return compiled
 
 
-def _compile(
-    lowered: jax.stages.Lowered, device: jax.Device, options: CompilerOptions
-) -> jax.stages.Compiled:
+def _compile(lowered: Lowered, device: jax.Device, options: CompilerOptions) -> Compiled:
     try:
         return lowered.compile(dict(options))
     except jax.errors.JaxRuntimeError:

@@ -6,12 +6,14 @@ entry of the density, so one evaluation judges a move of each, and each is accep
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from leapjet.inference.arrays import AnyArray
 
 type Entries = Callable[[Array], Array]
 """From the values of the sites to numbers that add up to their log density, but for a constant."""
@@ -28,11 +30,11 @@ METROPOLIS_NOISE, EXCHANGE_NOISE = 2, 6
 
 
 class Sites(NamedTuple):
-    lower: Any
-    upper: Any
-    colour: Any
+    lower: AnyArray
+    upper: AnyArray
+    colour: AnyArray
     """For each unit."""
-    owner: Any
+    owner: AnyArray | None
     """For each colour and entry, the unit that it depends on; for none, the number of units.
 
     None if each unit has a colour of its own, and all entries count for it.
@@ -40,13 +42,13 @@ class Sites(NamedTuple):
 
 
 class Groups(NamedTuple):
-    members: Any
+    members: AnyArray
     """The sites of all groups, one group after another."""
-    start: Any
-    size: Any
-    of_site: Any
+    start: AnyArray
+    size: AnyArray
+    of_site: AnyArray
     """Any group, for a site that is in none."""
-    side: Any
+    side: AnyArray
 
 
 class _Move(NamedTuple):
@@ -57,7 +59,7 @@ class _Move(NamedTuple):
     """For each site: whether its scale is the one in use."""
 
 
-def largest_value(dtype: Any) -> int:
+def largest_value(dtype: np.dtype) -> int:
     """Values and steps stay below this, so that their sum cannot overflow."""
     return 2 ** (np.iinfo(dtype).bits - 3)
 
@@ -158,7 +160,7 @@ def adaptation_gain(sweeps: Array, adapting: Array) -> Array:
     return jnp.where(adapting, 1.5 * lax.rsqrt(1 + sweeps / 2), 0)
 
 
-def _step(uniform: Array, scale: Array, dtype: Any) -> Array:
+def _step(uniform: Array, scale: Array, dtype: np.dtype) -> Array:
     """Symmetric and never zero, with Cauchy tails, which reach distant modes."""
     length = jnp.minimum(scale * jnp.abs(jnp.tan(np.pi * (uniform - 0.5))), largest_value(dtype))
     whole = 1 + length.astype(dtype)

@@ -19,7 +19,7 @@ def anywhere(flags: Array) -> Array:
 
 
 @anywhere.def_vmap
-def _anywhere_in_batch(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
+def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
     return anywhere(flags), False
 
 

@@ -68,7 +68,9 @@ class OnDevice:
             for v, result in zip(self._graph.outputs, results, strict=True)
         ]
 
-    def _executable(self, bound: BoundFunction, operands: Sequence[np.ndarray]) -> Any:
+    def _executable(
+        self, bound: BoundFunction, operands: Sequence[np.ndarray]
+    ) -> jax.stages.Compiled:
         graph, trace = self._graph, bound.trace
         random = [is_rng(v) for v, t in zip(graph.inputs, self._traced, strict=True) if t]
 
@@ -84,7 +86,7 @@ class OnDevice:
         return trace.executables.get(ExecutableKey("function", (self._device,)), lower)
 
 
-def as_threefry(words: Any) -> jax.Array:
+def as_threefry(words: np.ndarray | jax.Array) -> jax.Array:
     """Two words make a key of this kind, whichever kind JAX is configured to prefer."""
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 

@@ -1,7 +1,7 @@
 """Ops that have no rule, which a program runs by calling back to Python."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -55,7 +55,7 @@ def warn_of(callbacks: Sequence[str], warned: set[str]) -> None:
 def through_python(
     walk: Walk,
     op: object,
-    function: Any,
+    function: Callable[..., Sequence[Value]],
     values: Sequence[Value],
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:

@@ -32,7 +32,7 @@ def bind(
 
 def call(
     bound: BoundFunction, operands: Sequence[Any], device: jax.Device | None
-) -> tuple[list[Any], Any]:
+) -> tuple[list[jax.Array], jax.Array | None]:
     """The outputs and the fault, from a `jit` that is kept with the trace."""
     trace, arguments = bound.trace, bound.on(device)
     with jax.default_device(device or jax.config.jax_default_device):
@@ -41,7 +41,7 @@ def call(
     return outputs, fault
 
 
-def checked_outputs(bound: BoundFunction, outputs: list[Any], fault: Any) -> list[Any]:
+def checked_outputs(bound: BoundFunction, outputs: list[Any], fault: jax.Array | None) -> list[Any]:
     """Raise for a fault. Under a user's `jit` nothing can be raised, so floats become NaN."""
     if not is_tracer(fault):
         bound.trace.raise_for(fault)

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Apply
 
 from leapjet.lowering import host
 
-type Matrix = Any
+type Matrix = scipy.sparse.csr_matrix | scipy.sparse.csc_matrix
 
 
 def without_duplicates(matrix: Matrix) -> Matrix:

@@ -58,7 +58,7 @@ class TracedFunction:
     def serves(self, signature: Hashable) -> bool:
         return self.signature == signature and self.depth == DEPTH.get()
 
-    def raise_for(self, faults: Any) -> None:
+    def raise_for(self, faults: jax.Array | np.ndarray | None) -> None:
         if faults is not None and (code := int(np.max(np.asarray(faults), initial=0))):
             error = self.errors[code - 1]
             raise type(error)(*error.args)
@@ -74,7 +74,7 @@ class BoundFunction:
     precision: Precision
     verdicts: dict[str, bool | None] = field(default_factory=dict)
     """The outcomes of the checks that callers have made on this data."""
-    _placed: dict[Any, list[jax.Array]] = field(default_factory=dict)
+    _placed: dict[jax.Device | None, list[jax.Array]] = field(default_factory=dict)
 
     def on(self, device: jax.Device | None) -> list[jax.Array]:
         if device not in self._placed:
@@ -131,7 +131,7 @@ class Program:
         return None
 
     def _trace(
-        self, signature: tuple[Any, ...], data: list[Any]
+        self, signature: tuple[jax.ShapeDtypeStruct | None, ...], data: list[Any]
     ) -> tuple[TracedFunction, list[Any]]:
         tape = Tape()
         remaining = iter(data)

@@ -25,8 +25,8 @@ RULES: dict[type, Rule] = {}
 HOST_RULES: dict[type, Callable[..., Any]] = {}
 
 
-def registering[F](
-    table: dict[type, Any], ops: Collection[type], entry: Callable[[F], Any] = lambda f: f
+def registering[F: Callable[..., Any]](
+    table: dict[type, Any], ops: Collection[type], entry: Callable[..., Any] = lambda f: f
 ) -> Callable[[F], F]:
     """Make a decorator that puts `entry(function)` into `table`, under each of the `ops`."""
 

@@ -60,7 +60,7 @@ class Batches:
         bound, size = self.bound, self.size
         call = bound.trace.call
 
-        def batch(arguments: Any, words: jax.Array, *values: jax.Array) -> Any:
+        def batch(arguments: list[jax.Array], words: jax.Array, *values: jax.Array) -> Any:
             def one(words: jax.Array, *values: jax.Array) -> Any:
                 return call(arguments, *values, *map(as_threefry, words))
 

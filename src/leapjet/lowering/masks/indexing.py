@@ -5,6 +5,7 @@ from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 
 from leapjet.lowering.masks.ragged import (
@@ -118,7 +119,7 @@ def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form:
     return result._replace(padded=result.guard(result.padded))
 
 
-def write(op: Any, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
+def write(op: Op, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
     """Read the flat positions of `x` by the same indices, and send the padding to a spare slot."""
     array = padded(x)
     labels = pt.arange(array.size).reshape(array.shape, ndim=array.ndim)

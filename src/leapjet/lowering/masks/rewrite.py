@@ -207,8 +207,8 @@ class _Padding:
         op = self._with_fixed_body(node)
         traces = node.outputs[: op.n_tap_outs + op.info.n_nit_sot]
         differentiated = self.differentiated and not op.info.n_untraced_sit_sot
-        needs_all_steps = differentiated or not all(map(self._only_last_is_used, traces))
-        stops = op.info.as_while and needs_all_steps
+        only_last = map(self._only_last_is_used, traces)
+        stops = op.info.as_while and (differentiated or not all(only_last))
         if (stops or isinstance(forms[0], Bounded)) and (full := scans.full_length(op, forms)):
             return full
         if op is node.op:

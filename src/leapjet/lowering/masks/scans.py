@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import pytensor.tensor as pt
 from pytensor.gradient import zero_grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import clone_replace
-from pytensor.scan.op import Scan
+from pytensor.scan.op import Scan, ScanInfo
 
 from leapjet.lowering.masks.operations import bounded_length
 from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, length_of, padded
 
 
-def like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable], info: Any) -> Scan:
+def like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable], info: ScanInfo) -> Scan:
     options = {"mode": op.mode, "truncate_gradient": op.truncate_gradient, "name": op.name}
     return Scan(list(inputs), list(outputs), info, **options)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -46,7 +46,7 @@ def checked_index(index: np.ndarray, length: int, holder: str, target: str) -> n
     )
 
 
-def describe(variable: Any, value: Value, otherwise: str) -> str:
+def describe(variable: Variable, value: Value, otherwise: str) -> str:
     held = value.series if isinstance(value, Stepwise) else value
     names = sorted(held.names) if isinstance(held, Datum) else []
     if variable.name and variable.owner is None:

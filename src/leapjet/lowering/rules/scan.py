@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +94,7 @@ class _Loop:
         finished = [window[0] for window in windows] + [past[-1] for past in history] + mapped
         return ScanState([w[1:] for w in windows], history, untraced), finished, next(outputs, None)
 
-    def outputs(self, state: ScanState, traces: Sequence[Any], xp: Any) -> list[Value]:
+    def outputs(self, state: ScanState, traces: Sequence[Any], xp: ModuleType) -> list[Value]:
         """Each buffer holds the latest rows that fit, as PyTensor's own loop leaves it."""
         array = self.walk.array
         results = []
@@ -110,7 +111,7 @@ class _Loop:
         results += [self._fitted(next(rest), int(self.walk.known(size)), xp) for size in self.sizes]
         return results + state.untraced
 
-    def _fitted(self, trace: Any, size: int, xp: Any) -> Any:
+    def _fitted(self, trace: Any, size: int, xp: ModuleType) -> Any:
         if len(trace) >= size or self.op.info.as_while:
             return trace[max(len(trace) - size, 0) :]
         return xp.concatenate([trace, xp.zeros((size - len(trace), *trace.shape[1:]), trace.dtype)])
@@ -205,7 +206,7 @@ def _until(loop: _Loop) -> list[Value]:
     return buffers + [row[None] for row in mapped] + state.untraced
 
 
-def _unrolled(loop: _Loop, xp: Any) -> list[Value]:
+def _unrolled(loop: _Loop, xp: ModuleType) -> list[Value]:
     state = loop.start
     streams = loop.streams()
     rows = []

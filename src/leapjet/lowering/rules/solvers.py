@@ -22,7 +22,7 @@ from leapjet.numerics import factors
 @rule(Solve)
 def solve(node: Apply, a: Array, b: Array) -> Array:
     """Like SciPy, it reads only the part of `a` that the assumed structure leaves free."""
-    (a, b) = inexact(a, b)
+    a, b = inexact(a, b)
     structure = node.op.assume_a
     if structure == "tridiagonal" and len(a) > 2:
         below, on, above = (factors.diagonal(a, offset) for offset in (-1, 0, 1))

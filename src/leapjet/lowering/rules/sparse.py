@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
 from jax import Array
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.sparse import basic, math
 from pytensor.sparse.linalg import SparseBlockDiagonal
 from pytensor.sparse.type import SparseTensorType
@@ -70,7 +70,7 @@ class _Uncounted(Packed):
         )
 
 
-def _operand(walk: Walk, variable: Any, value: Value) -> Any:
+def _operand(walk: Walk, variable: Variable, value: Value) -> Any:
     if isinstance(value, Sparse):
         return value
     if is_traced(value) or not isinstance(variable.type, SparseTensorType):

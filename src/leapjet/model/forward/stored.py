@@ -69,7 +69,7 @@ def _length(variable: Variable | None, data: ModelData) -> int | None:
     return int(variable.data) if isinstance(variable, Constant) else None
 
 
-def group_of(draws: Any, group: str | None, defaults: Sequence[str]) -> xr.Dataset | xr.DataTree:
+def group_of(draws: object, group: str | None, defaults: Sequence[str]) -> xr.Dataset | xr.DataTree:
     """The named group of a whole result, or its first among `defaults`; a lone group as it is."""
     if not isinstance(draws, xr.Dataset | xr.DataTree):
         raise CallError(f"Draws are passed as a DataTree or Dataset, not a {type(draws).__name__}.")
@@ -115,7 +115,7 @@ def from_group(
     return PosteriorDraws(shape, [*map(str, dataset.data_vars)], load, coords)
 
 
-def from_points(trace: Any) -> PosteriorDraws:
+def from_points(trace: object) -> PosteriorDraws:
     """From a `MultiTrace`, or from a list of dicts, which counts as one chain."""
     if isinstance(trace, MultiTrace):
         return PosteriorDraws(

@@ -23,7 +23,7 @@ class Selection(NamedTuple):
 
 def plan(
     model: BaseModel,
-    trace: Any,
+    trace: object,
     stored: PosteriorDraws,
     *,
     wanted: list[Variable] | None,
@@ -75,7 +75,7 @@ def _check_choices(
         raise ArgumentError(f"{quoted(both)} is in both sample_vars and freeze_vars. Choose one.")
 
 
-def _observed(model: BaseModel, trace: Any) -> list[Variable]:
+def _observed(model: BaseModel, trace: object) -> list[Variable]:
     """What is observed now or was in the fit, and the Deterministics computed from it."""
     seen = trace.children.get("observed_data", ()) if isinstance(trace, xr.DataTree) else ()
     earlier = [model[name] for name in seen if name in model]
@@ -83,7 +83,7 @@ def _observed(model: BaseModel, trace: Any) -> list[Variable]:
     return list(dict.fromkeys([*model.observed_RVs, *earlier, *following]))
 
 
-def _fitted_to(trace: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _fitted_to(trace: object) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data and coords that the draws were made with, as far as the trace records them."""
     data: dict[str, Any] = {}
     coords: dict[str, Any] = {}
