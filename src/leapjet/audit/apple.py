@@ -1,4 +1,4 @@
-"""A program's StableHLO beside what the jax-mps plugin can run, as `apple.json` lists it."""
+"""Compare a program's StableHLO with what the jax-mps plugin can run, as `apple.json` lists it."""
 
 import json
 import re
@@ -18,11 +18,12 @@ OWN_LOWERING = "primitives_with_own_lowering"
 
 @cache
 def profile() -> dict[str, Any]:
+    """Load the lists of what the plugin supports."""
     return json.loads(files(__package__).joinpath("apple.json").read_text())
 
 
 def outside_profile(text: str) -> set[str]:
-    """The operations, custom calls and element types that the plugin lacks."""
+    """Find the operations, custom calls and element types in `text` that the plugin lacks."""
     ops = set(re.findall(r"(?<![#@\w])((?:stablehlo|chlo|sdy)\.\w+)", text))
     calls = set(re.findall(r"custom_call @([\w.]+)", text))
     dtypes = set(re.findall(r"tensor<(?:\d+x)*(complex<\w+>|[a-z]+\d+)>", text))

@@ -1,1 +1,1 @@
-"""Devices, precision and compiled executables: how JAX is set to work."""
+"""This package chooses devices and precisions, and compiles and caches executables."""

@@ -1,4 +1,4 @@
-"""The executables that have been compiled from one traced function, kept in memory."""
+"""Keep in memory the executables that have been compiled from one traced function."""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +11,7 @@ from leapjet.backend.executables import CompilerOptions, executable
 
 
 class ExecutableKey(NamedTuple):
-    """Everything besides the traced function that an executable depends on."""
+    """A key holds everything besides the traced function that an executable depends on."""
 
     purpose: str
     devices: Sequence[jax.Device]
@@ -19,7 +19,7 @@ class ExecutableKey(NamedTuple):
 
 
 class ExecutableCache:
-    """Compiles each executable once, however many threads ask for it."""
+    """The cache compiles each executable once, however many threads ask for it."""
 
     def __init__(self) -> None:
         self._entries: dict[ExecutableKey, Compiled] = {}

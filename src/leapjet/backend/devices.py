@@ -1,4 +1,4 @@
-"""From what a user writes for `device=` to a JAX device."""
+"""Turn what a user writes for `device=` into JAX devices."""
 
 import os
 import sys
@@ -19,6 +19,7 @@ type DeviceLike = str | jax.Device | Sequence[str | jax.Device] | None
 
 
 def resolve_devices(device: DeviceLike) -> list[jax.Device]:
+    """Return the devices that the user means, which must be distinct and of one platform."""
     if not isinstance(device, list | tuple):
         return [resolve_device(device)]
     devices = [*map(resolve_device, device)]
@@ -30,6 +31,7 @@ def resolve_devices(device: DeviceLike) -> list[jax.Device]:
 
 
 def resolve_device(device: DeviceLike) -> jax.Device:
+    """Return the device that the user means: JAX's default for None, or the first of a list."""
     if device is None:
         device = jax.config.jax_default_device or jax.local_devices()[0]
     if isinstance(device, list | tuple):

@@ -1,4 +1,4 @@
-"""XLA compilation, behind a cache on disk that spares a new process the wait."""
+"""Compile with XLA, behind a cache on disk that spares a new process the wait."""
 
 import contextlib
 import functools

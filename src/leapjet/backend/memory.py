@@ -1,4 +1,4 @@
-"""Room for a result, or a refusal before any work is done."""
+"""Allocate room for a result, or refuse before any work is done."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,10 @@ def _size(count: float) -> str:
 def allocate(
     forms: Mapping[str, tuple[tuple[int, ...], np.dtype]], working: int, way_out: str
 ) -> dict[str, np.ndarray]:
-    """An empty array of each shape and dtype, if all fit with `working` bytes to spare."""
+    """Make an empty array of each shape and dtype, if all fit with `working` bytes to spare.
+
+    Otherwise raise a `MemoryError` that names the largest array and ends with `way_out`.
+    """
     sizes = {name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in forms.items()}
     total = sum(sizes.values())
     # A small result needs no more room to work in than it takes itself.

@@ -1,4 +1,4 @@
-"""Which dtype each value has on the device, whatever the graph declares."""
+"""Decide which dtype each value has on the device, whatever the graph declares."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -19,21 +19,27 @@ _ERFC_LIMIT_32 = 9.0
 
 @dataclass(frozen=True)
 class Precision:
-    """One policy, and the platform whose limits its programs keep to."""
+    """A precision is a policy for dtypes, with the platform whose limits its programs keep to.
+
+    Under "float64" reals have 64 bits, and under "float32" reals and integers have at most 32.
+    "mixed" is "float64" except in operations on many rows, where "rows" gives reals 32 bits.
+    """
 
     name: str
     platform: str = "cpu"
 
     @property
     def real(self) -> np.dtype:
-        """The dtype of positions, sums and energies."""
+        """Return the dtype of positions, sums and energies."""
         return self.dtype(float)
 
     @property
     def is_full(self) -> bool:
+        """Tell whether every real is held in float64."""
         return self.name == "float64"
 
     def dtype(self, declared: DTypeLike) -> np.dtype:
+        """Return the dtype on the device of a value that the graph declares as `declared`."""
         dtype = widened(declared)
         halved = {"float32": "fciu", "rows": "fc"}.get(self.name, "")
         if dtype.kind in halved and dtype.itemsize >= 8:
@@ -41,17 +47,17 @@ class Precision:
         return dtype
 
     def constant(self, value: Any) -> Any:
-        """A graph's constant, unless PyTensor has chosen it for the range of float64."""
+        """Return a graph's constant, adjusted if PyTensor chose it for the range of float64."""
         is_limit = isinstance(value, np.ndarray) and value.size == 1 and value == ERFC_LIMIT
         return np.full_like(value, _ERFC_LIMIT_32) if is_limit and not self.is_full else value
 
     def on_rows(self) -> "Precision":
-        """What holds while a mixed program works on each row."""
+        """Return the precision in which a mixed program works on each row."""
         return Precision("rows", self.platform)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """JAX's switches are per thread, so each thread that touches JAX enters this."""
+        """Set JAX's switches for this precision. They are per thread, so each must enter this."""
         with (
             jax.enable_x64(self.name != "float32"),
             # Left alone, NVIDIA cards round the factors of a float32 product to 10 bits.
@@ -69,13 +75,16 @@ FLOAT64 = Precision("float64")
 
 
 def widened(declared: DTypeLike) -> np.dtype:
-    """The dtype on the host, where all floating-point work is in double precision."""
+    """Return the dtype on the host, where all floating-point work is in double precision."""
     dtype = np.dtype(declared)
     return {"f": np.dtype(np.float64), "c": np.dtype(np.complex128)}.get(dtype.kind, dtype)
 
 
 def narrowed(array: np.ndarray, dtype: np.dtype, names: Collection[str] = ()) -> np.ndarray:
-    """A host array as the device holds it. Integers must not wrap around."""
+    """Convert a host array to the device's dtype, and raise if an integer would wrap around.
+
+    `names` are the user's variables that the array comes from, for the error message.
+    """
     if dtype.kind in "iu" and array.dtype.kind in "iu" and dtype.itemsize < array.dtype.itemsize:
         room, own = np.iinfo(dtype), np.iinfo(array.dtype)
         # PyMC writes a missing bound of a count as the largest integer.
@@ -92,6 +101,7 @@ def narrowed(array: np.ndarray, dtype: np.dtype, names: Collection[str] = ()) ->
 
 
 def resolve_precision(precision: str | Precision, platform: str) -> Precision:
+    """Turn what a user writes for `precision=` into a policy that the platform supports."""
     if isinstance(precision, Precision):
         return precision
     if precision not in NAMES:

@@ -1,4 +1,4 @@
-"""Updates of a vector of integers, each of which leaves their conditional distribution unchanged.
+"""Each update here moves a vector of integers, and keeps their conditional distribution.
 
 A *unit* is what one move changes: one site, or two sites of a group. Units of one colour share no
 entry of the density, so one evaluation judges a move of each, and each is accepted on its own.
@@ -16,7 +16,7 @@ from jax import Array, lax
 from leapjet.inference.arrays import AnyArray
 
 type Entries = Callable[[Array], Array]
-"""From the values of the sites to numbers that add up to their log density, but for a constant."""
+"""This maps the sites' values to numbers that add up to their log density, up to a constant."""
 
 # About the best rate for a Cauchy step in one dimension.
 TARGET_ACCEPTANCE = 0.35
@@ -26,41 +26,45 @@ SMALLEST_SCALE = 0.25
 UNEVEN_SHARE = 0.125
 
 METROPOLIS_NOISE, EXCHANGE_NOISE = 2, 6
-"""Uniform numbers for each attempt and unit."""
+"""The two updates take this many uniform numbers for each attempt and unit."""
 
 
 class Sites(NamedTuple):
+    """This holds the bounds of each site, which is one integer, and the colouring of the units."""
+
     lower: AnyArray
     upper: AnyArray
     colour: AnyArray
-    """For each unit."""
+    """Each unit has a colour."""
     owner: AnyArray | None
-    """For each colour and entry, the unit that it depends on; for none, the number of units.
+    """This gives the unit behind each colour and entry, or else the number of units.
 
-    None if each unit has a colour of its own, and all entries count for it.
+    It is None if each unit has a colour of its own, and all entries count for it.
     """
 
 
 class Groups(NamedTuple):
+    """Sites of one group move in pairs. Group `g` has `size[g]` members from `start[g]` on."""
+
     members: AnyArray
-    """The sites of all groups, one group after another."""
+    """These are the sites of all groups, one group after another."""
     start: AnyArray
     size: AnyArray
     of_site: AnyArray
-    """Any group, for a site that is in none."""
+    """This gives each site's group, which is arbitrary for a site that is in none."""
     side: AnyArray
 
 
 class _Move(NamedTuple):
     change: Array
     possible: Array
-    """For each unit: whether the change keeps it within its bounds."""
+    """This says for each unit whether the change keeps it within its bounds."""
     tuned: Array
-    """For each site: whether its scale is the one in use."""
+    """This says for each site whether its scale is the one in use."""
 
 
 def largest_value(dtype: np.dtype) -> int:
-    """Values and steps stay below this, so that their sum cannot overflow."""
+    """Return the bound on values and steps under which their sum cannot overflow."""
     return 2 ** (np.iinfo(dtype).bits - 3)
 
 
@@ -69,7 +73,7 @@ def _colours(sites: Sites) -> int:
 
 
 def _local(entries: Array, sites: Sites, colour: Array) -> Array:
-    """The log density of each unit of this colour; of shape (1,) if there is only one."""
+    """Sum the log density of each unit of this colour, to shape (1,) if there is only one."""
     if sites.owner is None:
         sums = entries.sum(keepdims=True)
     else:
@@ -110,7 +114,11 @@ def gibbs(
 def metropolis(
     entries: Entries, x: Array, sites: Sites, noise: Array, log_scale: Array, gain: Array
 ) -> tuple[Array, Array]:
-    """A random walk of each site, with its own scale. `noise` is (attempt, use, site)."""
+    """Move each site by a random walk with its own scale, and return values and new log scales.
+
+    `noise` holds uniform numbers by attempt, use and site. Each attempt changes a log scale by
+    `gain * (acceptance probability - TARGET_ACCEPTANCE)`.
+    """
 
     def propose(x: Array, scale: Array, noise: Array) -> _Move:
         change = _step(noise[0], scale, x.dtype)
@@ -156,12 +164,15 @@ def exchange(
 
 
 def adaptation_gain(sweeps: Array, adapting: Array) -> Array:
-    """Large enough for a scale to grow a thousandfold in the first ten sweeps."""
+    """Return the gain `1.5 / sqrt(1 + sweeps / 2)` of the log scales, or 0 after the warm-up.
+
+    It is large enough for a scale to grow a thousandfold in the first ten sweeps.
+    """
     return jnp.where(adapting, 1.5 * lax.rsqrt(1 + sweeps / 2), 0)
 
 
 def _step(uniform: Array, scale: Array, dtype: np.dtype) -> Array:
-    """Symmetric and never zero, with Cauchy tails, which reach distant modes."""
+    """Make a symmetric step that is never zero, with Cauchy tails, which reach distant modes."""
     length = jnp.minimum(scale * jnp.abs(jnp.tan(np.pi * (uniform - 0.5))), largest_value(dtype))
     whole = 1 + length.astype(dtype)
     return jnp.where(uniform < 0.5, -whole, whole)
@@ -181,7 +192,7 @@ def _attempts(
     propose: Callable[[Array, Array, Array], _Move],
     by_site: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
-    """Metropolis steps with a symmetric proposal, colour by colour."""
+    """Take Metropolis steps with a symmetric proposal, colour by colour."""
     limits = math.log(SMALLEST_SCALE), math.log(largest_value(x.dtype))
 
     def attempt(count: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -1,4 +1,4 @@
-"""How loops behave under a caller's `vmap`.
+"""Keep loops cheap under a caller's `vmap`.
 
 By default a loop whose test differs between members of a batch copies its whole state at every
 turn, to keep that of the members which have finished. Each function here avoids that.
@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 
 @custom_vmap
 def anywhere(flags: Array) -> Array:
-    """Whether any flag is set, in any member: for a loop that leaves finished members alone."""
+    """Tell whether a flag is set in any member, for a loop that leaves finished members alone."""
     return flags.any()
 
 
@@ -24,7 +24,7 @@ def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Ar
 
 
 def one_by_one[T](function: Callable[[], T]) -> T:
-    """`function()`, which `vmap` runs for one member after another, with real branches."""
+    """Call `function()` so that `vmap` runs it for one member after another, with real branches."""
     closed, forms = jax.make_jaxpr(function, return_shape=True)()
 
     @custom_vmap

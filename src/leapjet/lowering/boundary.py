@@ -1,4 +1,4 @@
-"""A graph called as PyTensor calls one: NumPy values and generators in, and the same out."""
+"""Call a graph as PyTensor calls one, with NumPy values and generators both in and out."""
 
 import copy
 from collections.abc import Sequence
@@ -24,17 +24,22 @@ from leapjet.lowering.walk import Walk
 
 
 def is_rng(variable: Variable) -> bool:
+    """Tell whether a variable stands for a random number generator."""
     return isinstance(variable.type, RandomType)
 
 
 def on_host(graph: FunctionGraph, values: Sequence[Any]) -> list[Any]:
+    """Evaluate a graph in NumPy, and return its outputs in their declared types."""
     with FLOAT64.scope():
         results = Walk().run(graph, [*map(as_host, graph.inputs, values)])
     return [*map(_declared, graph.outputs, results)]
 
 
 class OnDevice:
-    """The inputs marked `traced` go to the device at each call. The others count as data."""
+    """An instance evaluates a graph on a device whenever it is called with the inputs' values.
+
+    The inputs marked `traced` go to the device at each call. The others count as data.
+    """
 
     def __init__(
         self, graph: FunctionGraph, traced: Sequence[bool], precision: Precision, device: jax.Device
@@ -87,18 +92,18 @@ class OnDevice:
 
 
 def as_threefry(words: np.ndarray | jax.Array) -> jax.Array:
-    """Two words make a key of this kind, whichever kind JAX is configured to prefer."""
+    """Make a Threefry key of two words, whichever kind JAX is configured to prefer."""
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 def _generator(words: np.ndarray, given: dict[bytes, np.random.Generator]) -> np.random.Generator:
-    """A generator that nothing has drawn from keeps its state."""
+    """Turn a key back into a generator. One that nothing has drawn from keeps its state."""
     unused = given.get(words.tobytes())
     return np.random.default_rng(words) if unused is None else copy.deepcopy(unused)
 
 
 def _declared(variable: Variable, value: Any) -> Any:
-    """A value of the type that the graph declares, which the caller is free to change."""
+    """Copy a value into the type that the graph declares, so that the caller may change it."""
     kind = variable.type
     if isinstance(kind, SparseTensorType):
         matrix = value if scipy.sparse.issparse(value) else np.asarray(value)

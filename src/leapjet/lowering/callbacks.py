@@ -1,4 +1,4 @@
-"""Ops that have no rule, which a program runs by calling back to Python."""
+"""Run the Ops that have no rule by calling back to Python from inside a program."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ def call_back(walk: Walk, node: Apply, *values: Value) -> list[jax.Array]:
 
 
 def warn_of(callbacks: Sequence[str], warned: set[str]) -> None:
-    """One warning for all the Ops that have not had one, such as an Op and its gradient."""
+    """Warn once of all the Ops that are not yet in `warned`, such as an Op and its gradient."""
     if names := [name for name in callbacks if name not in warned]:
         warned.update(names)
         warnings.warn(
@@ -59,6 +59,10 @@ def through_python(
     values: Sequence[Value],
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
+    """Call `function` on the host from inside the program, for outputs of the forms `results`.
+
+    `op` names it in messages. If the function raises, the program gives zeros and reports a fault.
+    """
     name = str(op).partition("\n")[0]
     if walk.platform == "mps":
         raise NoCallbacks(
@@ -109,6 +113,7 @@ def through_python(
 
 
 def _output_shapes(walk: Walk, node: Apply, values: Sequence[Value]) -> list[tuple[int, ...]]:
+    """Find the outputs' shapes from their types, from the Op, or else by running it once."""
     if not all(hasattr(output.type, "shape") for output in node.outputs):
         raise UnsupportedError(f"{node.op} returns something other than arrays, which JAX lacks.")
     if all(None not in output.type.shape for output in node.outputs):
@@ -129,6 +134,7 @@ def _output_shapes(walk: Walk, node: Apply, values: Sequence[Value]) -> list[tup
 
 
 def inferred_shapes(walk: Walk, node: Apply, values: Sequence[Value]) -> list[tuple[int, ...]]:
+    """Evaluate the shapes that the Op's `infer_shape` gives for the node's outputs."""
     inputs = [variable.type() for variable in node.inputs]
     twin = node.clone_with_new_inputs(inputs)
     given = [tuple(v.shape) if isinstance(v.type, pt.TensorType) else None for v in inputs]

@@ -1,4 +1,4 @@
-"""A program as a function that JAX's transformations and plain Python can both call."""
+"""Call a program as a function, from plain Python or under JAX's transformations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from leapjet.lowering.scoped import scoped
 def bind(
     program: Program, values: Sequence[Any], traced: Sequence[bool]
 ) -> tuple[BoundFunction, list[Any]]:
-    """The program for these values, and those of them that it takes as traced inputs."""
+    """Bind the program to the values that are data, and return the others as its operands."""
     inputs: list[Variable] = program.graph.inputs
     given = [
         form_of(variable, value, program.precision) if is_traced else value
@@ -33,7 +33,7 @@ def bind(
 def call(
     bound: BoundFunction, operands: Sequence[Any], device: jax.Device | None
 ) -> tuple[list[jax.Array], jax.Array | None]:
-    """The outputs and the fault, from a `jit` that is kept with the trace."""
+    """Run a bound program under its `jit`, and return the outputs and the fault."""
     trace, arguments = bound.trace, bound.on(device)
     with jax.default_device(device or jax.config.jax_default_device):
         results = scoped(trace.jitted, bound.precision, *arguments, *operands)

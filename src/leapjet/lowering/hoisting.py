@@ -1,4 +1,4 @@
-"""Taking the work on data alone out of a graph that is evaluated at many points."""
+"""Take the work on data alone out of a graph that is evaluated at many points."""
 
 from pytensor.graph.fg import FunctionGraph
 

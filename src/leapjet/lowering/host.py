@@ -1,4 +1,4 @@
-"""Evaluating one node in NumPy."""
+"""Evaluate one node of a graph in NumPy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,14 +17,14 @@ from leapjet.lowering.user_ops import runs_user_code
 
 
 def as_host(variable: Variable, value: Any) -> Any:
-    """A value of the variable as the host holds it: an array of the widened dtype, also if 0-d."""
+    """Convert a variable's value to the host's form: an array of the widened dtype, even if 0-d."""
     if isinstance(value, np.ndarray | np.generic | int | float) and hasattr(variable.type, "dtype"):
         return np.asarray(value, widened(variable.type.dtype))
     return value
 
 
 def perform(node: Apply, *values: Any) -> list[Any]:
-    """The Op's own Python implementation."""
+    """Run the Op's own Python implementation, taking turns if it is a user's code."""
     if not runs_user_code(node.op):
         return _perform(node, values)
     # The Op may use JAX, which would otherwise join the trace that is under way.
@@ -45,6 +45,7 @@ def _perform(node: Apply, values: Sequence[Any]) -> list[Any]:
 
 
 def evaluate(node: Apply, *values: Any) -> tuple[Any, ...]:
+    """Evaluate a node by its host rule, or else by `perform`. Misfitting data is a `DataError`."""
     own = inherited(HOST_RULES, node.op)
     try:
         with np.errstate(all="ignore"):
@@ -57,17 +58,19 @@ def evaluate(node: Apply, *values: Any) -> tuple[Any, ...]:
 
 
 def as_list(node: Apply, results: Any) -> list[Any]:
+    """Turn what a rule returns into a list with one value for each output."""
     several = len(node.outputs) > 1 or isinstance(results, list)
     return list(results) if several else [results]
 
 
 def source_names(variables: Sequence[Variable]) -> list[str]:
-    """The named inputs of the graph that these variables are computed from."""
+    """List the named inputs of the graph that these variables are computed from."""
     named = [variable for variable in ancestors(variables) if variable.name and not variable.owner]
     return sorted({v.name for v in named if not (isinstance(v, Constant) and np.ndim(v.data) == 0)})
 
 
 def misfit(node: Apply, error: Exception) -> DataError:
+    """Make the error that tells the user which data a node has failed on."""
     names = source_names(node.inputs)
     place = f" on values from {quoted(names)}" if names else ""
     return DataError(

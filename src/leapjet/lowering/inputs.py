@@ -1,4 +1,4 @@
-"""From arrays as users hold them to values of a graph's inputs."""
+"""Turn arrays as users hold them into values for a graph's inputs."""
 
 from typing import Any
 
@@ -13,11 +13,15 @@ from leapjet.lowering.values import fits
 
 
 def is_tracer(value: Any) -> bool:
+    """Tell whether a value is being traced by one of JAX's transformations."""
     return isinstance(value, jax.core.Tracer)
 
 
 def checked(variable: Variable, value: Any) -> Any:
-    """A NumPy array of the variable's type. Tracers and sparse matrices stay what they are."""
+    """Convert a value to an array of the variable's type and shape, or raise a `DataError`.
+
+    Tracers and sparse matrices are checked, but stay what they are.
+    """
     name = variable.name or str(variable.type)
     if not (is_tracer(value) or scipy.sparse.issparse(value)):
         value = _numbers(name, value, widened(variable.type.dtype))
@@ -51,14 +55,14 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 def form_of(variable: Variable, value: Any, precision: Precision) -> jax.ShapeDtypeStruct:
-    """How a value that is to be traced appears in the program."""
+    """Return the shape and the dtype that a traced value has in the program."""
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return jax.ShapeDtypeStruct(value.shape, value.dtype)
     return jax.ShapeDtypeStruct(value.shape, precision.dtype(variable.type.dtype))
 
 
 def as_key(key: Any) -> jax.Array:
-    """A typed JAX key, from either kind of key or from a seed."""
+    """Make a typed JAX key from either kind of key, or from a seed."""
     if isinstance(key, int | np.integer):
         return jax.random.key(key)
     typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)

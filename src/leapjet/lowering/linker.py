@@ -1,4 +1,4 @@
-"""The lowering as a PyTensor linker, and `MODE`."""
+"""Offer the lowering to PyTensor as a linker, and as the mode `MODE`."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from leapjet.lowering.values import NeedsValue
 
 
 def _traced(graph: FunctionGraph) -> list[bool]:
-    """Which inputs are expected to change at each call: RNGs, and reals that are not data.
+    """Mark the inputs that are expected to change at each call: RNGs, and reals that are not data.
 
     Integers serve as indices and shapes, so they count as data, like shared variables that the
     function does not update.
@@ -53,7 +53,7 @@ class _FixShapes(GraphRewriter):
 
 
 class _Thunk:
-    """What a PyTensor `Function` calls. It takes the returned outputs; a scan reads the cells."""
+    """A PyTensor `Function` calls this and takes what it returns; a scan reads the cells."""
 
     def __init__(
         self, graph: FunctionGraph, inputs: Sequence[list[Any]], outputs: Sequence[list[Any]]
@@ -88,13 +88,17 @@ class _Thunk:
 
 
 class Linker(Backend):
-    """Storage holds NumPy values and generators throughout, so other back ends can share it."""
+    """This linker runs graphs through the lowering.
+
+    Its storage holds NumPy values and generators throughout, so other back ends can share it.
+    """
 
     def create_jitable_thunk(
         self, compute_map: Any, order: Any, input_storage: Any, output_storage: Any, *_: Any
     ) -> tuple[list[_Thunk], list[Any], None]:
+        """Give PyTensor one callable that evaluates the whole graph."""
         return [_Thunk(self.fgraph, input_storage, output_storage)], [], None
 
 
 MODE = Mode(Linker(), rewrites().register((_FixShapes(), -1)))
-"""A PyTensor mode: `pytensor.function(..., mode=MODE)`, or `compile_kwargs={"mode": MODE}`."""
+"""Pass this mode as `pytensor.function(..., mode=MODE)` or `compile_kwargs={"mode": MODE}`."""

@@ -1,4 +1,4 @@
-"""A graph traced for given shapes, and bound to given data."""
+"""Trace a graph for given shapes, and bind the trace to given data."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ KEPT_TRACES = 8
 
 
 class Slot(NamedTuple):
-    """Where on the tape an argument comes from, and the dtype that the program takes it in."""
+    """A slot says where on the tape an argument comes from, and the dtype that it is passed in."""
 
     number: int
     dtype: np.dtype
@@ -34,6 +34,8 @@ class Slot(NamedTuple):
 
 @dataclass(eq=False)
 class TracedFunction:
+    """This is a graph as a pure JAX function, valid for all data that its tape accepts."""
+
     call: Callable[..., tuple[list[jax.Array], jax.Array | None]]
     """`call(arguments, *traced_inputs)` gives the outputs, and the fault if anything is checked."""
     outputs: list[jax.ShapeDtypeStruct]
@@ -43,22 +45,24 @@ class TracedFunction:
     tape: Tape
     slots: list[Slot]
     signature: tuple[jax.ShapeDtypeStruct | None, ...]
-    """For each input of the graph its form, or None if it is data."""
+    """It holds the form of each input of the graph, or None for one that is data."""
     depth: int
-    """Where its callbacks take their turns: see `turns.user_code`."""
+    """Its callbacks take their turns at this depth: see `turns.user_code`."""
     executables: ExecutableCache = field(default_factory=ExecutableCache)
-    """What callers have compiled from this trace."""
+    """Callers keep here what they have compiled from this trace."""
 
     @cached_property
     def jitted(self) -> Callable[..., list[jax.Array]]:
-        """`call` under `jit`, with the arguments, the inputs and the results each in one list."""
+        """Return `call` under `jit`, with flat arguments and a flat list of results."""
         count, call = len(self.slots), self.call
         return jax.jit(lambda *flat: jax.tree.leaves(call(flat[:count], *flat[count:])))
 
     def serves(self, signature: Hashable) -> bool:
+        """Tell whether the trace was made for these forms, and at the present depth."""
         return self.signature == signature and self.depth == DEPTH.get()
 
     def raise_for(self, faults: jax.Array | np.ndarray | None) -> None:
+        """Raise the error that the largest of the fault codes stands for, unless all are 0."""
         if faults is not None and (code := int(np.max(np.asarray(faults), initial=0))):
             error = self.errors[code - 1]
             raise type(error)(*error.args)
@@ -66,17 +70,18 @@ class TracedFunction:
 
 @dataclass(eq=False)
 class BoundFunction:
-    """A trace with the arguments that it needs for one data set."""
+    """This is a trace together with the arguments that it needs for one data set."""
 
     trace: TracedFunction
     arguments: list[np.ndarray]
     data: list[Any]
     precision: Precision
     verdicts: dict[str, bool | None] = field(default_factory=dict)
-    """The outcomes of the checks that callers have made on this data."""
+    """Callers keep here the outcomes of the checks that they have made on this data."""
     _placed: dict[jax.Device | None, list[jax.Array]] = field(default_factory=dict)
 
     def on(self, device: jax.Device | None) -> list[jax.Array]:
+        """Return the arguments on the device. They are copied there only once."""
         if device not in self._placed:
             with self.precision.scope(), jax.ensure_compile_time_eval():
                 placed = jax.device_put({id(array): array for array in self.arguments}, device)
@@ -85,7 +90,7 @@ class BoundFunction:
 
 
 class Program:
-    """A rewritten graph, with the traces made of it so far."""
+    """A program holds a rewritten graph, and the traces made of it so far."""
 
     def __init__(
         self, graph: FunctionGraph, precision: Precision, warned: set[str] | None = None
@@ -93,12 +98,15 @@ class Program:
         self.graph = graph
         self.precision = precision
         self._warned = set() if warned is None else warned
-        """The Python Ops that the user has been told of. The programs of one model share it."""
+        """The user has been told of these Python Ops. The programs of one model share the set."""
         self._traces: list[TracedFunction] = []
         self._latest: BoundFunction | None = None
 
     def bind(self, inputs: Sequence[Any]) -> BoundFunction:
-        """Each input is a `ShapeDtypeStruct`, to be traced, or a host value, which is data."""
+        """Find or make a trace for these inputs, and compute its arguments from the data.
+
+        Each input is a `ShapeDtypeStruct`, to be traced, or a host value, which is data.
+        """
         signature = tuple(value if _is_abstract(value) else None for value in inputs)
         data = [
             host.as_host(variable, value)
@@ -198,7 +206,7 @@ class Program:
 
 
 def _arguments(values: Sequence[np.ndarray], slots: Sequence[Slot]) -> list[np.ndarray]:
-    """Equal views of the same memory become one array."""
+    """Convert the values to their slots' dtypes. Equal views of one memory become one array."""
     made: dict[Hashable, np.ndarray] = {}
     arguments = []
     for value, slot in zip(map(compact, values), slots, strict=True):

@@ -1,4 +1,4 @@
-"""Which function turns an Op into JAX."""
+"""Register and find the rules, which are the functions that turn Ops into JAX."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -11,6 +11,11 @@ from leapjet.lowering.user_ops import is_shipped
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule is a function that lowers an Op, with the way in which the walk must call it.
+
+    The decorators `rule`, `raw_rule` and `traced_rule` each set up and explain one such way.
+    """
+
     function: Callable[..., Any]
     known: Collection[int] | slice = ()
     raw: bool = False
@@ -18,7 +23,7 @@ class Rule:
 
 
 class OpWithoutRule:
-    """The key in `RULES` of the rule for every Op that has none of its own."""
+    """This is the key in `RULES` of the rule for every Op that has none of its own."""
 
 
 RULES: dict[type, Rule] = {}
@@ -67,12 +72,12 @@ def host_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
 
 
 def optional(module: object, name: str) -> type:
-    """An Op class that only some supported versions have, or else a class without instances."""
+    """Get an Op class that only some supported versions have, or else a class without instances."""
     return getattr(module, name, None) or type(name, (), {})
 
 
 def inherited[T](table: dict[type, T], op: object) -> T | None:
-    """The entry for the Op's class or its nearest base.
+    """Find the table's entry for the Op's class, or for its nearest base.
 
     A user's subclass with its own `perform` or `impl` computes something else than its base, so
     it inherits nothing.

@@ -1,4 +1,4 @@
-"""Which of PyTensor's rewrites run before the walk."""
+"""Choose which of PyTensor's rewrites run before the walk, and apply them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from leapjet.lowering.turns import GRAPH_WORK
 
 
 class Backend(JAXLinker):
-    """Tells PyTensor to rewrite inner graphs without in-place Ops, as it does for JAX.
+    """This linker tells PyTensor to rewrite inner graphs without in-place Ops, as for JAX.
 
     The rewrites tagged "jax" are left out: they work around the limits of PyTensor's own linker,
     and import a module that changes JAX's global configuration.
@@ -41,7 +41,7 @@ def rewritten(
     including: Sequence[str] = (),
     thorough: bool = True,
 ) -> FunctionGraph:
-    """A rewritten copy of the graph. Its inputs are `inputs`, then the shared variables it reads.
+    """Make a rewritten copy of the graph, which takes `inputs` and then its shared variables.
 
     `thorough` applies the rewrites of PyTensor's default mode, on which the stability of many
     densities and gradients rests. Without it, only those run that the walk cannot do without.
@@ -59,6 +59,7 @@ def rewritten(
 
 
 def rewrites(thorough: bool = True) -> RewriteDatabaseQuery:
+    """Select PyTensor's rewrites, without fusion, which is left to XLA. See `rewritten`."""
     default = ["fast_run", "scan_reduce_trace_no_prealloc"]
     tags = default if thorough else ["ShapeOpt", "infer_shape"]
     return RewriteDatabaseQuery(include=[*tags, "lazy_ifelse"], exclude=["fusion"])

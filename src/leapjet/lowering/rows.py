@@ -1,4 +1,4 @@
-"""Which nodes of a mixed program work on rows, and so in float32."""
+"""Decide which nodes of a mixed program work on rows, and so in float32."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ _KINDS = (Elemwise, Dot, BatchedDot, DimShuffle, Alloc, Reshape, Subtensor, Adva
 
 
 def works_on_rows(node: Apply, values: Sequence[Value]) -> bool:
+    """Tell whether the node is arithmetic or indexing on arrays large enough for float32 to pay."""
     if not isinstance(node.op, _KINDS):
         return False
     shapes = [shape_of(value) for value in values]
@@ -29,14 +30,14 @@ def works_on_rows(node: Apply, values: Sequence[Value]) -> bool:
 
 
 def factorises(node: Apply) -> bool:
-    """Whether the node, or a graph inside it, is linear algebra that magnifies rounding."""
+    """Tell whether the node, or a graph inside it, is linear algebra that magnifies rounding."""
     op = getattr(node.op, "core_op", node.op)
     inner = op.fgraph.apply_nodes if hasattr(op, "fgraph") else ()
     return LINALG_INFIX in type(op).__module__ or any(map(factorises, inner))
 
 
 def before_factorisation(nodes: Sequence[Apply]) -> set[Apply]:
-    """The nodes whose results reach such an Op. `nodes` are in topological order."""
+    """Find among `nodes`, in topological order, those that factorise or lead to one that does."""
     found = set[Apply]()
     for node in reversed(nodes):
         if node in found or factorises(node):

@@ -1,4 +1,4 @@
-"""A call that keeps its precision under a user's transformations.
+"""Call a function so that it keeps its precision under a user's transformations.
 
 JAX batches and lowers a function long after it was traced, under whatever 64-bit setting the user
 has by then, and several of its own rules fail or round if that has changed. This primitive's rules
@@ -21,6 +21,7 @@ _SCOPED.multiple_results = True
 
 
 def scoped(function: Flat, precision: Precision, *operands: Any) -> list[Any]:
+    """Call `function(*operands)` in a precision that holds under `jit`, `vmap` and `grad` too."""
     with precision.scope():
         return _SCOPED.bind(*operands, function=function, precision=precision)
 

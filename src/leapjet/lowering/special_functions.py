@@ -1,4 +1,4 @@
-"""Which function of `numerics.special` stands for each scalar Op of PyTensor and PyMC."""
+"""List which function of `numerics.special` stands for each scalar Op of PyTensor and PyMC."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A record of the host work behind one trace, to be repeated on new data.
+"""Record the host work behind one trace, so that it can be repeated on new data.
 
 A trace is valid for any data on which every step gives the same shape, and every step whose value
 the trace has read gives the same value. `Tape.replay` finds out, and gives the new arguments.
@@ -36,7 +36,7 @@ def _form(value: Any) -> object:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two host values are equal, with NaN equal to itself."""
+    """Tell whether two host values are equal, with NaN equal to itself."""
     if _form(a) != _form(b):
         return False
     if scipy.sparse.issparse(a):
@@ -49,26 +49,30 @@ def same(a: Any, b: Any) -> bool:
 
 
 class Tape:
+    """A tape lists the steps by which the host turns data into the arguments of a trace."""
+
     def __init__(self) -> None:
         self._steps: list[_Step] = []
         self.volatile = False
-        """Whether a step runs a user's code, which may answer differently for the same data."""
+        """This is set if a step runs a user's code, which may answer differently each time."""
 
     def _append(self, step: _Step, value: Any, names: frozenset[str], fixed: bool) -> Datum:
         self._steps.append(step)
         return Datum(value, len(self._steps) - 1, names, fixed)
 
     def source(self, value: Any, name: str | None) -> Datum:
-        """A data input. All of them come first, in the order that `replay` takes them."""
+        """Record a data input. All of them come first, in the order that `replay` takes them."""
         names = frozenset([name] if name else [])
         return self._append(_Step(None, (), _form(value)), value, names, fixed=False)
 
     def constant(self, value: Any, names: frozenset[str]) -> Datum:
+        """Record a value that no data can change."""
         return self._append(_Step(None, (), _form(value), value), value, names, fixed=True)
 
     def result(
         self, function: Callable[..., Any], arguments: Sequence[Value], value: Any, volatile: bool
     ) -> Datum:
+        """Record that `function(*arguments)` gave `value`. A `volatile` step is always repeated."""
         self.volatile |= volatile
         data = [argument for argument in arguments if isinstance(argument, Datum)]
         names = frozenset[str]().union(*(datum.names for datum in data))
@@ -78,13 +82,13 @@ class Tape:
         return self._append(_Step(function, slots, _form(value)), value, names, fixed=False)
 
     def read(self, datum: Datum) -> Any:
-        """The datum's value. From here on the trace holds only for data that gives this value."""
+        """Return the datum's value. From here on the trace holds only for data that gives it."""
         if not datum.fixed:
             self._steps[datum.slot].read = datum.value
         return datum.value
 
     def replay(self, sources: Sequence[Any]) -> list[Any] | None:
-        """The value of every slot for these inputs, or None if the trace does not hold for them."""
+        """Compute every slot's value for these inputs, or give None if the trace does not hold."""
         values: list[Any] = []
         for number, step in enumerate(self._steps):
             if step.function is not None:

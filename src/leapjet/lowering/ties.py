@@ -1,4 +1,4 @@
-"""Values that XLA must compute only once.
+"""Find the values that XLA must compute only once.
 
 XLA repeats cheap arithmetic inside each of its consumers, and fuses a product with a sum in some of
 the copies. So copies can differ in the last bit, and a comparison at a tie can come out both ways
@@ -25,7 +25,7 @@ def _kind(node: Apply | None) -> Any:
 
 
 def compared_at_ties(nodes: Sequence[Apply]) -> set[Variable]:
-    """The operands of comparisons that can tie. `nodes` are in topological order."""
+    """Find the operands of comparisons that can tie. `nodes` are in topological order."""
     cancelling, clients = set[Variable](), defaultdict(list)
     for node in nodes:
         kind = _kind(node)

@@ -51,11 +51,11 @@ class _Stages(NamedTuple):
 
 
 class Data(NamedTuple):
-    """Arrays whose longest axis is the rows."""
+    """This holds arrays whose longest axis is the rows, and copies that are cut into tiles."""
 
     arrays: Sequence[Any]
     cuts: dict[int, Any]
-    """By position, copies of some of them, as a stack of all tiles but the first."""
+    """This maps an array's position to a stack of all its tiles but the first."""
 
 
 def pay(arrays: Sequence[Any]) -> bool:
@@ -65,7 +65,7 @@ def pay(arrays: Sequence[Any]) -> bool:
 
 
 def cut(arrays: Sequence[Any]) -> Data:
-    """On the host. A tile that is in one piece is read faster than a part of each column."""
+    """Copy matrices into tiles on the host. One piece is read faster than part of each column."""
     rows = _rows(arrays)
     cuts = {}
     if tile := tile_length(rows, _bytes(arrays, rows)):
@@ -78,7 +78,7 @@ def cut(arrays: Sequence[Any]) -> Data:
 
 
 def in_tiles[T](function: Callable[..., T], prepared: Data, *others: Any) -> T:
-    """`function(prepared.arrays, *others)`, inside a trace."""
+    """Trace `function(prepared.arrays, *others)` as a loop over tiles, where that pays."""
     data = prepared.arrays
     rows = _rows(data)
     held = _bytes(data, rows)
@@ -103,7 +103,7 @@ def in_tiles[T](function: Callable[..., T], prepared: Data, *others: Any) -> T:
 
 
 def tile_length(rows: int, held: int) -> int:
-    """In rows, for data of `held` bytes. Zero where tiles do not pay."""
+    """Choose the rows in a tile for data of `held` bytes, or 0 where tiles do not pay."""
     length = rows * TILE_BYTES // max(held, 1) // 16 * 16
     return length if held >= LEAST_DATA_BYTES and length >= FEWEST_ROWS else 0
 
@@ -113,7 +113,7 @@ def _rows(arrays: Sequence[Any]) -> int:
 
 
 def _split(rows: int, tile: int) -> tuple[int, int]:
-    """The number of tiles after the first, and the first's length, which is what they leave."""
+    """Count the tiles after the first, and the rows that they leave for the first."""
     count = math.ceil(rows / tile) - 1
     return count, rows - count * tile
 
@@ -162,6 +162,7 @@ def _run(equations: Sequence[JaxprEqn], values: Values) -> None:
 
 
 def _stages(equations: Sequence[JaxprEqn], rows: int) -> _Stages:
+    """Sort the equations into those that run before, within and after the loop over tiles."""
     stages, partial, late = _Stages([], [], []), set[Var](), set[Var]()
     for equation in equations:
         inputs = _variables(equation.invars)
@@ -181,7 +182,7 @@ def _stages(equations: Sequence[JaxprEqn], rows: int) -> _Stages:
 
 
 def _is_separable(equation: JaxprEqn, rows: int) -> bool:
-    """Whether each row of the result follows from that row alone, or the result is a reduction."""
+    """Tell whether each row of the result follows from that row alone, or is reduced away."""
     name, parameters = equation.primitive.name, equation.params
     shapes = [_shape(atom) for atom in equation.invars]
     result = _shape(equation.outvars[0]) if equation.outvars else ()
@@ -225,7 +226,7 @@ def _over_tiles(
     rows: int,
     tile: int,
 ) -> Values:
-    """The results of the reductions among `equations`, and all rows of those in `needed`."""
+    """Run `equations` tile by tile. Give their reductions, and all rows of the `needed` arrays."""
     maps = [e for e in equations if rows in _shape(e.outvars[0])]
     reductions = [e for e in equations if rows not in _shape(e.outvars[0])]
     sources = {v: _shape(v).index(rows) for v in values if rows in _shape(v)}

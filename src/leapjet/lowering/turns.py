@@ -1,4 +1,4 @@
-"""How threads take turns at PyTensor's graphs, and at a user's Python code."""
+"""Make threads take turns at PyTensor's graphs, and at a user's Python code."""
 
 import threading
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 0.1
 
 
 class _GraphWork:
-    """A lock that a thread may take again, under which no user's Op is folded into a constant.
+    """A thread may take this lock again. Under it, no user's Op is folded into a constant.
 
     Graphs are kept from call to call, so a folded Op would never be asked again. PyMC folds while
     it derives a density, and has no setting against that, so the default of all Ops is replaced
@@ -53,7 +53,7 @@ GRAPH_WORK = _GraphWork()
 """PyTensor changes graphs and its global settings in place, so one thread at a time uses it."""
 
 DEPTH = ContextVar("leapjet_depth", default=0)
-"""How many turns at a user's code enclose the code that is running."""
+"""This counts the turns at a user's code that enclose the code that is running."""
 
 _TURNS: dict[int, threading.Lock] = {}
 

@@ -1,4 +1,4 @@
-"""Telling the Ops that run a user's Python code, which may keep state or read it from outside."""
+"""Recognise the Ops that run a user's Python code, which may keep state or read it from outside."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -10,7 +10,7 @@ from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.op import HasInnerGraph, Op
 
 WRAPPERS = (DifferentialEquation, FromFunctionOp)
-"""The Ops of PyTensor and PyMC, other than random variables, that call a user's function."""
+"""These Ops of PyTensor and PyMC call a user's function, as some random variables also do."""
 _IMPLEMENTATIONS = {"perform", "impl", "rng_fn", "rng_fn_scipy"}
 
 
@@ -30,6 +30,7 @@ def ops_within(op: Op) -> Iterator[Op]:
 
 
 def runs_user_code(op: Op) -> bool:
+    """Tell whether the Op, or one within it, calls code that a user has written."""
     return any(map(_is_users, map(type, ops_within(op))))
 
 

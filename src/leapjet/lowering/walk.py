@@ -1,4 +1,4 @@
-"""The walk over a graph: evaluate what is known, trace the rest."""
+"""Walk over a graph, evaluating on the host what is known and tracing the rest."""
 
 import math
 import operator
@@ -29,7 +29,10 @@ LARGEST_LITERAL = 32
 
 
 class Walk:
-    """The state of one trace. Without a tape, all that is not traced counts as known."""
+    """A walk holds the state of one trace. Without a tape, all that is not traced is known.
+
+    `argument(datum, dtype)` gives the traced array by which the program receives a datum.
+    """
 
     def __init__(
         self,
@@ -41,12 +44,12 @@ class Walk:
         self.platform = precision.platform
         self.errors: list[LeapjetError] = []
         self.fault: jax.Array | None = None
-        """Zero on the device while all is well, else one more than a position in `errors`."""
+        """This is 0 on the device while all is well, or else 1 plus a position in `errors`."""
         self.callbacks: list[str] = []
         self.cost = 0
-        """Array entries computed on the device: a measure of cost that no clock enters."""
+        """The cost counts the array entries computed on the device, so no clock enters it."""
         self.conditional = False
-        """Whether the walk is inside a branch that the device may not take."""
+        """This is set while the walk is inside a branch that the device may not take."""
         self._tape = tape
         self._argument = argument
         self._derived: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
@@ -55,6 +58,7 @@ class Walk:
         self._mixing = precision.name == "mixed"
 
     def run(self, graph: FunctionGraph, values: Sequence[Value]) -> list[Value]:
+        """Compute the graph's outputs from the `values` of its inputs, node by node."""
         if id(graph) not in self._orders:
             nodes = list(toposort(graph.outputs, graph.inputs))
             delicate = rows.before_factorisation(nodes) if self._mixing else set()
@@ -77,7 +81,7 @@ class Walk:
         return [*map(value, graph.outputs)]
 
     def _apply_mixed(self, node: Apply, values: Sequence[Value], delicate: bool) -> list[Value]:
-        """Each node takes its operands in its own dtype. A loop's body stays in float64."""
+        """Apply a node in float32 if it works on rows. A loop's body stays in float64."""
         outer = self.precision
         self._mixing = isinstance(node.op, OpFromGraph) and not delicate
         if not delicate and rows.works_on_rows(node, values):
@@ -88,6 +92,7 @@ class Walk:
             self.precision, self._mixing = outer, True
 
     def apply(self, node: Apply, values: Sequence[Value]) -> list[Value]:
+        """Compute one node's outputs, by its rule or on the host, in the precision's dtypes."""
         rule = foreign_rule(node.op) or inherited(RULES, node.op)
         if not (rule and rule.raw) and not any(map(is_traced, values)):
             return self.on_host(node, values)
@@ -123,12 +128,13 @@ class Walk:
         return result if result.dtype == dtype and not result.weak_type else result.astype(dtype)
 
     def on_host(self, node: Apply, values: Sequence[Value]) -> list[Value]:
+        """Evaluate a node in NumPy, as a step that is repeated for new data."""
         volatile = self._tape is not None and runs_user_code(node.op)
         results = self.derive(host.evaluate, node, *values, volatile=volatile)
         return [self.derive(operator.getitem, results, i) for i in range(len(node.outputs))]
 
     def derive(self, function: Callable[..., Any], *values: Value, volatile: bool = False) -> Value:
-        """`function` of known values and data, run on the host once for each data set.
+        """Run `function` of known values and data on the host, once for each data set.
 
         It receives and returns NumPy values, and may raise to refuse the data. A `volatile`
         function runs again whenever the program is bound, whether or not the data has changed.
@@ -158,7 +164,10 @@ class Walk:
         return value
 
     def known(self, value: Value) -> Any:
-        """The value itself, for use in a shape. Data that changes it gets a new trace."""
+        """Return the value itself, for use in a shape. Data that changes it gets a new trace.
+
+        A value that exists only on the device raises `NeedsValue`.
+        """
         if isinstance(value, Stepwise):
             distinct = self.known(self.derive(_distinct_rows, value.series))
             if len(distinct) == 1:
@@ -168,7 +177,7 @@ class Walk:
         return self._tape.read(value) if self._tape and isinstance(value, Datum) else value
 
     def array(self, value: Value) -> Any:
-        """The value as JAX functions take it. A sparse matrix becomes a dense one."""
+        """Return the value as JAX functions take it. A sparse matrix becomes a dense one."""
         if isinstance(value, Packed):
             return value.unpacked()
         if isinstance(value, Stepwise):
@@ -196,7 +205,7 @@ class Walk:
         return (np if small else jnp).broadcast_to(entries, held.shape)
 
     def require(self, holds: jax.Array, error: LeapjetError) -> None:
-        """A check on traced values. The caller of the program raises `error` if it fails."""
+        """Add a check on traced values. The program's caller raises `error` if it fails."""
         self.errors.append(error)
         self.absorb(jnp.where(jnp.all(holds), np.int32(0), np.int32(len(self.errors))))
 
@@ -209,7 +218,10 @@ class Walk:
     def nested[T](
         self, function: Callable[..., T], times: int = 1
     ) -> Callable[..., tuple[T, jax.Array | None]]:
-        """`function` as the body of a JAX loop, branch or map: it also returns its fault."""
+        """Wrap `function` as the body of a JAX loop, branch or map, which also returns its fault.
+
+        Its cost counts `times` times. The caller passes the fault to `absorb`.
+        """
 
         def body(*arguments: Any) -> tuple[T, jax.Array | None]:
             fault, cost = self.fault, self.cost
@@ -229,7 +241,7 @@ def _identity(value: Value) -> object:
 
 
 def _literal(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A guard such as 1e-300 must not round to zero."""
+    """Convert a constant to the device's dtype, without rounding a guard such as 1e-300 to zero."""
     result = narrowed(value, dtype)
     if dtype != np.float32:
         return result

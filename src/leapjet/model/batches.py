@@ -1,4 +1,4 @@
-"""A graph mapped over many draws, in batches that keep to a memory budget."""
+"""Map a graph over many draws, in batches that keep to a memory budget."""
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -27,7 +27,10 @@ LARGEST_PYTHON_BATCH = 10
 
 
 class Batches:
-    """The traced inputs of `bound` are one draw's values, followed by any number of RNGs."""
+    """This evaluates a bound program at many draws, `size` of them in each call.
+
+    The traced inputs of `bound` are one draw's values, followed by any number of RNGs.
+    """
 
     def __init__(self, bound: BoundFunction, device: jax.Device) -> None:
         self.bound, self._device = bound, device
@@ -57,6 +60,7 @@ class Batches:
         return max(min(usable_cores(), BUDGET_BYTES // max(each, 1)), 1)
 
     def lowered(self, platform: str | None = None) -> Lowered:
+        """Lower the program for one batch, for the device or for another platform."""
         bound, size = self.bound, self.size
         call = bound.trace.call
 
@@ -82,7 +86,7 @@ class Batches:
             return self.bound.trace.executables.get(key, self.lowered, WIDE_VECTORS)
 
     def _words(self, seed: np.ndarray, start: int) -> np.ndarray:
-        """A key for each stream of each draw. It follows from the draw's number, not its batch."""
+        """Make a key for each stream of each draw, from the draw's number and not its batch."""
         if not self._streams:
             return np.zeros((self.size, 0, 2), np.uint32)
         source = np.random.PCG64(seed).advance(start * self._streams)
@@ -128,7 +132,7 @@ class Batches:
     def whole(
         self, values: Sequence[np.ndarray], shape: tuple[int, ...], seed: np.ndarray, first: int = 0
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        """The outputs and faults for values whose leading axes are `shape`."""
+        """Return the outputs and the faults for values whose leading axes are `shape`."""
         results = [np.empty(shape + form.shape, form.dtype) for form in self.bound.trace.outputs]
         batches = self.fill(results, values, shape, seed, first)
         faults = np.concatenate([np.zeros(0, np.int32), *batches])
@@ -136,7 +140,7 @@ class Batches:
 
 
 def _in_order[T](function: Callable[[int], T], items: Iterable[int], threads: int) -> Iterator[T]:
-    """`map` on threads. An error or Ctrl-C waits only for the calls that are under way."""
+    """Map on threads, in order. An error or Ctrl-C waits only for the calls that are under way."""
     if threads == 1:
         yield from map(function, items)
         return

@@ -1,4 +1,4 @@
-"""Digests of the Python code in a model, of which its graph shows only the names."""
+"""Digest the Python code in a model, of which its graph shows only the names."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ from leapjet.model.python_values import contents, is_library, state_of
 
 
 class PythonOps:
-    """The Ops of a model that run its author's code, and the densities that its author wrote."""
+    """This collects a model's Ops that run its author's code, and the densities they wrote."""
 
     def __init__(self, model: BaseModel) -> None:
         densities = {

@@ -1,4 +1,4 @@
-"""Digests of a model and of its data that are the same in every process.
+"""Digest a model and its data, in a way that is the same in every process.
 
 Stores hold these digests, so what each function gives for a given model must never change.
 """
@@ -40,11 +40,13 @@ def digest(*parts: object) -> str:
 
 
 def data_digests(model: BaseModel) -> dict[str, str]:
+    """Digest the values of each observed variable and each `pm.Data`, by name."""
     shared = {v.name: v.get_value(borrow=True) for v in model.data_vars if hasattr(v, "get_value")}
     return {name: digest(value) for name, value in (find_observations(model) | shared).items()}
 
 
 def coords_digests(model: BaseModel) -> dict[str, str]:
+    """Digest the labels of each dimension, as text."""
     return {dim: digest([*map(str, labels or ())]) for dim, labels in model.coords.items()}
 
 

@@ -1,4 +1,4 @@
-"""What a piece of Python code depends on, as named bytes that are the same in every process.
+"""List what a piece of Python code depends on, as named bytes that are alike in every process.
 
 A pickle would not do: it names a module's function without its code, and records file names, line
 numbers and the working state of libraries. Here a user's own code is followed wherever it leads,

@@ -1,1 +1,1 @@
-"""Numerical methods in plain JAX, which know nothing of PyTensor or PyMC."""
+"""This package holds numerical methods in plain JAX, which know nothing of PyTensor or PyMC."""

@@ -1,4 +1,4 @@
-"""A diagonal and a Cholesky factor that serve on any device."""
+"""Compute products, diagonals and Cholesky factors in ways that serve on any device."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +11,14 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def diagonal(a: Array, offset: int = 0) -> Array:
-    """Over the last two axes. `jnp.diagonal` has a branch, for which Apple's GPUs wait."""
+    """Read the last two axes' diagonal. The branch in `jnp.diagonal` slows Apple's GPUs."""
     rows, columns = a.shape[-2:]
     i = np.arange(max(-offset, 0), min(rows, columns - offset), dtype=np.int32)
     return jnp.asarray(a)[..., i, i + offset]
 
 
 def cholesky(a: Array) -> Array:
-    """Of the lower triangle. NaN unless the matrix is positive definite.
+    """Factorise from the lower triangle, and give NaN unless the matrix is positive definite.
 
     Apple's GPUs, which have only single precision, return a finite, wrong factor otherwise.
     """

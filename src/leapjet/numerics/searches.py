@@ -1,4 +1,4 @@
-"""Iterations that find a root or a minimum, to the precision of their dtype.
+"""These iterations find a root or a minimum, to the precision of their dtype.
 
 Each returns its last iterate, and whether that is a solution.
 """
@@ -15,7 +15,7 @@ MOST_EVALUATIONS = 500
 
 
 def _negligible(step: Array, x: Array, power: float = 0.6) -> Array:
-    """Whether a step is so small that, under quadratic convergence, the next would be rounding."""
+    """Tell whether a step is so small that, under quadratic convergence, the next is rounding."""
     eps = float(jnp.finfo(x.dtype).eps)
     return jnp.all(jnp.abs(step) <= eps**power * jnp.abs(x) + eps ** (power + 0.3))
 
@@ -25,7 +25,7 @@ class _Descent(NamedTuple):
     merit: Array
     step: Array
     share: Array
-    """How much of the step to try next."""
+    """This is how much of the step to try next."""
     count: Any
     done: Any
 
@@ -55,7 +55,7 @@ def descend(
 
 
 def root_step(residuals: Array, jacobian: Array) -> tuple[Array, Array]:
-    """The squared residuals, and Newton's step, or the steepest one where that does not exist."""
+    """Give the squared residuals and Newton's step, or the steepest step if there is no such."""
     step = (
         -residuals / jacobian[0] if len(residuals) == 1 else -jnp.linalg.solve(jacobian, residuals)
     )
@@ -66,7 +66,7 @@ def root_step(residuals: Array, jacobian: Array) -> tuple[Array, Array]:
 
 
 def downhill_step(x: Array, gradient: Array, hessian: Array, free: Array) -> Array:
-    """Newton's step in the `free` entries, with each curvature taken as positive."""
+    """Compute Newton's step in the `free` entries, with each curvature taken as positive."""
     gradient = jnp.where(free, gradient, 0)
     hessian = jnp.where(free[:, None] & free, hessian, jnp.eye(len(x), dtype=x.dtype))
     curvatures, axes = (
@@ -82,6 +82,8 @@ def downhill_step(x: Array, gradient: Array, hessian: Array, free: Array) -> Arr
 
 
 def secant(f: Callable[[Array], Array], older: Array, x: Array) -> tuple[Array, Array]:
+    """Find a root of `f` by the secant method, from the two starting points `older` and `x`."""
+
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         older, f_older, x, count, _ = state
         f_x = f(x)
@@ -99,9 +101,9 @@ def secant(f: Callable[[Array], Array], older: Array, x: Array) -> tuple[Array, 
 
 
 def bracketed(f: Callable[[Array], Array], a: Array, b: Array) -> tuple[Array, Array]:
-    """False position in its Illinois form, with a bisection at every fourth step.
+    """Find a root by false position in its Illinois form, with a bisection at every fourth step.
 
-    NaN unless `f` changes sign between `a` and `b`.
+    The root is NaN unless `f` changes sign between `a` and `b`.
     """
     eps = float(jnp.finfo(a.dtype).eps)
 

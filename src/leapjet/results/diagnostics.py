@@ -1,4 +1,4 @@
-"""R-hat and effective sample size of many entries at once, each given as (entry, chain, draw)."""
+"""Compute R-hat and the effective sample size of many entries, given as (entry, chain, draw)."""
 
 import numpy as np
 import scipy.fft
@@ -8,9 +8,10 @@ BATCHES = 10
 
 
 def suspicion(entries: np.ndarray) -> np.ndarray:
-    """Three rough scores for each entry, without a sort: large where R-hat is large or ESS small.
+    """Score each entry in three rough ways, which are large where R-hat is large or ESS small.
 
-    Clipping stands in for ranks, and the variance of batch means for the autocorrelations.
+    This avoids a full sort: clipping stands in for ranks, and the variance of batch means for the
+    autocorrelations.
     """
     count, chains, draws = entries.shape
     length = draws // (2 * BATCHES)
@@ -35,7 +36,7 @@ def suspicion(entries: np.ndarray) -> np.ndarray:
 
 
 def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rank-normalised split R-hat and bulk ESS (Vehtari et al., 2021)."""
+    """Compute rank-normalised split R-hat and bulk ESS (Vehtari and others, 2021)."""
     count, chains, draws = entries.shape
     half = draws // 2
     rows = np.concatenate([entries[..., :half], entries[..., -half:]], axis=1).reshape(count, -1)
@@ -50,7 +51,7 @@ def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's normal quantile by rank, ties sharing their mean rank; and the sorted rows."""
+    """Give each value's normal quantile by rank, and the sorted rows. Ties share a mean rank."""
     length = rows.shape[1]
     order = rows.argsort(axis=1) + length * np.arange(len(rows))[:, None]
     ordered = rows.ravel()[order]
@@ -77,7 +78,7 @@ def _rhat(scores: np.ndarray) -> np.ndarray:
 
 
 def _ess(scores: np.ndarray) -> np.ndarray:
-    """By Geyer's initial monotone sequence."""
+    """Estimate the effective sample size by Geyer's (1992) initial monotone sequence."""
     _, chains, length = scores.shape
     padded = scipy.fft.next_fast_len(2 * length, real=True)
     spectrum = scipy.fft.rfft(scores - scores.mean(axis=-1, keepdims=True), padded)

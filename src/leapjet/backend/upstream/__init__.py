@@ -1,4 +1,4 @@
-"""Every private name, message and constant of another library that leapjet relies on.
+"""This package holds every private name, message and constant of others that leapjet relies on.
 
 There is one module for each library, and tests/backend/test_upstream.py has a canary for each
 entry, which fails when a new version of that library changes it.

@@ -1,4 +1,4 @@
-"""What leapjet relies on in JAX and XLA beyond their public interfaces."""
+"""This is what leapjet relies on in JAX and XLA beyond their public interfaces."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What leapjet relies on in NumPy beyond its public interface."""
+"""This is what leapjet relies on in NumPy beyond its public interface."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""What leapjet relies on in PyMC beyond its public interface."""
+"""This is what leapjet relies on in PyMC beyond its public interface."""
 
 from pymc.distributions import mixture, multivariate
 from pymc.sampling import forward

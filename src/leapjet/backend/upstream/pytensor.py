@@ -1,4 +1,4 @@
-"""What leapjet relies on in PyTensor beyond its public interface."""
+"""This is what leapjet relies on in PyTensor beyond its public interface."""
 
 from collections.abc import Callable
 

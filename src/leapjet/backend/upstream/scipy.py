@@ -1,4 +1,4 @@
-"""What leapjet relies on in SciPy beyond its public interface."""
+"""This is what leapjet relies on in SciPy beyond its public interface."""
 
 from scipy.interpolate import PPoly, UnivariateSpline
 

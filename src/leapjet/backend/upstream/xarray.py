@@ -1,4 +1,4 @@
-"""What leapjet relies on in xarray beyond its public interface."""
+"""This is what leapjet relies on in xarray beyond its public interface."""
 
 from abc import abstractmethod
 
@@ -8,7 +8,7 @@ from xarray.core import indexing
 
 
 class LazyArray(BackendArray):
-    """An array that xarray reads only when it is used. A subclass sets `shape` and `dtype`."""
+    """xarray reads such an array only when it is used. A subclass sets `shape` and `dtype`."""
 
     @abstractmethod
     def select(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:

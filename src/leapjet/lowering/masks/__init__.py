@@ -1,4 +1,4 @@
-"""Arrays whose length depends on a parameter, rewritten to arrays of fixed length."""
+"""This package rewrites arrays whose length depends on a parameter to arrays of fixed length."""
 
 from leapjet.lowering.masks.rewrite import with_fixed_shapes
 

@@ -1,4 +1,4 @@
-"""Reading and writing where a mask, a slice's bound or the array's own length varies."""
+"""Read and write where a mask, a slice's bound or the array's own length varies."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +26,7 @@ _MASK_FITS = CheckAndRaise(IndexError, "A mask does not have the shape of the ar
 
 
 def nonzero(x: Form) -> list[Ragged]:
+    """Find the positions of the nonzero entries, as one padded vector for each axis."""
     mask = pt.neq(x.filled(0) if isinstance(x, Ragged) else padded(x), 0)
     found = true_positions(mask.ravel())
     rest, positions = found.padded, []
@@ -46,7 +47,7 @@ def _checked(index: Variable, length: Variable) -> Variable:
 
 
 def _sliced(x: Variable, axis: int, length: Variable, span: slice) -> Ragged:
-    """Python's rules for a slice, on the first `length` entries."""
+    """Apply Python's rules for a slice to the first `length` entries."""
     if not (span.step is None or isinstance(span.step, Constant)):
         raise NoFixedForm
     step = 1 if span.step is None else int(span.step.data)
@@ -68,7 +69,7 @@ def _is_natural(bound: Variable | None) -> bool:
 
 
 def read(x: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
-    """`x[indices]`. `moving` marks the masks and slices whose count of entries varies."""
+    """Build `x[indices]`. `moving` marks the masks and slices whose count of entries varies."""
     expanded, loose = list[Any](), set[int]()
     for index, moves in zip(indices, moving, strict=True):
         axis = len(expanded)
@@ -120,7 +121,10 @@ def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form:
 
 
 def write(op: Op, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
-    """Read the flat positions of `x` by the same indices, and send the padding to a spare slot."""
+    """Build the array that `op` makes by setting `x[indices]` to `y`, or by adding `y` there.
+
+    The same indices first read the flat positions of `x`, and the padding goes to a spare slot.
+    """
     array = padded(x)
     labels = pt.arange(array.size).reshape(array.shape, ndim=array.ndim)
     targets = read(x._replace(padded=labels) if isinstance(x, Ragged) else labels, indices, moving)

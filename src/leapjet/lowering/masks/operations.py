@@ -1,4 +1,4 @@
-"""How each Op acts on padded arrays. A function returns None where it has no fixed-shape form."""
+"""Say how each Op acts on padded arrays. A function gives None if it has no fixed-shape form."""
 
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +53,7 @@ def _on_ragged[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
 
 @_on(Elemwise)
 def elementwise(node: Apply, *forms: Form) -> list[Form]:
+    """Apply the Op to operands whose padding has been aligned."""
     arrays, layout = aligned(forms)
     results = node.op.make_node(*arrays).outputs
     return [layout._replace(padded=result) for result in results] if layout else results
@@ -65,6 +66,7 @@ def unchanged(node: Apply, x: Ragged, *others: Form) -> Form:
 
 @_on_ragged(DimShuffle)
 def dimshuffle(node: Apply, x: Ragged) -> Form:
+    """Follow the ragged axis to its new place. If it is dropped, its length must be 1."""
     order = node.op.new_order
     if x.axis in order:
         return Ragged(x.padded.dimshuffle(order), order.index(x.axis), x.length)
@@ -73,6 +75,7 @@ def dimshuffle(node: Apply, x: Ragged) -> Form:
 
 @_on_ragged(Shape, Shape_i)
 def shape(node: Apply, x: Ragged) -> Form:
+    """Give the true lengths, with the padded ones as their bounds."""
     x = x._replace(length=disconnected_grad(x.length))
     lengths = [length_of(x, axis) for axis in range(x.padded.ndim)]
     if isinstance(node.op, Shape):
@@ -82,6 +85,7 @@ def shape(node: Apply, x: Ragged) -> Form:
 
 @_on_ragged(SpecifyShape)
 def specify_shape(node: Apply, x: Ragged, *lengths: Form) -> Form:
+    """End the padding if the ragged axis is declared to have a fixed length."""
     declared = node.outputs[0].type.shape[x.axis]
     return (
         x if declared is None else node.op(fitted(x, pt.constant(declared)), *map(padded, lengths))
@@ -96,6 +100,7 @@ def _extreme(dtype: str, largest: bool) -> Any:
 
 @_on_ragged(CAReduce, Argmax)
 def reduction(node: Apply, x: Ragged) -> Form | None:
+    """Reduce after filling the padding with a value that has no effect, such as 0 in a sum."""
     op, rank = node.op, x.padded.ndim
     axes = range(rank) if op.axis is None else [axis % rank for axis in op.axis]
     if x.axis not in axes:
@@ -113,12 +118,14 @@ def reduction(node: Apply, x: Ragged) -> Form | None:
 
 @_on_ragged(CumOp, SortOp, ArgSortOp)
 def in_order(node: Apply, x: Ragged) -> Form:
+    """Accumulate or sort, with padding that stays at the end."""
     last = 1 if isinstance(node.op, CumOp) else _extreme(x.padded.dtype, largest=True)
     return x._replace(padded=node.op(x.filled(last)))
 
 
 @_on(Dot, Blockwise)
 def product(node: Apply, *forms: Form) -> Form | None:
+    """Multiply matrices, with zeros in the padding so that it adds nothing."""
     if not isinstance(getattr(node.op, "core_op", node.op), Dot):
         return None
     a, b = forms
@@ -141,6 +148,7 @@ def product(node: Apply, *forms: Form) -> Form | None:
 
 @_on(Join)
 def join(node: Apply, *parts: Form) -> Form | None:
+    """Concatenate, and move the padding of all the parts to the end."""
     axis = node.op.axis % padded(parts[0]).ndim
     ragged = [part for part in parts if isinstance(part, Ragged)]
     if not ragged:
@@ -158,6 +166,7 @@ def join(node: Apply, *parts: Form) -> Form | None:
 
 @_on_ragged(Reshape)
 def flatten(node: Apply, x: Ragged, shape: Form) -> Form | None:
+    """Reshape to a vector, if the first axis is the ragged one, so that the padding stays last."""
     if x.axis != 0 or node.op.ndim != 1:
         return None
     size, asked = x.length * pt.prod(x.padded.shape[1:]), padded(shape)[0]
@@ -165,12 +174,14 @@ def flatten(node: Apply, x: Ragged, shape: Form) -> Form | None:
 
 
 def bounded_length(length: Bounded) -> Variable:
+    """Return the length's value, behind a check that it does not exceed its bound."""
     value = pt.as_tensor(length.value).astype("int64")
     return _HAS_ROOM(value, value <= length.bound)
 
 
 @_on(Alloc, AllocEmpty)
 def alloc(node: Apply, *forms: Form) -> Form | None:
+    """Allocate room for the bound of the one length that varies."""
     rank = node.outputs[0].type.ndim
     entries, lengths = forms[: len(forms) - rank], forms[len(forms) - rank :]
     loose = [(axis, n) for axis, n in enumerate(lengths) if isinstance(n, Bounded)]
@@ -190,6 +201,7 @@ def alloc(node: Apply, *forms: Form) -> Form | None:
 
 @_on(ARange)
 def arange(node: Apply, start: Form, stop: Form, step: Form) -> Form | None:
+    """Count up to the bound of a stop that varies, and mark the excess as padding."""
     if not (isinstance(stop, Bounded) and isinstance(step, Constant) and step.data > 0):
         return None
     if isinstance(start, Bounded) or np.dtype(stop.value.dtype).kind not in "iu":

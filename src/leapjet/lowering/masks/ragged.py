@@ -1,4 +1,4 @@
-"""A symbolic array whose length along one axis varies, held at the front of one that does not."""
+"""Hold a symbolic array whose length varies along one axis at the front of a fixed one."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -19,7 +19,7 @@ class NoFixedForm(Exception):
 
 
 class Ragged(NamedTuple):
-    """`padded`, cut to `length` along `axis`. The padding may hold anything, NaN included."""
+    """This stands for `padded`, cut to `length` along `axis`. The padding may hold even NaN."""
 
     padded: Variable
     axis: int
@@ -27,24 +27,26 @@ class Ragged(NamedTuple):
 
     @property
     def capacity(self) -> Variable:
+        """Return the length of the ragged axis with its padding."""
         return self.padded.shape[self.axis]
 
     @property
     def valid(self) -> Variable:
-        """Which entries count, in a shape that broadcasts against `padded`."""
+        """Mark the entries that are not padding, in a shape that broadcasts against `padded`."""
         order = [0 if axis == self.axis else "x" for axis in range(self.padded.ndim)]
         return (pt.arange(self.capacity) < self.length).dimshuffle(order)
 
     def filled(self, value: Any) -> Variable:
+        """Return the padded array with `value` throughout its padding."""
         return pt.switch(self.valid, self.padded, pt.constant(value, dtype=self.padded.dtype))
 
     def guard(self, x: Variable) -> Variable:
-        """`x`, with no gradient from the padding, where it could be 0 times NaN."""
+        """Return `x` with no gradient from the padding, where it could be 0 times NaN."""
         return pt.switch(self.valid, x, zero_grad(x)) if x.dtype.startswith("float") else x
 
 
 class Bounded(NamedTuple):
-    """Integers computed from varying lengths, and what they are when all arrays are full."""
+    """This pairs integers computed from varying lengths with their values for full arrays."""
 
     value: Variable
     bound: Variable
@@ -54,33 +56,38 @@ type Form = Variable | Ragged | Bounded
 
 
 def padded(form: Form) -> Variable:
+    """Return the plain variable that holds a form's entries, with any padding."""
     return form[0] if isinstance(form, Ragged | Bounded) else form
 
 
 def length_of(form: Form, axis: int) -> Variable:
+    """Return the true length of an axis, without its padding."""
     varies = isinstance(form, Ragged) and form.axis == axis
     return form[2] if varies else padded(form).shape[axis]  # type: ignore[misc]
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """Make the index that applies `index` to one axis, and leaves the others whole."""
     return (*[slice(None)] * axis, index)
 
 
 def agreed(lengths: Sequence[Variable]) -> Variable:
+    """Return the first length, behind a check that all the others equal it."""
     first, *others = dict.fromkeys(lengths)
     return _SAME_LENGTH(first, *(pt.eq(first, other) for other in others)) if others else first
 
 
 def fitted(x: Ragged, length: Variable) -> Variable:
-    """The array itself, given that it must have a length that does not vary."""
+    """Remove the padding of an array that must have the given fixed length."""
     positions = pt.minimum(pt.arange(length), agreed([x.length, length]) - 1)
     return x.padded[along(x.axis, positions)]
 
 
 def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None]:
-    """Operands of equal rank, ready to broadcast, and one that shows their padding if any is left.
+    """Prepare operands of equal rank for broadcasting, and describe any padding that is left.
 
-    None if they vary along different axes.
+    An operand of fixed length ends the padding, and the description is then None. Operands that
+    vary along different axes raise `NoFixedForm`.
     """
     ragged = [form for form in forms if isinstance(form, Ragged)]
     if not ragged:
@@ -103,7 +110,10 @@ def aligned(forms: Sequence[Form]) -> tuple[list[Variable], Ragged | None]:
 
 
 def true_positions(mask: Variable) -> Ragged:
-    """Where a vector is true: [F, T, F, T] has ranks [4, 0, 4, 1], giving [1, 3, 0, 0] cut to 2."""
+    """Find the positions at which a vector is true, padded to the vector's length.
+
+    For example, [F, T, F, T] has the ranks [4, 0, 4, 1], which give [1, 3, 0, 0] cut to length 2.
+    """
     size, counts = mask.shape[0], mask.astype("int64")
     ranks = pt.switch(mask, counts.cumsum() - 1, size)
     return Ragged(pt.zeros(size + 1, "int64")[ranks].set(pt.arange(size))[:-1], 0, counts.sum())

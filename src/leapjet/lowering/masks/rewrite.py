@@ -1,4 +1,4 @@
-"""The pass over a graph that pads arrays of varying length.
+"""Rewrite a graph so that its arrays of varying length are padded.
 
 A mask, a slice with a varying bound and a scan that stops early each give a `Ragged` array. It is
 carried through the Ops that follow until a sum, an index or an operand of fixed length ends it.
@@ -33,7 +33,7 @@ _ARITHMETIC = (
 
 
 class _Change(IntEnum):
-    """When a value changes."""
+    """A value changes only with the data, with a scan's step, or freely on the device."""
 
     WITH_DATA = 0
     WITH_STEP = 1
@@ -43,7 +43,7 @@ class _Change(IntEnum):
 def with_fixed_shapes(
     outputs: list[Variable], varying: Collection[Variable], *, differentiated: bool = True
 ) -> list[Variable]:
-    """The same outputs, computed without arrays whose length depends on `varying` or on a draw.
+    """Rebuild the outputs without arrays whose length depends on `varying` or on a draw.
 
     Unless the result is to be `differentiated`, a scan of which only the last value is used
     stays a loop that stops early.
@@ -73,11 +73,13 @@ def _may_vary(outputs: Sequence[Variable]) -> bool:
 
 
 class _Padding:
+    """This visits the nodes of one graph in order, and records the padded form of each result."""
+
     def __init__(self, changes: Mapping[Variable, _Change], differentiated: bool) -> None:
         self.changes = dict(changes)
         self.differentiated = differentiated
         self.plain: dict[Variable, Variable] = {}
-        """A replacement of the same shape, for each variable that has changed."""
+        """Each variable that has changed has here a replacement of the same shape."""
         self.forms: dict[Variable, Ragged | Bounded] = {}
         self.clients: dict[Variable, list[Apply | None]] = {}
         self.acted = False
@@ -123,7 +125,7 @@ class _Padding:
                 self.plain[output] = output.type.filter_variable(padded(result))
 
     def _values_read(self, node: Apply) -> Sequence[Variable]:
-        """The inputs of which more than a fixed shape matters."""
+        """List the inputs of which more than a fixed shape matters."""
         fills = isinstance(getattr(node.op, "scalar_op", None), ps.Second)
         shape_only = fills or isinstance(node.op, Shape | Shape_i)
         ragged = shape_only and isinstance(self.forms.get(node.inputs[0]), Ragged)

@@ -1,4 +1,4 @@
-"""A scan that stops early, or whose length varies, as one that always takes its most steps."""
+"""Turn a scan that stops early, or whose length varies, into one that takes its most steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,14 +14,16 @@ from leapjet.lowering.masks.ragged import Bounded, Form, Ragged, length_of, padd
 
 
 def like(op: Scan, inputs: Sequence[Variable], outputs: Sequence[Variable], info: ScanInfo) -> Scan:
+    """Make a scan with the settings of `op`, and another body."""
     options = {"mode": op.mode, "truncate_gradient": op.truncate_gradient, "name": op.name}
     return Scan(list(inputs), list(outputs), info, **options)
 
 
 def full_length(op: Scan, forms: list[Form]) -> list[Form] | None:
-    """Steps past the end repeat the first step's work, whose values and checks are good.
+    """Rebuild the scan to take its most steps, with ragged outputs, or give None if it cannot.
 
-    Their results are padding, so no gradient comes from them.
+    Steps past the end repeat the first step's work, whose values and checks are good. Their results
+    are padding, so no gradient comes from them.
     """
     steps, info = forms[0], op.info
     buffers = op.outer_mitmot(forms) + op.outer_mitsot(forms) + op.outer_sitsot(forms)

@@ -1,4 +1,4 @@
-"""Forward samplers: a JAX function for each `RandomVariable` of PyTensor and PyMC.
+"""This package has a JAX sampler for each `RandomVariable` of PyTensor and PyMC.
 
 Each draws from the distribution of its Op's `rng_fn`, from other random numbers; CAR alone follows
 its density instead. The work is in 64 bits where `jax_enable_x64` is on, and in 32 bits otherwise.

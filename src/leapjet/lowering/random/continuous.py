@@ -1,4 +1,4 @@
-"""Continuous scalar distributions that need no gamma variate."""
+"""Draw from the continuous scalar distributions that need no gamma variate."""
 
 import math
 
@@ -32,6 +32,7 @@ def uniform(stream: Stream, shape: Shape, low: Array, high: Array) -> Array:
     lambda left, mode, right: ~((left > mode) | (mode > right) | (left == right)),
 )
 def triangular(stream: Stream, shape: Shape, left: Array, mode: Array, right: Array) -> Array:
+    """Draw by inverting the CDF, which is quadratic on either side of the mode."""
     u = stream.uniform(shape)
     width = right - left
     rising = left + width * jnp.sqrt(u * ((mode - left) / width))
@@ -60,6 +61,7 @@ def log_normal(stream: Stream, shape: Shape, loc: Array, scale: Array) -> Array:
     lambda _, scale, skew: (scale >= 0) & jnp.isfinite(skew),
 )
 def skew_normal(stream: Stream, shape: Shape, loc: Array, scale: Array, skew: Array) -> Array:
+    """Draw `(skew * |z1| + z2) / sqrt(1 + skew**2)` from standard normals, then scale and shift."""
     mixed = skew * stream.half_normal(shape) + stream.normal(shape)
     return loc + scale * (mixed / jnp.hypot(1, skew))
 
@@ -75,7 +77,7 @@ def rice(stream: Stream, shape: Shape, b: Array, scale: Array) -> Array:
     lambda df, _, scale: (df > 0) & (scale >= 0),
 )
 def student_t(stream: Stream, shape: Shape, df: Array, loc: Array, scale: Array) -> Array:
-    """One coordinate of a bivariate t, whose radius has a quantile in closed form (Bailey 1994)."""
+    """Draw one coordinate of a bivariate t, whose radius has a closed quantile (Bailey 1994)."""
     # From here on it is a normal to every digit, and infinity would give NaN.
     df = jnp.minimum(df, 1e20)
     power = stream.exponential(shape) / df
@@ -124,12 +126,14 @@ def gumbel(stream: Stream, shape: Shape, loc: Array, scale: Array) -> Array:
 
 @sampler(pt.LaplaceRV, _SCALE, lambda _, scale: ~(scale < 0))
 def laplace(stream: Stream, shape: Shape, loc: Array, scale: Array) -> Array:
+    """Draw by inverting the CDF, from the nearer end of the unit interval."""
     u = stream.uniform(shape)
     return loc + scale * jnp.copysign(jnp.log(2 * jnp.minimum(u, 1 - u)), u - 0.5)
 
 
 @sampler(pt.LogisticRV, _SCALE, lambda _, scale: ~(scale < 0))
 def logistic(stream: Stream, shape: Shape, loc: Array, scale: Array) -> Array:
+    """Draw `loc + scale * logit(u)` from a uniform `u`."""
     u = stream.uniform(shape)
     return loc + scale * jnp.log(u / (1 - u))
 
@@ -149,7 +153,7 @@ _WALD = "the mean and the shape must be positive"
 
 @sampler(pt.WaldRV, _WALD, lambda mean, lam: ~((mean <= 0) | (lam <= 0)))
 def wald(stream: Stream, shape: Shape, mean: Array, lam: Array) -> Array:
-    """Michael, Schucany and Haas (1976), with the two roots in a form that does not cancel."""
+    """Draw as Michael, Schucany and Haas (1976) do, with two roots in a form that cannot cancel."""
     y = mean / (2 * lam) * stream.half_normal(shape) ** 2
     ratio = 1 + y + jnp.sqrt(y) * jnp.sqrt(y + 2)
     return jnp.where(stream.uniform(shape) * (1 + ratio) < 1, mean * ratio, mean / ratio)
@@ -162,12 +166,13 @@ def shifted_wald(stream: Stream, shape: Shape, mean: Array, lam: Array, shift: A
 
 @sampler(pt.VonMisesRV, "the concentration must be 0 or more", lambda _, kappa: ~(kappa < 0))
 def von_mises(stream: Stream, shape: Shape, mu: Array, kappa: Array) -> Array:
+    """Draw by rejection (Best and Fisher 1979), and wrap the angle into [-pi, pi]."""
     angle = mu + 2 * jnp.arctan(rejection_sample(_propose_half_angle, stream, shape, kappa))
     return angle - 2 * math.pi * jnp.round(angle / (2 * math.pi))
 
 
 def _propose_half_angle(u: Array, v: Array, kappa: Array) -> tuple[Array, Array]:
-    """Best and Fisher's (1979) wrapped Cauchy proposal, as the tangent of half the angle.
+    """Make Best and Fisher's wrapped Cauchy proposal, as the tangent of half the angle.
 
     Their cosine of the angle would round to 1 when the concentration is large.
     """
@@ -188,7 +193,7 @@ def _propose_half_angle(u: Array, v: Array, kappa: Array) -> tuple[Array, Array]
 def truncated_normal(
     stream: Stream, shape: Shape, loc: Array, scale: Array, lower: Array, upper: Array
 ) -> Array:
-    """Rejection from exponential tails on both sides of the density's peak.
+    """Draw by rejection from exponential tails on both sides of the density's peak.
 
     The draw is an offset from that peak, so a far or narrow interval loses no digits. The rate
     is Robert's (1995), and three proposals in five or more are accepted.

@@ -1,4 +1,4 @@
-"""Poisson, binomial and hypergeometric counts and their mixtures, exact however large."""
+"""Draw Poisson, binomial and hypergeometric counts and their mixtures, exactly at any size."""
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from leapjet.lowering.random.stream import Shape, Stream, integer, real
 
 
 def _largest_rate() -> float:
-    """Ten standard deviations below the largest integer, as in NumPy."""
+    """Return the rate ten standard deviations below the largest integer, as NumPy allows."""
     largest = float(np.iinfo(integer()).max)
     return largest - 10 * largest**0.5
 
@@ -31,6 +31,7 @@ def _largest_rate() -> float:
     lambda rate: (rate >= 0) & (rate <= _largest_rate()),
 )
 def poisson(stream: Stream, shape: Shape, rate: Array) -> Array:
+    """Draw by inversion where the rate is small, and elsewhere by the ratio of uniforms."""
     rate = jnp.minimum(rate, _largest_rate())
     large = rate >= SMALL_MEAN
     small = invert(stream.uniform(shape), jnp.exp(-rate), lambda k: rate * (1 / k))
@@ -99,6 +100,7 @@ def _propose_binomial(
     counts=(0,),
 )
 def beta_binomial(stream: Stream, shape: Shape, n: Array, a: Array, b: Array) -> Array:
+    """Draw a binomial count whose probability is itself drawn from a beta distribution."""
     log_odds = beta_log_odds(stream, shape, a, b)
     return _binomial(stream, shape, n, jax.nn.sigmoid(log_odds), jax.nn.sigmoid(-log_odds))
 
@@ -116,7 +118,7 @@ def _valid_multinomial(n: Array, p: Array) -> Array:
     counts=(0,),
 )
 def multinomial(stream: Stream, shape: Shape, n: Array, p: Array) -> Array:
-    """One binomial for each category, out of the trials that the earlier ones left."""
+    """Draw one binomial for each category, out of the trials that the earlier ones left."""
     p = jnp.moveaxis(p, -1, 0)
     # As in NumPy, the last category takes whatever probability the others leave.
     last = jnp.where(sums_to_one(p.sum(axis=0)), p[-1], jnp.maximum(1 - p[:-1].sum(axis=0), 0))

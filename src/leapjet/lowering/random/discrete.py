@@ -1,4 +1,4 @@
-"""Distributions drawn by inverting a CDF: a table's, or that of a simple count."""
+"""Draw by inverting a CDF, which is that of a table or of a simple count."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +16,7 @@ _ROUNDING = 1e-5
 
 
 def sums_to_one(total: Array) -> Array:
-    """Whether a sum of probabilities, which may once have been float32, is 1 but for rounding."""
+    """Tell whether a sum of probabilities, which may once have been float32, rounds to 1."""
     return jnp.abs(total - 1) < _ROUNDING
 
 
@@ -27,7 +27,7 @@ def bernoulli(stream: Stream, shape: Shape, p: Array) -> Array:
 
 @sampler(pt.GeometricRV, "p must be in (0, 1]", lambda p: (p > 0) & (p <= 1))
 def geometric(stream: Stream, shape: Shape, p: Array) -> Array:
-    """Whole blocks of failures, and then the failures in the last block.
+    """Draw the number of whole blocks of failures, and then the failures in the last block.
 
     The two are independent, and each fits a float's mantissa where their sum may not. As in
     NumPy, a count too large for the integers becomes the largest of them.
@@ -49,7 +49,7 @@ def geometric(stream: Stream, shape: Shape, p: Array) -> Array:
     counts=(0, 1),
 )
 def integers(stream: Stream, shape: Shape, low: Array, high: Array) -> Array:
-    """`low + floor(span * u)` in integer arithmetic, with a `u` twice as wide as the span."""
+    """Draw `low + floor(span * u)` in integer arithmetic, with a `u` twice as wide as the span."""
     unsigned = np.dtype(f"u{integer().itemsize}")
     span = lax.bitcast_convert_type(high - low, unsigned)
     if unsigned == np.uint32:
@@ -65,7 +65,7 @@ def integers(stream: Stream, shape: Shape, low: Array, high: Array) -> Array:
 
 
 def _upper_product(a: Array, b: Array) -> Array:
-    """The upper word of the two-word product, by long multiplication in half words."""
+    """Find the upper word of the two-word product, by long multiplication in half words."""
     half = 4 * a.dtype.itemsize
     mask = a.dtype.type((1 << half) - 1)
     a1, a0, b1, b0 = a >> half, a & mask, b >> half, b & mask
@@ -84,7 +84,7 @@ def discrete_uniform(stream: Stream, shape: Shape, lower: Array, upper: Array) -
 
 
 def _valid_probabilities(p: Array) -> Array:
-    """Lets through the negative entries of an ordinal model whose cutpoints are out of order.
+    """Check the probabilities, but let through the negative ones of disordered cutpoints.
 
     Forward draws ignore the `ordered` transform, so those arise in many a sound model's prior.
     """
@@ -99,6 +99,7 @@ def _valid_probabilities(p: Array) -> Array:
     _valid_probabilities,
 )
 def categorical(stream: Stream, shape: Shape, p: Array) -> Array:
+    """Draw the first category at which the cumulative probability reaches a uniform number."""
     cdf = jnp.cumsum(p, axis=-1)
     # A total that rounds to just below 1 must not yield a category past the last.
     return _count_below(cdf, stream.uniform(shape) * cdf[..., -1])
@@ -106,6 +107,7 @@ def categorical(stream: Stream, shape: Shape, p: Array) -> Array:
 
 @sampler(InterpolatedRV)
 def interpolated(stream: Stream, shape: Shape, x: Array, pdf: Array, cdf: Array) -> Array:
+    """Draw from a piecewise linear density, by inverting its piecewise quadratic CDF."""
     u = stream.uniform(shape) * cdf[..., -1]
     piece = jnp.clip(_count_below(cdf, u) - 1, 0, x.shape[-1] - 2)
     start, end, height = _entry(x, piece), _entry(x, piece + 1), _entry(pdf, piece)
@@ -122,7 +124,7 @@ def _entry(table: Array, index: Array) -> Array:
 
 
 def _count_below(table: Array, value: Array) -> Array:
-    """How many entries along the last axis of `table` are below `value`.
+    """Count the entries along the last axis of `table` that are below `value`.
 
     It bisects as `np.searchsorted` does, and so agrees with it also where the table is not sorted.
     """

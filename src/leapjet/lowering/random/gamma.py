@@ -1,4 +1,4 @@
-"""The gamma distribution and those built on it, in logarithms so that tiny shapes survive."""
+"""Draw gamma variates and those built on them, in logarithms so that tiny shapes survive."""
 
 import math
 
@@ -18,12 +18,12 @@ from leapjet.lowering.random.stream import Shape, Stream
 
 
 def log_gamma_over_mean(stream: Stream, shape: Shape, a: Array) -> Array:
-    """`log(G / a)`, where `G` is a gamma variate of shape `a` and scale 1."""
+    """Draw `log(G / a)`, where `G` is a gamma variate of shape `a` and scale 1."""
     return jnp.where(a == 0, -jnp.inf, rejection_sample(_propose_log_ratio, stream, shape, a))
 
 
 def _propose_log_ratio(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
-    """Cheng's (1977) logistic proposal for the density `exp(-a * (exp(x) - 1 - x))`."""
+    """Make Cheng's (1977) logistic proposal for the density `exp(-a * (exp(x) - 1 - x))`."""
     x = jnp.log(u / (1 - u)) / jnp.where(a < 1, a, jnp.sqrt(2 * a - 1))
     series = x * x * polynomial(x, [1 / math.factorial(k) for k in range(2, 10)])
     excess = jnp.where(jnp.abs(x) < 0.1, series, jnp.exp(x) - 1 - x)
@@ -31,7 +31,7 @@ def _propose_log_ratio(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
 
 
 def beta_log_odds(stream: Stream, shape: Shape, a: Array, b: Array) -> Array:
-    """`log(B / (1 - B))`, where `B` is a beta variate."""
+    """Draw `log(B / (1 - B))`, where `B` is a beta variate, as the log ratio of two gammas."""
     shapes = jnp.stack(jnp.broadcast_arrays(a, b), axis=-1)
     logs = log_gamma_over_mean(stream, (*shape, 2), shapes)
     return logs[..., 0] - logs[..., 1] + jnp.log(a / b)
@@ -56,6 +56,7 @@ def inverse_gamma(stream: Stream, shape: Shape, a: Array, scale: Array) -> Array
     lambda alpha, p, scale: (alpha / p > 0) & (p != 0) & (scale >= 0),
 )
 def generalized_gamma(stream: Stream, shape: Shape, alpha: Array, p: Array, scale: Array) -> Array:
+    """Draw `scale * G ** (1 / p)`, where `G` is a gamma variate of shape `alpha / p`."""
     a = alpha / p
     return scale * jnp.exp((jnp.log(a) + log_gamma_over_mean(stream, shape, a)) / p)
 
@@ -65,6 +66,7 @@ _BETA = "alpha and beta must be positive"
 
 @sampler(pt.BetaRV, _BETA, lambda a, b: ~((a <= 0) | (b <= 0)))
 def beta(stream: Stream, shape: Shape, a: Array, b: Array) -> Array:
+    """Draw the log odds, and turn them into a proportion."""
     log_odds = beta_log_odds(stream, shape, a, b)
     # Subtracting the smaller share reaches every float below 1, which `1 / (1 + x)` does not.
     smaller = jax.nn.sigmoid(-jnp.abs(log_odds))
@@ -73,7 +75,7 @@ def beta(stream: Stream, shape: Shape, a: Array, b: Array) -> Array:
 
 @sampler(pm.BetaClippedRV, _BETA, lambda _, a, b: (a > 0) & (b > 0), raw=True)
 def clipped_beta(stream: Stream, shape: Shape, op: RandomVariable, a: Array, b: Array) -> Array:
-    """A beta variate that is neither 0 nor 1, even once it is rounded to the Op's type."""
+    """Draw a beta variate that is neither 0 nor 1, even once it is rounded to the Op's type."""
     value = beta(stream, shape, as_real(a), as_real(b))
     limits = np.finfo(np.float32 if op.dtype == "float32" else value.dtype)
     return jnp.clip(value, float(limits.tiny), 1 - float(limits.epsneg))
@@ -92,6 +94,7 @@ def skew_student_t(
 
 @sampler(pt.DirichletRV, "the concentrations must be 0 or more", lambda a: ~(a < 0))
 def dirichlet(stream: Stream, shape: Shape, a: Array) -> Array:
+    """Draw gamma variates of the shapes `a`, and divide them by their sum."""
     logs = jnp.log(a) + log_gamma_over_mean(stream, (*shape, a.shape[-1]), a)
     return jnp.where(a == 0, 0, jax.nn.softmax(logs))
 
@@ -105,6 +108,7 @@ def dirichlet(stream: Stream, shape: Shape, a: Array) -> Array:
 def stick_breaking_weights(
     stream: Stream, shape: Shape, _: RandomVariable, alpha: Array, breaks: Array
 ) -> Array:
+    """Draw the lengths of the pieces that `breaks` breaks make of a stick of length 1."""
     # Each break keeps a Beta(alpha, 1) share of the stick, and minus its log is exponential.
     count = max(int(np.asarray(breaks).item()), 0)
     log_kept = -stream.exponential((*shape, count)) / as_real(alpha)[..., None]

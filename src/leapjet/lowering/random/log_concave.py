@@ -1,4 +1,4 @@
-"""What the Poisson, binomial and hypergeometric samplers share.
+"""These are the parts that the Poisson, binomial and hypergeometric samplers share.
 
 A draw is an integer mode plus an offset, and its probability is taken relative to the mode's.
 The usual difference of log factorials would cancel: at 1e9 each is 2e10, and float32 keeps no
@@ -20,7 +20,7 @@ _TERMS = 46
 
 
 def invert(u: Array, at_zero: Array, ratio: Callable[[int], Array]) -> Array:
-    """The quantile `u` of a count of small mean, where `ratio(k)` is `P(k) / P(k - 1)`."""
+    """Find the quantile `u` of a count of small mean, where `ratio(k)` is `P(k) / P(k - 1)`."""
     term = total = at_zero
     count = jnp.zeros_like(u)
     for k in range(1, _TERMS + 1):
@@ -33,14 +33,17 @@ def invert(u: Array, at_zero: Array, ratio: Callable[[int], Array]) -> Array:
 
 
 def propose_offset(u: Array, v: Array, mean_less_mode: Array, variance: Array) -> Array:
-    """Stadlober's (1990) ratio of uniforms. Accept where `u**2 <= P(offset) / P(mode)`."""
+    """Propose an offset from the mode by the ratio of uniforms (Stadlober 1990).
+
+    The caller accepts it where `u**2 <= P(mode + offset) / P(mode)`.
+    """
     width = math.sqrt(8 / math.e) * jnp.sqrt(variance + 0.5) + (3 - math.sqrt(12 / math.e))
     return jnp.floor(mean_less_mode + 0.5 + width * (v - 0.5) / u)
 
 
 @jax.jit
 def log_factorial_excess(count: Array, offset: Array) -> Array:
-    """`log((count + offset)! / count!) - offset * log(count + 1)`, for whole numbers.
+    """Compute `log((count + offset)! / count!) - offset * log(count + 1)`, for whole numbers.
 
     It is infinite where `count + offset` is negative.
     """
@@ -56,7 +59,7 @@ def log_factorial_excess(count: Array, offset: Array) -> Array:
 
 
 def _stirling_error(x: Array) -> Array:
-    """`lgamma(x)` less Stirling's formula, to 2e-13, for whole `x` of 1 or more."""
+    """Compute `lgamma(x)` less Stirling's formula, to 2e-13, for whole `x` of 1 or more."""
     inverse = 1 / x
     error = inverse * _even_polynomial(inverse, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
     for k in range(1, 8):

@@ -1,4 +1,4 @@
-"""Normal vectors and matrices."""
+"""Draw normal vectors and matrices."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _EXACT = lax.Precision.HIGHEST
 
 
 def _square_root(method: str, cov: Array) -> Array:
-    """A matrix `A` with `A @ A.T == cov`, or one that holds NaN if `method` finds none."""
+    """Find a matrix `A` with `A @ A.T == cov`. It holds NaN if `method` finds none."""
     if method == "cholesky":
         return cholesky(cov)
     values, vectors = jnp.linalg.eigh(cov, symmetrize_input=False)
@@ -40,6 +40,7 @@ def _square_root(method: str, cov: Array) -> Array:
 def multivariate_normal(
     stream: Stream, shape: Shape, op: MvNormalRV, mean: Array, cov: Array
 ) -> Array:
+    """Draw `mean + A @ z`, where `A @ A.T == cov` and `z` is standard normal."""
     root = _square_root(op.method, as_real(cov))
     noise = stream.normal((*shape, root.shape[-1]))
     return as_real(mean) + jnp.einsum("...ij,...j->...i", root, noise, precision=_EXACT)
@@ -47,12 +48,13 @@ def multivariate_normal(
 
 @sampler(MatrixNormalRV)
 def matrix_normal(stream: Stream, shape: Shape, mean: Array, rows: Array, columns: Array) -> Array:
+    """Draw `mean + rows @ Z @ columns.T`, from two Cholesky factors and standard normal `Z`."""
     noise = stream.normal((*shape, rows.shape[-1], columns.shape[-1]))
     return mean + jnp.einsum("...ij,...jk,...lk->...il", rows, noise, columns, precision=_EXACT)
 
 
 def _car_factor(adjacency: Any, alpha: Array, tau: Array) -> Array:
-    """The Cholesky factor of the precision `tau * (D - alpha * W)`."""
+    """Compute the Cholesky factor of the precision `tau * (D - alpha * W)`."""
     w = as_real(adjacency.todense() if hasattr(adjacency, "todense") else adjacency)
     w = w.reshape(w.shape[-2:])
     degrees = jnp.diag(w.sum(axis=0))
@@ -82,7 +84,7 @@ def conditional_autoregression(
     tau: Array,
     symmetric: Array,
 ) -> Array:
-    """Draws of covariance `inv(Q)`, as in PyMC's density.
+    """Draw with the covariance `inv(Q)`, for `Q = tau * (D - alpha * W)`, as in PyMC's density.
 
     PyMC's own sampler solves with all of `Q` in place of its factor, which gives `inv(Q @ Q)`.
     """

@@ -1,4 +1,4 @@
-"""The Polya-Gamma distribution, as an inverse Gaussian variate plus a finite number of jumps.
+"""Draw a Polya-Gamma variate as an inverse Gaussian one plus a finite number of jumps.
 
 PG(h, z) is a sum of gamma variates, and so has the Levy density
 
@@ -29,6 +29,7 @@ _ENVELOPE = 5
 
 @sampler(PolyaGammaRV, "h must be positive", lambda h, _: ~(h <= 0))
 def polya_gamma(stream: Stream, shape: Shape, h: Array, z: Array) -> Array:
+    """Draw from PG(h, z), by the method that this module's docstring derives."""
     exact = h <= _LARGEST_EXACT
     mean, variance = _unit_moments(jnp.abs(z))
     base = wald(
@@ -52,7 +53,10 @@ def polya_gamma(stream: Stream, shape: Shape, h: Array, z: Array) -> Array:
 
 
 def _share_of_envelope(x: Array) -> Array:
-    """Theta's series for small `x`, its Poisson dual for large: each is good to 1e-13."""
+    """Compute the chance that thinning keeps a jump of size `x`.
+
+    Theta's series serves for small `x`, and its Poisson dual for large. Each is good to 1e-13.
+    """
     decay = math.pi**2 / 2 * x
     q, r = jnp.exp(-0.5 / x), jnp.exp(-decay)
     small = -jnp.expm1(-decay) - 2 * (q - q**4 + q**9 - q**16)
@@ -61,7 +65,7 @@ def _share_of_envelope(x: Array) -> Array:
 
 
 def _unit_moments(z: Array) -> tuple[Array, Array]:
-    """The mean and variance of PG(1, z), for `z` of 0 or more."""
+    """Compute the mean and variance of PG(1, z), for `z` of 0 or more."""
     t = jnp.tanh(z / 2)
     mean = jnp.where(z < 1e-8, 0.25, t / (2 * z))
     series = 1 / 24 - z**2 / 120 + 17 * z**4 / 13440

@@ -1,4 +1,4 @@
-"""The normal quantile in one formula without branches.
+"""Compute the normal quantile by one formula without branches.
 
 XLA's `erf_inv` takes twice as long to run and, as it splits into many kernels, to compile.
 """
@@ -37,7 +37,7 @@ _DENOMINATOR = (
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """The coefficients are in order of rising powers."""
+    """Evaluate a polynomial by Horner's rule. The coefficients are in order of rising powers."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
@@ -46,6 +46,6 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 @jax.jit
 def normal_quantile(x: Array, gap: Array) -> Array:
-    """`sqrt(2) * erfinv(x)`. `gap` is `1 - x**2`, which the caller has without cancellation."""
+    """Compute `sqrt(2) * erfinv(x)`. The caller gives `gap = 1 - x**2`, free of cancellation."""
     t = jnp.sqrt(9 - jnp.log(gap)) - 3
     return x * polynomial(t, _NUMERATOR) / polynomial(t, _DENOMINATOR)

@@ -1,4 +1,4 @@
-"""Which sampler serves which Op, and what all samplers share: shapes, types and validity."""
+"""Find the sampler for an Op, and handle what all samplers share: shapes, types and validity."""
 
 from collections.abc import Callable, Sequence
 from inspect import getattr_static
@@ -20,6 +20,8 @@ IMPROPER = (FlatRV, HalfFlatRV, ICARRV)
 
 
 class Sampler(NamedTuple):
+    """A sampler is a drawing function with the settings that `sampler` has registered for it."""
+
     draw: Callable[..., Array]
     valid: Callable[..., Any]
     requirement: str
@@ -51,7 +53,7 @@ def sampler[F: Callable[..., Array]](
 
 
 def has_sampler(op: RandomVariable) -> bool:
-    """Whether `draw` knows `op`. It does not know a subclass that draws in a way of its own."""
+    """Tell whether `draw` knows `op`. It does not know a subclass that draws in its own way."""
     return _find(op) is not None
 
 
@@ -71,7 +73,7 @@ def draw(
 
 
 def invalid(op: RandomVariable, params: Sequence[Any]) -> Array:
-    """Whether any parameter breaks `requirement(op)`, or is a count too large for the integers."""
+    """Tell whether a parameter breaks `requirement(op)`, or is a count too large to hold."""
     found = _require(op)
     valid = jnp.all(found.valid(*_arguments(found, op, params)))
     for position in found.counts:
@@ -80,7 +82,7 @@ def invalid(op: RandomVariable, params: Sequence[Any]) -> Array:
 
 
 def requirement(op: RandomVariable) -> str:
-    """What `invalid` checks, as a phrase for an error message."""
+    """Say what `invalid` checks, as a phrase for an error message."""
     found = _require(op)
     if found.counts and integer() == np.int32:
         return f"{found.requirement} (and integers must be below 2**31 in float32 precision)"
@@ -88,6 +90,7 @@ def requirement(op: RandomVariable) -> str:
 
 
 def as_real(x: Any) -> Array:
+    """Convert a value to a JAX array of the floating-point type that samplers work in."""
     if isinstance(x, Array):
         return x.astype(real())
     with np.errstate(over="ignore"):

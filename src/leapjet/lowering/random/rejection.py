@@ -1,4 +1,4 @@
-"""Rejection sampling of whole arrays, at a cost close to the mean number of attempts.
+"""Sample whole arrays by rejection, at a cost close to the mean number of attempts.
 
 Redrawing an array until its last element is accepted costs the *largest* number of attempts for
 every element: twelve rounds for a million elements, where the mean is 1.4. So the array, with
@@ -32,7 +32,7 @@ _MAX_DEPTH = 511
 def rejection_sample(
     propose: Proposer, stream: Stream, shape: Shape, *params: Array, where: ArrayLike = True
 ) -> Array:
-    """The first candidate, for each element, that `propose(u, v, *params)` does not reject.
+    """Draw for each element the first candidate that `propose(u, v, *params)` does not reject.
 
     `propose` is an elementwise function, defined at module level, from two uniform numbers to
     `(candidate, rejected)`. Elements outside `where` hold arbitrary values.
@@ -47,7 +47,7 @@ def rejection_sample(
 
 
 def _counted(propose: Proposer, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
-    """The same draws as from the lanes, with no scatter and no test of whether all have ended."""
+    """Make the same draws as the lanes, with no scatter and no test of whether all have ended."""
     slot = stream.reserve()
     key = stream.key
     position = positions(shape)
@@ -65,7 +65,7 @@ def _counted(propose: Proposer, stream: Stream, shape: Shape, params: tuple[Arra
 
 @functools.cache
 def _over_all_axes(propose: Proposer) -> Callable[..., Array]:
-    """`_run_lanes` as a function to which `vmap` adds an axis, leaving the loop unbatched."""
+    """Wrap `_run_lanes` so that `vmap` adds an axis to its operands, and leaves its loop alone."""
     run = jax.custom_batching.custom_vmap(jax.jit(functools.partial(_run_lanes, propose)))
 
     @run.def_vmap
@@ -103,7 +103,7 @@ def _run_lanes(propose: Proposer, *operands: Array) -> Array:
 
 
 def _take(x: Array, shape: Shape, index: Array) -> Array:
-    """Elements of `x` by their flat index in `shape`, without building the broadcast array."""
+    """Read elements of `x` by their flat index in `shape`, without building the broadcast array."""
     if x.size == 1:
         return x.reshape(())
     if x.shape != shape:

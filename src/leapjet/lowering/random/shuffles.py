@@ -1,4 +1,4 @@
-"""Permutations, and choices without replacement."""
+"""Draw permutations, and choices without replacement."""
 
 import math
 from typing import Any
@@ -40,6 +40,7 @@ def _valid_choice(op: ChoiceWithoutReplacement, items: Any, *rest: Any) -> Any:
 def choice(
     stream: Stream, shape: Shape, op: ChoiceWithoutReplacement, items: Any, *rest: Any
 ) -> Array:
+    """Choose items without replacement, with weights if the Op has them."""
     core, population = _core_shape(rest[-1]), _population(op, items)
     count = math.prod(core)
     if count > population or count == 0:
@@ -62,7 +63,7 @@ def _core_shape(lengths: Any) -> Shape:
 
 
 def _population(op: RandomVariable, items: Any) -> int:
-    """The number of items. A scalar `n` stands for `arange(n)`."""
+    """Count the items. A scalar `n` stands for `arange(n)`."""
     core = op.ndims_params[0]
     return items.shape[-core] if core else max(int(np.asarray(items).flat[0]), 0)
 
@@ -87,7 +88,7 @@ def _shuffled(stream: Stream, shape: Shape, population: int) -> Array:
 
 
 def _few_distinct(stream: Stream, shape: Shape, population: int, count: int) -> Array:
-    """Distinct indices in `count**2` steps, however large the population.
+    """Draw distinct indices in `count**2` steps, however large the population.
 
     Entry `i` starts as a rank among the items that the first `i` choices left. Putting those
     choices back, last first, turns ranks into indices: (2, 2, 0), (2, 3, 0).

@@ -1,4 +1,4 @@
-"""One module for each family of Ops. Importing a module registers its rules."""
+"""Each module here holds the rules for one family of Ops. Importing it registers them."""
 
 from leapjet.lowering.rules import (  # noqa: F401
     control,

@@ -1,4 +1,4 @@
-"""Inner graphs other than scans, and checks."""
+"""These rules lower checks, branches, and inner graphs other than scans."""
 
 import math
 from typing import Any
@@ -36,19 +36,21 @@ def jax_function(node: Apply, *arrays: jax.Array) -> Any:
 
 @host_rule(JAXOp)
 def jax_function_on_host(node: Apply, *values: np.ndarray) -> list[Any]:
-    """At once, also during a trace, and in float64 like all work on the host."""
+    """Evaluate a JAX function at once, even during a trace, in float64 like all host work."""
     with FLOAT64.scope(), jax.ensure_compile_time_eval(), jax.default_device("cpu"):
         return host.perform(node, *values)
 
 
 @raw_rule(IfElse)
 def choose(walk: Walk, node: Apply, condition: Value, *values: Value) -> list[Value]:
+    """Choose between two lists of values, both of which have been computed already."""
     yes, no = values[: node.op.n_outs], values[node.op.n_outs :]
     return _branch(walk, condition, lambda: yes, lambda: no)
 
 
 @raw_rule(LazyIfElse)
 def branch(walk: Walk, node: Apply, condition: Value, *values: Value) -> list[Value]:
+    """Evaluate only the inner graph that the condition chooses."""
     return _branch(
         walk,
         condition,
@@ -94,6 +96,7 @@ def _insist(node: Apply, condition: np.ndarray) -> None:
 
 @raw_rule(CheckAndRaise)
 def check(walk: Walk, node: Apply, x: Value, *conditions: Value) -> list[Value]:
+    """Check conditions on data when the program is bound, and traced ones when it runs."""
     for condition in conditions:
         if is_traced(condition):
             walk.require(walk.array(condition), _failure(node))
@@ -104,6 +107,7 @@ def check(walk: Walk, node: Apply, x: Value, *conditions: Value) -> list[Value]:
 
 @raw_rule(Blockwise)
 def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
+    """Apply the core Op to each block along the leading axes, with `vmap`."""
     rank = node.op.batch_ndim(node)
     shapes = [shape_of(value) for value in values]
     batch = broadcast_shape(node, [shape[:rank] for shape in shapes])
@@ -134,6 +138,7 @@ def blockwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
 
 @host_rule(Blockwise)
 def blockwise_on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+    """Apply the core Op to one block after another, in NumPy."""
     rank = node.op.batch_ndim(node)
     core = core_node(node)
     walk = Walk()

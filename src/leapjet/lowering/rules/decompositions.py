@@ -1,4 +1,4 @@
-"""Factorisations other than Cholesky's, with LAPACK's conventions."""
+"""These rules lower the factorisations other than Cholesky's, with LAPACK's conventions."""
 
 from typing import Any
 
@@ -22,13 +22,14 @@ from leapjet.numerics import factors
 
 
 def mirrored(a: Array, lower: bool, conjugate: bool = True) -> Array:
-    """The symmetric or Hermitian matrix that one triangle of `a` stands for."""
+    """Build the symmetric or Hermitian matrix that one triangle of `a` stands for."""
     kept = jnp.tri(len(a), dtype=bool)
     return jnp.where(kept if lower else kept.T, a, a.conj().T if conjugate else a.T)
 
 
 @rule(Eigh, Eigvalsh)
 def symmetric_eigen(node: Apply, *matrices: Array) -> Any:
+    """Solve `A v = w v` for a Hermitian `A`, or `A v = w B v` if a second matrix is given."""
     a, *metric = (mirrored(matrix, node.op.lower) for matrix in inexact(*matrices))
     if metric:
         # With B = L L', the problem A v = w B v is an ordinary one for L^-1 A L^-T.
@@ -50,12 +51,14 @@ def eigen(node: Apply, a: Array) -> Any:
 
 @rule(SVD)
 def singular_values(node: Apply, a: Array) -> Any:
+    """Compute the singular values, and the singular vectors if the Op asks for them."""
     (a,) = inexact(a)
     return jnp.linalg.svd(a, full_matrices=node.op.full_matrices, compute_uv=node.op.compute_uv)
 
 
 @rule(LU)
 def lu(node: Apply, a: Array) -> Any:
+    """Factorise `A = P L U`, and give the permutation in the form that the Op asks for."""
     packed, _, order = lax.linalg.lu(*inexact(a))
     rank = min(a.shape)
     lower = jnp.tril(packed[:, :rank], -1) + jnp.eye(len(a), rank, dtype=packed.dtype)
@@ -71,18 +74,21 @@ def _inverse_permutation(order: Array) -> Array:
 
 @rule(LUFactor)
 def lu_factor(node: Apply, a: Array) -> Any:
+    """Give the packed LU factors and their pivots. The factors of a singular matrix are NaN."""
     packed, pivots, _ = lax.linalg.lu(*inexact(a))
     return jnp.where(jnp.all(factors.diagonal(packed) != 0), packed, np.nan), pivots
 
 
 @rule(PivotToPermutations)
 def permutation(node: Apply, pivots: Array) -> Array:
+    """Turn LAPACK's sequence of row swaps into a permutation."""
     order = lax.linalg.lu_pivots_to_permutation(pivots.astype(np.int32), len(pivots))
     return order if node.op.inverse else _inverse_permutation(order)
 
 
 @rule(QR)
 def qr(node: Apply, a: Array) -> list[Array]:
+    """Factorise `A = Q R`, and give the parts that SciPy gives for the Op's mode."""
     (a,) = inexact(a)
     mode = node.op.mode
     shape = "economic" if mode in ("economic", "raw") else "full"
@@ -95,6 +101,7 @@ def qr(node: Apply, a: Array) -> list[Array]:
 
 @traced_rule(Schur)
 def schur(walk: Walk, node: Apply, a: Value) -> Any:
+    """Compute the Schur form. JAX has it only unsorted and on a CPU, so SciPy does the rest."""
     if node.op.sort is not None or walk.platform != "cpu":
         return callbacks.call_back(walk, node, a)
     return jsl.schur(inexact(walk.array(a))[0], output=node.op.output)

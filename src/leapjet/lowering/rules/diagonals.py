@@ -1,4 +1,4 @@
-"""Building matrices along their diagonals."""
+"""These rules build matrices along their diagonals."""
 
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
@@ -24,6 +24,7 @@ def batched_diagonal(node: Apply, x: Array) -> Array:
 
 @rule(FillDiagonal, FillDiagonalOffset)
 def fill_diagonal(node: Apply, x: Array, value: Array, offset: Array | int = 0) -> Array:
+    """Put `value` on the diagonal that lies `offset` above the main one."""
     first, *others = (lax.broadcasted_iota(np.int32, x.shape, axis) for axis in range(x.ndim))
     on_diagonal = jnp.all(jnp.stack([other - first == offset for other in others]), axis=0)
     return jnp.where(on_diagonal, value, x)

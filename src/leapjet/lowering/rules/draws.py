@@ -1,4 +1,4 @@
-"""Random variables. On the device an RNG is a JAX key; on the host it is NumPy's generator."""
+"""These rules draw random variables. An RNG is a JAX key on the device, and NumPy's on the host."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from leapjet.lowering.walk import Walk
 
 
 class Substream(Op):
-    """An RNG for one consumer alone, marked with the user's variable that it draws for.
+    """This Op gives one consumer its own RNG, marked with the user's variable that it draws for.
 
     Different numbers give independent RNGs. Number 0 only marks an RNG that nothing else uses.
     """
@@ -29,12 +29,15 @@ class Substream(Op):
         self.owner, self.number = owner, number
 
     def make_node(self, rng: Variable) -> Apply:
+        """Make a node from one RNG to another."""
         return Apply(self, [rng], [rng.type()])
 
     def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        """Refuse folding, since a constant RNG would repeat its numbers."""
         return False
 
     def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        """Seed a new NumPy generator from the given one and the Op's number."""
         outputs[0][0] = np.random.default_rng([self.number, *key_data(inputs[0])])
 
 
@@ -44,7 +47,7 @@ def substream(walk: Walk, node: Apply, rng: Value) -> Value:
 
 
 def _once(walk: Walk, value: jax.Array) -> jax.Array:
-    """On a CPU, XLA would otherwise compile and run the generator anew inside each consumer."""
+    """Put a barrier after the value, or on a CPU XLA would compute it anew in each consumer."""
     return jax.lax.optimization_barrier(value) if walk.platform == "cpu" else value
 
 
@@ -58,6 +61,7 @@ def _label(node: Apply) -> str:
 
 @raw_rule(DefaultGeneratorMakerOp)
 def new_generator(walk: Walk, node: Apply, seed: Value) -> Value:
+    """Make an RNG from a seed: a JAX key if the seed is traced, and otherwise a NumPy generator."""
     if is_traced(seed):
         return jax.random.key(walk.array(seed))
     return np.random.default_rng(walk.known(seed))
@@ -65,6 +69,7 @@ def new_generator(walk: Walk, node: Apply, seed: Value) -> Value:
 
 @traced_rule(RandomVariable)
 def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> list[Value]:
+    """Give the following RNG and a draw, and record a fault if the parameters are invalid."""
     op = node.op
     if not is_traced(rng):
         rng = jax.random.wrap_key_data(walk.array(walk.derive(key_data, rng)))
@@ -97,7 +102,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
 
 
 def key_data(generator: np.random.Generator) -> np.ndarray:
-    """The words of a JAX key that follows from the generator's state, which stays as it is."""
+    """Derive the two words of a JAX key from the generator's state, which stays as it is."""
     twin = type(generator.bit_generator)(0)
     twin.state = generator.bit_generator.state
     return np.random.Generator(twin).integers(2**32, size=2, dtype=np.uint32)

@@ -1,4 +1,4 @@
-"""Elemwise, and the scalar Ops inside it."""
+"""These rules lower `Elemwise`, and the scalar Ops inside it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ _ON_HOST: dict[type, Callable[..., Any]] = {
 
 
 def broadcast_shape(node: Apply, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    """The common shape of a node's leading axes. Only an axis declared of length 1 broadcasts."""
+    """Find the common shape of a node's leading axes. Only those declared of length 1 broadcast."""
     common = []
     for axis, lengths in enumerate(zip(*shapes, strict=True)):
         sized = {
@@ -69,6 +69,7 @@ def broadcast_shape(node: Apply, shapes: Sequence[tuple[int, ...]]) -> tuple[int
 
 @raw_rule(Elemwise, ps.ScalarOp)
 def elementwise(walk: Walk, node: Apply, *values: Value) -> list[Value]:
+    """Apply a scalar Op to every entry, on the host where it needs nothing that is traced."""
     op = _scalar_op(node)
     shapes = [shape_of(value) for value in values]
     is_tensor = isinstance(node.op, Elemwise)
@@ -121,7 +122,7 @@ def _cast(walk: Walk, value: Value, dtype: np.dtype) -> Any:
 
 
 def _follow_steps(walk: Walk, node: Apply, values: Sequence[Value]) -> list[Value] | None:
-    """Integer arithmetic on a scan's sequences stays on the host, for the slices it may bound."""
+    """Keep integer arithmetic on a scan's sequences on the host, for the slices it may bound."""
     steps = {id(value.step): value.step for value in values if isinstance(value, Stepwise)}
     if (
         len(steps) != 1
@@ -137,7 +138,7 @@ def _follow_steps(walk: Walk, node: Apply, values: Sequence[Value]) -> list[Valu
 def _scalar_loop(
     walk: Walk, op: ScalarLoop, values: Sequence[Value], shape: tuple[int, ...]
 ) -> list[Any]:
-    """All entries iterate together, and each keeps its state once it has finished."""
+    """Iterate all entries together. Each keeps its state once it has finished."""
     n_states = len(op.fgraph.outputs) - op.is_while
     limit = walk.array(values[0])
     constants = [jnp.broadcast_to(walk.array(value), shape) for value in values[1 + n_states :]]
@@ -169,7 +170,7 @@ def _scalar_loop(
 
 @host_rule(Elemwise, ps.ScalarOp)
 def on_host(node: Apply, *values: np.ndarray) -> list[np.ndarray]:
-    """Unlike `perform`, this neither rounds to float32 nor loops in Python where it need not."""
+    """Apply a scalar Op in NumPy. Unlike `perform`, this avoids float32 and needless loops."""
     op = _scalar_op(node)
     if inherited(FUNCTIONS, op):
         operands = [

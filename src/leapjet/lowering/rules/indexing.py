@@ -1,4 +1,4 @@
-"""Reading and writing by index. JAX clamps an index that is out of range; here it is an error."""
+"""These rules read and write by index. An index out of range is an error, where JAX would clamp."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,10 @@ def indices_of(node: Apply, items: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def checked_index(index: np.ndarray, length: int, holder: str, target: str) -> np.ndarray:
-    """The index with negative entries counted from the start."""
+    """Check that the index is in range, and make its negative entries count from the start.
+
+    `holder` and `target` name the index and the indexed array in the error.
+    """
     index = np.asarray(index, np.int64)
     outside = (index < -length) | (index >= length)
     if outside.any():
@@ -47,6 +50,7 @@ def checked_index(index: np.ndarray, length: int, holder: str, target: str) -> n
 
 
 def describe(variable: Variable, value: Value, otherwise: str) -> str:
+    """Name a variable for a message by the user's variables behind it, or else as `otherwise`."""
     held = value.series if isinstance(value, Stepwise) else value
     names = sorted(held.names) if isinstance(held, Datum) else []
     if variable.name and variable.owner is None:
@@ -67,7 +71,7 @@ def _mask_positions(mask: np.ndarray, shape: tuple[int, ...], axis: int, holder:
 
 
 def _indices(walk: Walk, node: Apply, x: Value, flat: Sequence[Value]) -> list[Any]:
-    """One slice or checked integer index for each axis. Masks become integers."""
+    """Make one slice or checked integer index for each axis. Masks become integers."""
     variables = node.inputs[len(node.inputs) - len(flat) :]
     shape, indices = shape_of(x), list[Any]()
     target = describe(node.inputs[0], x, "an array") if flat else ""
@@ -99,7 +103,7 @@ def _indices(walk: Walk, node: Apply, x: Value, flat: Sequence[Value]) -> list[A
 
 
 def _window_table(length: int, start: Any, stop: Any, step: Any) -> np.ndarray:
-    """The positions that a slice selects, with a row for each step of a scan."""
+    """Tabulate the positions that a slice selects, with a row for each step of a scan."""
     spans = [range(length)[slice(*bounds)] for bounds in np.broadcast(start, stop, step)]
     if len(set(map(len, spans))) > 1:
         return np.zeros(0, np.int32)
@@ -107,7 +111,7 @@ def _window_table(length: int, start: Any, stop: Any, step: Any) -> np.ndarray:
 
 
 def _positions(walk: Walk, index: slice, length: int) -> range | Array:
-    """What a slice selects: a range, or traced positions for a window that moves with a scan."""
+    """Find what a slice selects: a range, or traced positions if it moves with a scan."""
     bounds = (index.start, index.stop, index.step)
     moving = [bound.step for bound in bounds if isinstance(bound, Stepwise)]
     if not moving:
@@ -129,7 +133,7 @@ def _as_slice(span: range) -> slice:
 
 
 def _resolved(walk: Walk, x: Value, indices: Sequence[Any]) -> list[Any]:
-    """Each index as a range, a Python integer or an array."""
+    """Turn each index into a range, a Python integer or an array."""
     return [
         _positions(walk, index, length)
         if isinstance(index, slice)
@@ -159,6 +163,7 @@ def _slices_only(node: Apply, indices: Sequence[Any]) -> None:
 
 @raw_rule(*READS)
 def read(walk: Walk, node: Apply, x: Value, *flat: Value) -> Value:
+    """Lower `x[indices]`, with every index checked."""
     indices = _indices(walk, node, x, flat)
     if not any(map(is_traced, (x, *flat))):
         return walk.on_host(node, [x, *flat])
@@ -170,6 +175,7 @@ def read(walk: Walk, node: Apply, x: Value, *flat: Value) -> Value:
 
 @raw_rule(*WRITES)
 def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
+    """Lower setting `x[indices]` to `y`, or adding `y` there, with every index checked."""
     op = node.op
     if _is_whole_traced_mask(node, flat):
         mask, old, new = map(walk.array, (flat[0], x, y))
@@ -199,7 +205,7 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
 
 
 def _is_whole_traced_mask(node: Apply, flat: Sequence[Value]) -> bool:
-    """Whether one value goes everywhere under a traced mask, so that its count does not matter."""
+    """Tell whether one value goes everywhere under a traced mask, whose count is then of no use."""
     if node.op.idx_list != (0,) or not isinstance(flat[0], jax.Array) or flat[0].dtype != bool:
         return False
     x, y = node.inputs[:2]
@@ -207,7 +213,7 @@ def _is_whole_traced_mask(node: Apply, flat: Sequence[Value]) -> bool:
 
 
 def _write_block(x: Array, y: Array, resolved: Sequence[Any], replace: bool) -> Array:
-    """A write by slices and scalars, without the scatter that would split XLA's CPU loop."""
+    """Write by slices and scalars, without the scatter that would split XLA's CPU loop."""
     spans = [index if isinstance(index, range) else range(1) for index in resolved]
     kept = [len(index) for index in resolved if isinstance(index, range)]
     y = jnp.broadcast_to(y, kept).reshape([len(span) for span in spans])

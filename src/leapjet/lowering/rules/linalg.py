@@ -1,4 +1,4 @@
-"""Factorisations and solvers."""
+"""These rules lower the Cholesky factorisation, and the solvers that use triangular factors."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,12 +12,13 @@ from leapjet.numerics import factors
 
 
 def inexact(*arrays: Array) -> list[Array]:
+    """Convert the arrays to a common floating-point or complex dtype."""
     return [jnp.asarray(array, jnp.result_type(*arrays, float)) for array in arrays]
 
 
 @rule(Cholesky)
 def cholesky(node: Apply, a: Array) -> Array:
-    """NaN unless positive definite. Like LAPACK, it reads one triangle only."""
+    """Factorise from one triangle, as LAPACK does. It gives NaN unless `a` is positive definite."""
     (a,) = inexact(a)
     factor = factors.cholesky(a if node.op.lower else a.conj().T)
     return factor if node.op.lower else factor.conj().T
@@ -36,6 +37,7 @@ def solve_triangular(node: Apply, a: Array, b: Array) -> Array:
 
 @rule(CholeskySolve)
 def cholesky_solve(node: Apply, factor: Array, b: Array) -> Array:
+    """Solve `A x = b` by two triangular solves, given a Cholesky factor of `A`."""
     lower = node.op.lower
     half = _solve(factor, b, lower=lower, transpose_a=not lower, conjugate_a=not lower)
     return _solve(factor, half, lower=lower, transpose_a=lower, conjugate_a=lower)

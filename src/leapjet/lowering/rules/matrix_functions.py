@@ -1,4 +1,4 @@
-"""Exponentials and roots of matrices, and the equations of linear control."""
+"""These rules lower exponentials and roots of matrices, and the equations of linear control."""
 
 import math
 from typing import Any
@@ -29,7 +29,7 @@ def _norm(a: Array) -> Array:
 
 @rule(products.Expm)
 def exponential(node: Apply, a: Array) -> Array:
-    """Scaling and squaring around a Taylor polynomial of degree 19."""
+    """Compute `exp(A)` by scaling and squaring, around a Taylor polynomial of degree 19."""
     (a,) = inexact(a)
     powers = [jnp.eye(len(a), dtype=a.dtype), a]
     for _ in range(4):
@@ -51,6 +51,7 @@ def exponential(node: Apply, a: Array) -> Array:
 
 @traced_rule(optional(products, "Sqrtm"))
 def square_root(walk: Walk, node: Apply, value: Value) -> Any:
+    """Compute the principal square root of a matrix, or NaN if it has none of its dtype."""
     (a,) = inexact(walk.array(value))
     root = jsl.sqrtm(a) if walk.platform == "cpu" else _denman_beavers(a)
     root = root if a.dtype.kind == "c" else root.real
@@ -60,6 +61,8 @@ def square_root(walk: Walk, node: Apply, value: Value) -> Any:
 
 
 def _denman_beavers(a: Array) -> Array:
+    """Find a matrix's square root by the iteration of Denman and Beavers (1976)."""
+
     def step(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         root, inverse = pair
         return (root + jnp.linalg.inv(inverse)) / 2, (inverse + jnp.linalg.inv(root)) / 2
@@ -69,7 +72,7 @@ def _denman_beavers(a: Array) -> Array:
 
 @raw_rule(SolveSylvester, TRSYL)
 def sylvester(walk: Walk, node: Apply, *values: Value) -> Any:
-    """The X for which A X + X B = C."""
+    """Solve `A X + X B = C` for `X`."""
     if not any(map(is_traced, values)):
         inner = isinstance(node.op, SolveSylvester)
         return walk.run(node.op.fgraph, values) if inner else walk.on_host(node, values)
@@ -81,6 +84,7 @@ def sylvester(walk: Walk, node: Apply, *values: Value) -> Any:
 
 
 def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
+    """Solve `A X + X B = C` a column at a time, in Schur form (Bartels and Stewart 1972)."""
     (r, u), (s, v) = jsl.schur(a, "complex"), jsl.schur(b, "complex")
     right, identity = u.conj().T @ c @ v, jnp.eye(len(a), dtype=r.dtype)
 
@@ -95,7 +99,7 @@ def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
 
 @raw_rule(SolveDiscreteARE)
 def riccati(walk: Walk, node: Apply, *values: Value) -> Any:
-    """The stabilising X = A'XA - A'XB (R + B'XB)^-1 B'XA + Q, by structured doubling."""
+    """Find the stabilising `X = A'XA - A'XB (R + B'XB)^-1 B'XA + Q`, by structured doubling."""
     if not any(map(is_traced, values)):
         return walk.run(node.op.fgraph, values)
     a, b, q, r = inexact(*map(walk.array, values))

@@ -1,4 +1,4 @@
-"""`root` and `minimize`, solved on the device from the start or bracket that SciPy would get."""
+"""These rules solve `root` and `minimize` on the device, from the start that SciPy would get."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -40,7 +40,7 @@ def _leave_unrewritten(*_: Any, **__: Any) -> None:
 
 
 class _InnerFunction:
-    """An Op's inner function of a flat vector, with the other inputs fixed."""
+    """This is an Op's inner function of a flat vector, with the other inputs fixed."""
 
     def __init__(self, walk: Walk, node: Apply, values: Sequence[Value]) -> None:
         self.walk, self.op = walk, node.op
@@ -69,7 +69,7 @@ class _InnerFunction:
         return self._run(self._function, x)[0]
 
     def derivatives(self, minimising: bool) -> Callable[[Array], tuple[Array, Array, Array]]:
-        """The function's value, what vanishes at a solution, and the Jacobian of that."""
+        """Make a function that gives the value, what vanishes at a solution, and its Jacobian."""
         body = self.op.fgraph.unfreeze()
         x, value = body.inputs[0], body.outputs[0]
         residuals = pytensor.grad(value, x) if minimising else value
@@ -130,6 +130,10 @@ def _box(bounds: Any) -> tuple[Any, Any]:
 
 @traced_rule(RootOp, RootScalarOp, MinimizeOp, MinimizeScalarOp)
 def solve(walk: Walk, node: Apply, *values: Value) -> Any:
+    """Find a root or a minimum, and say whether it was found.
+
+    SciPy is called back for a custom method, for constraints, and for a function with no gradient.
+    """
     op = node.op
     if callable(op.method) or op.optimizer_kwargs.get("constraints"):
         return callbacks.call_back(walk, node, *values)

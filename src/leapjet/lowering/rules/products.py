@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""These rules lower matrix products."""
 
 import numpy as np
 from jax import Array
@@ -21,6 +21,7 @@ def _is_large_data(value: Value) -> bool:
 
 @traced_rule(Dot, BatchedDot)
 def product(walk: Walk, node: Apply, a: Value, b: Value) -> Value:
+    """Multiply matrices, with a special layout for large data times a vector."""
     if _is_large_data(a) and shape_of(b)[1:] == (1,):
         return _times_vector(walk, a, walk.array(b)[:, 0])[:, None]
     if _is_large_data(b) and shape_of(a)[:-1] == (1,):
@@ -29,7 +30,7 @@ def product(walk: Walk, node: Apply, a: Value, b: Value) -> Value:
 
 
 def _times_vector(walk: Walk, matrix: Datum, vector: Array) -> Array:
-    """The matrix is held with its long axis last, where XLA vectorises.
+    """Multiply with the matrix held with its long axis last, where XLA vectorises.
 
     So a predictor and its gradient read one copy of the data, which halves what a cache must hold.
     """

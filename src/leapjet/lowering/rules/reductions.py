@@ -1,4 +1,4 @@
-"""Sums, products, extremes and their running forms."""
+"""These rules lower sums, products, extremes and their running forms."""
 
 import math
 from typing import Any
@@ -27,7 +27,7 @@ def _axes(node: Apply) -> tuple[int, ...]:
 
 
 def _accumulated(node: Apply, x: Array) -> Array:
-    """`x` in the dtype of the result, so that a sum of booleans or small integers has room."""
+    """Cast `x` to the dtype of the result, so that a sum of booleans or small integers has room."""
     declared = np.dtype(node.outputs[0].type.dtype)
     if declared.kind == x.dtype.kind == "f":
         return x
@@ -35,7 +35,7 @@ def _accumulated(node: Apply, x: Array) -> Array:
 
 
 def summed(x: Array, axes: tuple[int, ...]) -> Array:
-    """A long float32 sum goes block by block, or each addition would round at the total's size."""
+    """Sum over the axes. A long float32 sum goes in blocks, to round at less than its full size."""
     kept = [length for axis, length in enumerate(x.shape) if axis not in axes]
     count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype != np.float32 or count <= 4 * BLOCK:
@@ -49,6 +49,7 @@ def summed(x: Array, axes: tuple[int, ...]) -> Array:
 
 @rule(CAReduce)
 def reduction(node: Apply, x: Array) -> Array:
+    """Reduce over the node's axes by its scalar Op."""
     op, axes = node.op.scalar_op, _axes(node)
     x = _accumulated(node, x)
     if isinstance(op, ps.Add):
@@ -72,12 +73,14 @@ def sum_on_host(node: Apply, x: np.ndarray) -> np.ndarray:
 
 @rule(ProdWithoutZeros)
 def product_without_zeros(node: Apply, x: Array) -> Array:
+    """Multiply the entries that are not zero. If all are zero, so is the result."""
     x, axes = _accumulated(node, x), _axes(node)
     return jnp.where(jnp.any(x != 0, axes), jnp.prod(jnp.where(x != 0, x, 1), axes), 0)
 
 
 @rule(Argmax)
 def argmax(node: Apply, x: Array) -> Array:
+    """Find the flat position of the largest entry over the node's axes."""
     axes = _axes(node)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [*(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes)]
@@ -86,6 +89,7 @@ def argmax(node: Apply, x: Array) -> Array:
 
 @rule(CumOp)
 def cumulative(node: Apply, x: Array) -> Array:
+    """Compute a running sum or product."""
     function: Any = jnp.cumsum if node.op.mode == "add" else jnp.cumprod
     return function(_accumulated(node, x), axis=node.op.axis)
 

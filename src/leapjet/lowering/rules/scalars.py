@@ -1,4 +1,4 @@
-"""The JAX function of each scalar Op. Operands arrive in one dtype, and of equal rank or 0-d."""
+"""List the JAX function of each scalar Op. Operands arrive in one dtype, of equal rank or 0-d."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -21,6 +21,7 @@ def _variadic(
 
 
 def select(condition: Any, yes: Any, no: Any) -> Array:
+    """Take `yes` where the condition holds and `no` elsewhere, with broadcasting."""
     shape = jnp.broadcast_shapes(condition.shape, yes.shape, no.shape)
     return lax.select(*(jnp.broadcast_to(x, shape) for x in (condition, yes, no)))
 

@@ -1,4 +1,8 @@
-"""Scan, as a loop on the device, or step by step where shapes change between steps."""
+"""These rules lower `Scan` to a loop on the device, or step by step if its shapes change.
+
+PyTensor names a scan's outputs by their *taps*, the earlier rows that a step reads. A nit-sot has
+none, a sit-sot reads the last row, and a mit-sot reads several. A mit-mot also writes several.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -21,17 +25,17 @@ MOST_UNROLLED_STEPS = 2000
 
 
 class ScanState(NamedTuple):
-    """What one step hands to the next: the rows of each buffer that later taps can reach."""
+    """One step hands this to the next: the rows of each buffer that later taps can reach."""
 
     two_way: list[list[Value]]
-    """Of mit-mot buffers, which a step both reads and overwrites. Gradients have these."""
+    """These rows are of mit-mot buffers, which a step reads and overwrites, as in gradients."""
     history: list[list[Value]]
-    """Of mit-sot and sit-sot buffers, oldest first."""
+    """These rows are of mit-sot and sit-sot buffers, with the oldest first."""
     untraced: list[Value]
 
 
 class _Loop:
-    """A Scan node's inputs, sorted by their role."""
+    """A loop holds a Scan node's inputs, sorted by their role."""
 
     def __init__(self, walk: Walk, node: Apply, values: Sequence[Value]) -> None:
         op, values = node.op, list(values)
@@ -66,7 +70,7 @@ class _Loop:
         return [self.part(value, i) for i in range(count)]
 
     def streams(self) -> list[Value]:
-        """All that a step reads afresh: the sequences, then the leading row of each mit-mot."""
+        """List what a step reads afresh: the sequences, then the leading row of each mit-mot."""
         offsets = [0] * len(self.sequences) + self.reach
         pairs = zip(self.sequences + self.two_way, offsets, strict=True)
         return [self.part(value, slice(offset, offset + self.steps)) for value, offset in pairs]
@@ -74,7 +78,7 @@ class _Loop:
     def step(
         self, state: ScanState, fresh: Sequence[Value]
     ) -> tuple[ScanState, list[Value], Value]:
-        """The next state, the row that each buffer is finished with, and whether to stop."""
+        """Take a step. Give the next state, each buffer's finished row, and whether to stop."""
         op, n_sequences = self.op, len(self.sequences)
         windows = [[*w, row] for w, row in zip(state.two_way, fresh[n_sequences:], strict=True)]
         inputs = [
@@ -95,7 +99,7 @@ class _Loop:
         return ScanState([w[1:] for w in windows], history, untraced), finished, next(outputs, None)
 
     def outputs(self, state: ScanState, traces: Sequence[Any], xp: ModuleType) -> list[Value]:
-        """Each buffer holds the latest rows that fit, as PyTensor's own loop leaves it."""
+        """Assemble the buffers. Each holds the latest rows that fit, as in PyTensor's own loop."""
         array = self.walk.array
         results = []
         rest = iter(traces)
@@ -123,6 +127,7 @@ def _tapped(windows: Sequence[list[Value]], taps: Sequence[Sequence[int]]) -> li
 
 @traced_rule(Scan)
 def scan(walk: Walk, node: Apply, *values: Value) -> list[Value]:
+    """Lower a scan to one loop if its shapes are fixed, and otherwise write out its steps."""
     loop = _Loop(walk, node, values)
     try:
         return _until(loop) if node.op.info.as_while else _rolled(loop)
@@ -174,7 +179,7 @@ def _rolled(loop: _Loop) -> list[Value]:
 
 
 def _until(loop: _Loop) -> list[Value]:
-    """A loop that stops on a traced condition has fixed shapes only if it keeps its last rows."""
+    """Lower a scan that stops on a traced condition. It must keep only its last rows."""
     walk, streams = loop.walk, loop.streams()
     room = [shape_of(buffer)[0] for buffer in loop.buffers]
     if (

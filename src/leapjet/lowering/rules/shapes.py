@@ -1,4 +1,4 @@
-"""Ops that read a shape, or move entries without computing."""
+"""These rules lower the Ops that read a shape, or move entries without computing."""
 
 from typing import Any
 
@@ -43,6 +43,7 @@ def length(walk: Walk, node: Apply, x: Value) -> np.ndarray:
 
 @raw_rule(SpecifyShape)
 def specify_shape(walk: Walk, node: Apply, x: Value, *lengths: Value) -> list[Value]:
+    """Check the declared lengths while tracing, and pass the array on."""
     expected = [None if n is None or is_traced(n) else int(walk.known(n)) for n in lengths]
     if any(n not in (None, actual) for n, actual in zip(expected, shape_of(x), strict=True)):
         raise ValueError(f"the shape is {shape_of(x)} where the model declares {tuple(expected)}")
@@ -66,6 +67,7 @@ def split_dims(node: Apply, x: Array, shape: np.ndarray) -> Array:
 
 @rule(DimShuffle)
 def dimshuffle(node: Apply, x: Array) -> Array:
+    """Reorder the axes, and add or drop those of length 1."""
     order = [*node.op.shuffle, *node.op.drop]
     moved = x if order == sorted(order) else lax.transpose(x, order)
     return lax.reshape(moved, [1 if axis == "x" else x.shape[axis] for axis in node.op.new_order])
@@ -73,7 +75,7 @@ def dimshuffle(node: Apply, x: Array) -> Array:
 
 @host_rule(basic.Alloc)
 def alloc_on_host(node: Apply, x: Any, *lengths: np.ndarray) -> np.ndarray:
-    """A view, which takes no memory however large its shape."""
+    """Broadcast to a view, which takes no memory however large its shape."""
     return np.broadcast_to(x, _alloc_shape(node, x, lengths))
 
 
@@ -95,7 +97,7 @@ def alloc_empty(node: Apply, *lengths: np.ndarray) -> np.ndarray:
 
 @rule(basic.AllocEmpty, basic.ARange, basic.Eye, basic.Nonzero, Bartlett, Unique, known=slice(None))
 def sized_by_value(node: Apply, *values: np.ndarray) -> list[Any]:
-    """Every input determines the shape, so only the host can evaluate these."""
+    """Evaluate on the host an Op whose every input determines the shape of its result."""
     return list(host.evaluate(node, *values))
 
 
@@ -111,6 +113,7 @@ def join(node: Apply, *parts: Array) -> Array:
 
 @rule(basic.Split, known=[1])
 def split(node: Apply, x: Array, sizes: np.ndarray) -> list[Array]:
+    """Cut an array along an axis into parts of known sizes."""
     if len(sizes) != len(node.outputs):
         raise ValueError(f"there are {len(sizes)} sizes for {len(node.outputs)} parts")
     return list(lax.split(x, sizes.tolist(), node.op.axis % x.ndim))
@@ -118,6 +121,7 @@ def split(node: Apply, x: Array, sizes: np.ndarray) -> list[Array]:
 
 @traced_rule(Repeat)
 def repeat(walk: Walk, node: Apply, x: Value, counts: Value) -> Value:
+    """Repeat entries by gathering them, at positions that the host computes from the counts."""
     if is_traced(counts):
         counts = walk.known(counts)
     sources = walk.derive(_repeated_positions, shape_of(x)[node.op.axis], counts)
@@ -130,5 +134,6 @@ def _repeated_positions(length: int, counts: np.ndarray) -> np.ndarray:
 
 @rule(basic.ExtractDiag)
 def diagonal(node: Apply, x: Array) -> Array:
+    """Read a diagonal over the Op's two axes."""
     op = node.op
     return factors.diagonal(jnp.moveaxis(x, (op.axis1, op.axis2), (-2, -1)), op.offset)

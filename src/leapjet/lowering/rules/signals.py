@@ -1,4 +1,4 @@
-"""Convolutions and Fourier transforms."""
+"""These rules lower convolutions and Fourier transforms."""
 
 import math
 import operator
@@ -24,6 +24,7 @@ MOST_WINDOW_ENTRIES = 2**18
 
 @rule(Convolve1d, known=[2])
 def convolve(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> Array:
+    """Convolve two vectors, in the form that is fastest for their lengths."""
     dtype = jnp.result_type(x, kernel)
     x, kernel = (jnp.asarray(a, dtype) for a in sorted((x, kernel), key=len, reverse=True))
     if not (width := len(kernel)):
@@ -43,6 +44,7 @@ def convolve(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> Array:
 
 @rule(Convolve2d, known=[2])
 def convolve_images(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> Array:
+    """Convolve two matrices."""
     x, kernel = inexact(x, kernel)
     if full:
         # JAX wants one array to be the larger along both axes.
@@ -52,12 +54,14 @@ def convolve_images(node: Apply, x: Array, kernel: Array, full: np.ndarray) -> A
 
 @rule(RFFTOp, known=[1])
 def real_transform(node: Apply, x: Array, lengths: np.ndarray) -> Array:
+    """Compute a real array's Fourier transform, with real and imaginary parts on a last axis."""
     spectrum = jnp.fft.rfftn(inexact(x)[0], lengths.tolist(), range(-len(lengths), 0))
     return jnp.stack([spectrum.real, spectrum.imag], axis=-1)
 
 
 @rule(IRFFTOp, known=[1])
 def inverse_real_transform(node: Apply, pairs: Array, lengths: np.ndarray) -> Array:
+    """Invert `real_transform`, but like PyTensor do not divide by the number of entries."""
     (pairs,) = inexact(pairs)
     spectrum, shape = lax.complex(pairs[..., 0], pairs[..., 1]), lengths.tolist()
     return jnp.fft.irfftn(spectrum, shape, range(-len(shape), 0)) * math.prod(shape)

@@ -1,4 +1,4 @@
-"""General linear systems, inverses and determinants."""
+"""These rules lower general linear systems, inverses and determinants."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ from leapjet.numerics import factors
 
 @rule(Solve)
 def solve(node: Apply, a: Array, b: Array) -> Array:
-    """Like SciPy, it reads only the part of `a` that the assumed structure leaves free."""
+    """Solve `a x = b`. Like SciPy, read only the part of `a` that its structure leaves free."""
     a, b = inexact(a, b)
     structure = node.op.assume_a
     if structure == "tridiagonal" and len(a) > 2:
@@ -43,6 +43,7 @@ def inverse(node: Apply, a: Array) -> Array:
 
 @host_rule(MatrixInverse)
 def inverse_on_host(node: Apply, a: np.ndarray) -> np.ndarray:
+    """Invert in NumPy, and give NaN in place of an error if the matrix is singular."""
     try:
         return np.linalg.inv(a)
     except np.linalg.LinAlgError:
@@ -53,6 +54,7 @@ def inverse_on_host(node: Apply, a: np.ndarray) -> np.ndarray:
 
 @rule(MatrixPinv)
 def pseudo_inverse(node: Apply, a: Array) -> Array:
+    """Compute the Moore-Penrose inverse, with NumPy's cutoff scaled to the dtype."""
     (a,) = inexact(a)
     cutoff = 4.5 * float(jnp.finfo(a.dtype).eps)  # NumPy's 1e-15, in double precision.
     return jnp.linalg.pinv(a, rtol=cutoff, hermitian=node.op.hermitian)
@@ -65,13 +67,14 @@ def tensor_inverse(node: Apply, a: Array) -> Array:
 
 @rule(TensorSolve)
 def tensor_solve(node: Apply, a: Array, b: Array) -> Array:
+    """Solve a tensor equation as `numpy.linalg.tensorsolve` does."""
     a, b = inexact(a, b)
     return jnp.linalg.tensorsolve(a, b, node.op.axes)
 
 
 @rule(Lstsq, known=[2])
 def least_squares(node: Apply, a: Array, b: Array, cutoff: np.ndarray) -> Any:
-    """The residuals have the shape that NumPy gives them for a matrix of full rank."""
+    """Minimise `|a x - b|`. The residuals have the shape that NumPy gives them at full rank."""
     a, b = inexact(a, b)
     x, residuals, rank, singular = jnp.linalg.lstsq(a, b, float(cutoff))
     return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, singular

@@ -1,4 +1,4 @@
-"""Sparse matrices: the pattern stays on the host, and only the entries go to the device.
+"""These rules keep a sparse matrix's pattern on the host, and send its entries to the device.
 
 A traced one is `Sparse`, or a dense array if its pattern depends on traced values.
 """
@@ -24,25 +24,31 @@ from leapjet.numerics.factors import matmul
 
 
 class Sparse(Packed):
+    """This is a sparse matrix with traced entries, at positions that the host knows."""
+
     def __init__(self, walk: Walk, pattern: Value, entries: Array) -> None:
         self.walk, self.pattern, self.entries = walk, pattern, entries
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Return the numbers of rows and columns."""
         return shape_of(self.pattern)
 
     def coordinates(self) -> tuple[Array, Array]:
+        """Return the row and the column of each entry."""
         rows, columns = (self.walk.derive(patterns.coordinates, self.pattern, i) for i in (0, 1))
         return self.walk.array(rows), self.walk.array(columns)
 
     def holding(self, entries: Array) -> "Sparse":
+        """Make a matrix of the same pattern with other entries."""
         return Sparse(self.walk, self.pattern, entries)
 
     def unpacked(self) -> Array:
+        """Build the dense matrix."""
         return jnp.zeros(self.shape, self.entries.dtype).at[self.coordinates()].add(self.entries)
 
     def of(self, other: "Sparse | Array") -> Array:
-        """The entries that another matrix has at this one's positions."""
+        """Read the entries that another matrix has at this one's positions."""
         if not isinstance(other, Sparse):
             if other.shape != self.shape:
                 raise ValueError(f"the shapes {self.shape} and {other.shape} differ")
@@ -54,7 +60,7 @@ class Sparse(Packed):
 
 
 class _Uncounted(Packed):
-    """The nonzero entries of a dense traced matrix, whose number is not fixed."""
+    """This stands for the nonzero entries of a dense traced matrix, whose number is not fixed."""
 
     def __init__(self, all_entries: Array) -> None:
         self.all_entries = all_entries
@@ -109,12 +115,14 @@ def densify(walk: Walk, node: Apply, x: Any) -> Array:
 
 @_rule(basic.Cast)
 def cast(walk: Walk, node: Apply, x: Any) -> Any:
+    """Cast the entries. A dense matrix is left to the walk, which casts every array result."""
     dtype = walk.precision.dtype(node.op.out_type)
     return x.holding(x.entries.astype(dtype)) if isinstance(x, Sparse) else x
 
 
 @_rule(basic.CSM, operands=slice(1))
 def assemble(walk: Walk, node: Apply, entries: Array, *layout: Value) -> Sparse:
+    """Build a matrix from traced entries, and from indices that the host must know."""
     fixed = [walk.known(part) if is_traced(part) else part for part in layout]
     if entries.shape != shape_of(fixed[0]):
         raise ValueError(f"there are {len(entries)} entries for {shape_of(fixed[0])[0]} indices")
@@ -123,6 +131,7 @@ def assemble(walk: Walk, node: Apply, entries: Array, *layout: Value) -> Sparse:
 
 @_rule(basic.CSMProperties)
 def properties(walk: Walk, node: Apply, x: Any) -> list[Value]:
+    """Take a matrix apart into its entries, indices, index pointers and shape."""
     whole = _patterned(walk, x, node.inputs[0].type.format)
     return [
         x.entries if isinstance(x, Sparse) else _Uncounted(whole.entries),
@@ -132,6 +141,7 @@ def properties(walk: Walk, node: Apply, x: Any) -> list[Value]:
 
 @_rule(basic.CSMGrad, operands=slice(0))
 def entries_gradient(walk: Walk, node: Apply, *parts: Value) -> Array:
+    """Read the gradient of a matrix at the positions of that matrix's entries."""
     # Both matrices have one format, so reading both as CSR pairs up the same entries.
     x, gradient = (
         walk.derive(_as_rows, parts[first + 1], parts[first + 2], parts[3]) for first in (0, 4)
@@ -151,6 +161,7 @@ def _as_rows(indices: np.ndarray, indptr: np.ndarray, shape: np.ndarray) -> Any:
     operands=slice(1),
 )
 def select(walk: Walk, node: Apply, x: Any, *indices: Value) -> Any:
+    """Lower an Op that only picks or reorders the entries of one matrix."""
     return _rearranged(walk, node, [x], [walk.known(i) if is_traced(i) else i for i in indices])
 
 
@@ -181,17 +192,20 @@ def block_diagonal(walk: Walk, node: Apply, *blocks: Any) -> Array:
 
 @_rule(basic.GetItemListGrad, basic.GetItem2ListsGrad)
 def scatter_gradient(walk: Walk, node: Apply, x: Any, *rest: Any) -> Array:
+    """Put the gradient of picked entries back at their places, in a dense matrix."""
     *indices, gradient = map(walk.array, rest)
     return jnp.zeros(x.shape, gradient.dtype).at[*indices].set(gradient, mode="clip")
 
 
 @_rule(basic.ConstructSparseFromList, operands=slice(1, None))
 def from_rows(walk: Walk, node: Apply, shape: Value, rows: Array, positions: Array) -> Array:
+    """Add the given rows into a dense matrix of zeros, at their positions."""
     return jnp.zeros(walk.known(shape).tolist(), rows.dtype).at[positions].add(rows, mode="clip")
 
 
 @_rule(math.AddSparseSparse, math.AddSparseSparseData, math.AddSparseDense)
 def add(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
+    """Add two matrices. The sum stays sparse if both are."""
     if not (isinstance(x, Sparse) and isinstance(y, Sparse)):
         return walk.array(x) + walk.array(y)
     both = x
@@ -202,6 +216,7 @@ def add(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
 
 @_rule(math.MultiplySparseSparse)
 def multiply(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
+    """Multiply two matrices entry by entry. The product stays sparse if both are."""
     if not (isinstance(x, Sparse) and isinstance(y, Sparse)):
         return walk.array(x) * walk.array(y)
     both = Sparse(walk, walk.derive(patterns.intersection, x.pattern, y.pattern), x.entries)
@@ -213,6 +228,7 @@ def multiply(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
     *(basic.RowScaleCSC, math.StructuredAddSparseDenseVector),
 )
 def scale(walk: Walk, node: Apply, x: Any, y: Array) -> Any:
+    """Multiply the entries by a dense scalar, vector or matrix, or add a vector to them."""
     axis = 0 if isinstance(node.op, basic.RowScaleCSC) else 1
     if y.ndim == 1 and len(y) != x.shape[axis]:
         raise ValueError(f"the shapes {x.shape} and {y.shape} do not fit")
@@ -229,6 +245,7 @@ def scale(walk: Walk, node: Apply, x: Any, y: Array) -> Any:
 
 @_rule(math.SpSum)
 def total(walk: Walk, node: Apply, x: Any) -> Array:
+    """Sum the entries, over one axis or over both."""
     axis = node.op.axis
     if not isinstance(x, Sparse) or axis is None:
         return (x.entries if isinstance(x, Sparse) else x).sum(axis)
@@ -239,6 +256,7 @@ def total(walk: Walk, node: Apply, x: Any) -> Array:
 
 @_rule(math.Dot, math.StructuredDot, math.TrueDot)
 def product(walk: Walk, node: Apply, a: Any, b: Any) -> Array:
+    """Compute the dense matrix product of two factors, either of which may be sparse."""
     if a.shape[-1] != b.shape[0]:
         raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit")
     if isinstance(a, Sparse):
@@ -249,7 +267,7 @@ def product(walk: Walk, node: Apply, a: Any, b: Any) -> Array:
 
 
 def _applied(a: Sparse, b: Array, axis: int) -> Array:
-    """`a @ b`, or `a.T @ b` for axis 1."""
+    """Compute `a @ b`, or `a.T @ b` for axis 1."""
     coordinates = a.coordinates()
     terms = (a.entries * b[coordinates[1 - axis]].T).T
     return jnp.zeros((a.shape[axis], *b.shape[1:]), terms.dtype).at[coordinates[axis]].add(terms)
@@ -259,6 +277,7 @@ def _applied(a: Sparse, b: Array, axis: int) -> Array:
 def product_gradient(
     walk: Walk, node: Apply, indices: Value, indptr: Value, b: Any, g: Any
 ) -> Array:
+    """Compute `g @ b.T` only at the sparse factor's positions, which is that factor's gradient."""
     inner, outer = walk.array(indices), walk.array(walk.derive(patterns.outer_coordinates, indptr))
     by_rows = isinstance(node.op, math.StructuredDotGradCSR)
     rows, columns = (outer, inner) if by_rows else (inner, outer)
@@ -267,6 +286,7 @@ def product_gradient(
 
 @_rule(math.SamplingDot)
 def sampled_product(walk: Walk, node: Apply, x: Array, y: Array, weights: Any) -> Any:
+    """Compute `weights * (x @ y.T)`, only where the weights have entries."""
     if not isinstance(weights, Sparse):
         return weights * matmul(x, y.T)
     rows, columns = weights.coordinates()

@@ -1,4 +1,4 @@
-"""Looking values up: sorted tables, splines, choices and flat indices."""
+"""These rules look values up in sorted tables, splines, choices and flat indices."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def search_sorted(node: Apply, table: Array, x: Array, order: Array | None = Non
 
 
 def _pieces(spline: Any) -> tuple[PPoly, str] | None:
-    """The spline as polynomials, and what it does beyond its ends."""
+    """Convert the spline to polynomials, and say what it does beyond its ends."""
     if isinstance(spline, UnivariateSpline):
         outside = ("extrapolate", "zero", "nan", "constant")[spline.ext]
         return as_polynomials(spline), outside
@@ -51,6 +51,7 @@ def _pieces(spline: Any) -> tuple[PPoly, str] | None:
 
 @traced_rule(SplineWrapper)
 def spline(walk: Walk, node: Apply, value: Value) -> Any:
+    """Evaluate a SciPy spline as piecewise polynomials, or call back if it is of another kind."""
     if (found := _pieces(node.op.spline)) is None:
         return callbacks.call_back(walk, node, value)
     pieces, outside = found
@@ -72,7 +73,7 @@ def spline(walk: Walk, node: Apply, value: Value) -> Any:
 
 
 def _within(walk: Walk, node: Apply, place: int, value: Value, length: int, mode: str) -> Array:
-    """An index under one of NumPy's modes."""
+    """Bring an index into range by NumPy's `mode`, which is "raise", "wrap" or "clip"."""
     message = (
         f"{describe(node.inputs[place], value, 'an array')} gives {node.op} an index outside "
         f"0 to {length - 1}."
@@ -92,6 +93,7 @@ def _insist_within(index: np.ndarray, length: int, message: str) -> None:
 
 @traced_rule(Choose)
 def choose(walk: Walk, node: Apply, index: Value, choices: Value) -> Any:
+    """Pick each entry from the array that its index names, as `numpy.choose` does."""
     options = walk.array(choices if is_traced(choices) else walk.derive(np.asarray, choices))
     return jnp.choose(
         _within(walk, node, 0, index, len(options), node.op.mode), options, mode="clip"
@@ -100,6 +102,7 @@ def choose(walk: Walk, node: Apply, index: Value, choices: Value) -> Any:
 
 @traced_rule(UnravelIndex)
 def unravel(walk: Walk, node: Apply, index: Value, lengths: Value) -> Any:
+    """Turn flat indices into one index for each axis."""
     direction = 1 if node.op.order == "C" else -1
     shape = walk.known(lengths).tolist()[::direction]
     flat = _within(walk, node, 0, index, math.prod(shape), "raise")
@@ -108,6 +111,7 @@ def unravel(walk: Walk, node: Apply, index: Value, lengths: Value) -> Any:
 
 @traced_rule(RavelMultiIndex)
 def ravel(walk: Walk, node: Apply, *values: Value) -> Any:
+    """Turn one index for each axis into flat indices."""
     shape = walk.known(values[-1]).tolist()
     modes = [node.op.mode] * len(shape) if isinstance(node.op.mode, str) else node.op.mode
     indices = [_within(walk, node, i, values[i], n, modes[i]) for i, n in enumerate(shape)]
@@ -116,6 +120,7 @@ def ravel(walk: Walk, node: Apply, *values: Value) -> Any:
 
 @traced_rule(PermuteRowElements)
 def permute_rows(walk: Walk, node: Apply, x: Value, order: Value) -> Any:
+    """Reorder the entries along the last axis by a permutation, or by its inverse."""
     positions = _within(walk, node, 1, order, shape_of(x)[-1], "raise")
     array, positions = jnp.broadcast_arrays(walk.array(x), positions)
     return jnp.take_along_axis(array, jnp.argsort(positions) if node.op.inverse else positions, -1)
@@ -123,7 +128,7 @@ def permute_rows(walk: Walk, node: Apply, x: Value, order: Value) -> Any:
 
 @rule(MakeList)
 def make_list(node: Apply, *items: Array) -> Array:
-    """On the device, a list is its items stacked."""
+    """Stack the items, which is the form that a list has on the device."""
     if len({item.shape for item in items}) > 1:
         raise NeedsValue
     return jnp.stack(items)

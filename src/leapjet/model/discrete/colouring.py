@@ -1,4 +1,4 @@
-"""Which units share no entry of the density, and so are independent given all the rest.
+"""Find the units that share no entry of the density, and so are independent given the rest.
 
 A *unit* is what one move changes: a site, or a group of tied sites.
 """
@@ -15,20 +15,25 @@ from leapjet.model.discrete.sets import Sets, Tags
 LARGEST_TABLE = 2**25
 
 type Folding = tuple[tuple[tuple[int, tuple[int, ...]], ...], ...]
-"""Groups of pieces to add together, each piece by its number and the axes to sum it over first."""
+"""These groups of pieces are added up. Each piece has its number, and axes to sum over first."""
 
 
 class Independence(NamedTuple):
+    """This is a colouring of the units, in which those of one colour can move at once."""
+
     folding: Folding
-    """How the pieces of the density become one vector of entries."""
+    """This says how the pieces of the density become one vector of entries."""
     colour: np.ndarray
-    """For each unit. Those of one colour are independent."""
+    """Each unit has a colour. Those of one colour are independent."""
     owner: np.ndarray
-    """For each colour and entry, the unit that it depends on; for none, the number of units."""
+    """This gives the unit behind each colour and entry, or else the number of units."""
 
 
 def independence(sets: Sets, pieces: Sequence[Tags], unit: np.ndarray) -> Independence:
-    """`unit` is given for each site, and is -1 for one that does not move."""
+    """Colour the units, or raise `Unproven` if that gains nothing or needs too large a table.
+
+    `pieces` tag the entries of the density. `unit` gives each site's unit, or -1 if it stays.
+    """
     units = int(unit.max()) + 1
     folding, tags = _folded(pieces)
     distinct, inverse = np.unique(tags, return_inverse=True)
@@ -45,7 +50,7 @@ def independence(sets: Sets, pieces: Sequence[Tags], unit: np.ndarray) -> Indepe
 
 
 def _folded(pieces: Sequence[Tags]) -> tuple[Folding, Tags]:
-    """Entries that depend on the same sites are added first: that is cheaper than a scatter."""
+    """Add up the entries that depend on the same sites, which is cheaper than a scatter."""
     groups: dict[bytes, list[tuple[int, tuple[int, ...]]]] = {}
     for number, tags in enumerate(pieces):
         if tags.any():
@@ -58,7 +63,7 @@ def _folded(pieces: Sequence[Tags]) -> tuple[Folding, Tags]:
 
 
 def _greedy(conflicts: scipy.sparse.csc_array) -> np.ndarray:
-    """The lowest colour for each column that no earlier one in any of its rows has."""
+    """Give each column the lowest colour that no earlier one in any of its rows has."""
     rows, starts = conflicts.indices.tolist(), conflicts.indptr.tolist()
     used, colour = [0] * conflicts.shape[0], np.zeros(conflicts.shape[1], np.int32)
     for column in np.flatnonzero(np.diff(starts)):

@@ -1,4 +1,4 @@
-"""On which sites each entry of each array in a graph may depend.
+"""Find the sites on which each entry of each array in a graph may depend.
 
 Each rule may name too many sites, never too few, whatever the values of the unknowns. An Op that
 has no rule ends the analysis.
@@ -30,10 +30,12 @@ from leapjet.model.discrete.terms import depends, is_soft_check
 
 
 class Dependence:
+    """This carries sets of sites through a graph, from the variables that have `tags`."""
+
     def __init__(
         self, facts: Facts, sets: Sets, tags: dict[Variable, Tags], inner: bool = False
     ) -> None:
-        """What would raise has its own penalty (`terms.pieces`), except in an `inner` graph."""
+        """Checks that raise have their own penalties (`terms.pieces`), unless `inner` is set."""
         self.sets = sets
         self._facts = facts
         self._tags = tags
@@ -42,7 +44,7 @@ class Dependence:
 
     @classmethod
     def on(cls, moving: Sequence[Variable], facts: Facts) -> "Dependence":
-        """The sites are the entries of `moving`, numbered in order."""
+        """Start an analysis whose sites are the entries of `moving`, numbered in order."""
         tags, count = {}, 0
         for variable in moving:
             value = facts[variable].value
@@ -51,6 +53,7 @@ class Dependence:
         return cls(facts, Sets(count), tags)
 
     def of(self, outputs: Sequence[Variable]) -> list[Tags]:
+        """Tag each entry of the outputs with its set of sites, or raise `Unproven`."""
         for node in toposort(outputs, self._tags):
             # A branch that is not taken does not raise, so penalties cannot stand for its checks.
             if isinstance(node.op, IfElse) and depends(node.outputs[0], self._sources):
@@ -73,7 +76,7 @@ class Dependence:
         return np.broadcast_to(np.int64(0), self._shape(variable))
 
     def _follow(self, node: Apply) -> list[Tags]:
-        """For each output, tags that broadcast to its shape."""
+        """Find for each output tags that broadcast to its shape."""
         op = node.op
         sets = self.sets
         shape = self._shape(node.outputs[0])
@@ -140,7 +143,7 @@ class Dependence:
         return [blocks.reshape(blocks.shape + (1,) * (v.type.ndim - rank)) for v in node.outputs]
 
     def _indexing(self, node: Apply) -> tuple[tuple[Any, ...], list[int], list[Tags]]:
-        """The index as it is now, the axes on which it varies, and the tags of those that do.
+        """Find the present index, the axes on which it varies, and the tags of the varying parts.
 
         The last are laid out like the indexed part, by having them index an array of their own.
         """

@@ -1,4 +1,4 @@
-"""A graph evaluated on the host at one point, noting which values hold at every point."""
+"""Evaluate a graph on the host at one point, and note which values hold at every point."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,15 +25,17 @@ class Unproven(Exception):
 
 
 class Fact(NamedTuple):
+    """A fact is a variable's value at one point, with what may differ at other points."""
+
     value: Any
     varies: bool = False
-    """Whether the value may be another at another point."""
+    """This says whether the value may be another at another point."""
     ragged: bool = False
-    """Whether even the shape may be."""
+    """This says whether even the shape may be another."""
 
 
 class Facts:
-    """Each variable is evaluated when it is first asked for."""
+    """This maps variables to their facts, and evaluates each when it is first asked for."""
 
     def __init__(self, inputs: Mapping[Variable, Fact], data: ModelData) -> None:
         self.data = data
@@ -71,7 +73,7 @@ def _root(variable: Variable, data: ModelData) -> Fact:
 
 
 def _shaping(node: Apply) -> list[Variable]:
-    """The inputs whose values decide the shape of the result, or which entries it takes."""
+    """List the inputs whose values decide the shape of the result, or which entries it takes."""
     if isinstance(node.op, ARange | Nonzero | AllocEmpty | Eye | Unique):
         return node.inputs
     if isinstance(node.op, Alloc | Reshape | SplitDims | Repeat | Split):
@@ -87,7 +89,10 @@ def _shaping(node: Apply) -> list[Variable]:
 
 
 def indices_by_axis(node: Apply, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    """The first axis that each index applies to, and the index, made of one item for each input."""
+    """Yield each index of a node, after the first axis that it applies to.
+
+    The indices are made of `items`, of which there is one for each of the node's inputs.
+    """
     axis = 0
     for variable, index in zip(indices_of(node, node.inputs), indices_of(node, items), strict=True):
         yield axis, index

@@ -1,4 +1,4 @@
-"""Sets of sites, each known by a number, so that an array of sets can be indexed like any other."""
+"""Number sets of sites, so that an array of sets can be indexed like any other."""
 
 import math
 from collections.abc import Sequence
@@ -14,22 +14,24 @@ MOST_MEMBERS = 2**22
 MEMBERS_PER_ENTRY = 16
 
 type Tags = np.ndarray
-"""An array of numbers of sets. 0 is the empty set, and `1 + i` holds site `i` alone."""
+"""Tags are an array of numbers of sets. 0 is the empty set, and `1 + i` holds site `i` alone."""
 
 
 class Sets:
+    """This table of sets of sites gains a row for each union that is taken."""
+
     def __init__(self, sites: int) -> None:
         self._rows = scipy.sparse.eye_array(1 + sites, sites, k=-1, dtype=bool, format="csr")
 
     def members(self, tags: Tags) -> scipy.sparse.csr_array:
-        """A row for each set and a column for each site."""
+        """Return a boolean matrix with a row for each tag and a column for each site."""
         tags = tags.ravel()
         if np.diff(self._rows.indptr)[tags].sum() > MOST_MEMBERS + MEMBERS_PER_ENTRY * tags.size:
             raise Unproven
         return self._rows[tags]
 
     def gather(self, tags: Tags, places: np.ndarray, count: int) -> Tags:
-        """For each of `count` places, the union of the sets that are sent there."""
+        """Unite, at each of `count` places, the sets that are sent there."""
         places, tags = places[tags > 0], tags[tags > 0]
         result = np.zeros(count, np.int64)
         result[places] = tags
@@ -43,7 +45,7 @@ class Sets:
         return result
 
     def union(self, *arrays: Tags) -> Tags:
-        """Entry by entry, with broadcasting."""
+        """Unite the sets entry by entry, with broadcasting."""
         return reduce(self._pair, arrays)
 
     def _pair(self, a: Tags, b: Tags) -> Tags:
@@ -59,7 +61,7 @@ class Sets:
         return result
 
     def along(self, tags: Tags, axes: Sequence[int] | int | None) -> Tags:
-        """The union along the axes, which are kept with length 1."""
+        """Unite the sets along the axes, which are kept with length 1."""
         chosen = range(tags.ndim) if axes is None else [a % tags.ndim for a in np.ravel(axes)]
         shape = [1 if axis in chosen else length for axis, length in enumerate(tags.shape)]
         count = math.prod(shape)

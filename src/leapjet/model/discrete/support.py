@@ -1,4 +1,4 @@
-"""Bounds between which all entries of a discrete unknown lie, at every point with a density."""
+"""Find bounds between which all entries of a discrete unknown lie, wherever it has a density."""
 
 import contextlib
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _ORDERS = {ps.GT: (True, True), ps.GE: (True, False), ps.LT: (False, True), ps.L
 def support(
     value: Variable, term: Variable, facts: Facts, known: Mapping[Variable, Interval]
 ) -> Interval:
-    """From the comparisons in the unknown's own `term`, given the bounds `known` for others."""
+    """Read the bounds from the comparisons in the unknown's own `term`, given those `known`."""
     lower, upper = _representable(value)
     for test, truth in necessary(term):
         if (order := _ORDERS.get(type(operation(test)))) is None:

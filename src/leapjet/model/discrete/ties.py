@@ -1,4 +1,4 @@
-"""Groups of sites that may be unable to move one at a time, as in a vector with a fixed sum."""
+"""Find groups of sites that may be unable to move singly, as in a vector with a fixed sum."""
 
 import contextlib
 import itertools
@@ -19,23 +19,23 @@ from leapjet.model.discrete.terms import depends
 
 
 class Ties(NamedTuple):
-    """Both have a value for each site."""
+    """Ties give each site its group, and its side of the group's equation."""
 
     group: np.ndarray
-    """Numbered from 0, and -1 for a site in no group."""
+    """Groups are numbered from 0. A site in no group has -1."""
     side: np.ndarray
-    """1 or -1. Sites on the same side of an equation move in opposite directions."""
+    """A side is 1 or -1. Sites on the same side of an equation move in opposite directions."""
 
 
 def equations(term: Variable) -> Iterator[list[Variable]]:
-    """The two sides of each equation without which the term is not finite."""
+    """Yield the two sides of each equation without which the term is not finite."""
     for test, truth in necessary(term):
         if isinstance(operation(test), ps.EQ if truth else ps.NEQ):
             yield test.owner.inputs
 
 
 def has_fixed_sum(value: Variable, term: Variable) -> bool:
-    """Whether the unknown's own term refuses every change to a single entry."""
+    """Tell whether the unknown's own term refuses every change to a single entry."""
     return any(
         isinstance(operation(own), Sum)
         and viewed(own.owner.inputs[0]) is value
@@ -48,7 +48,7 @@ def has_fixed_sum(value: Variable, term: Variable) -> bool:
 def find_ties(
     values: Sequence[Variable], sums: Sequence[Variable], facts: Facts, opaque: Sequence[Variable]
 ) -> Ties:
-    """Groups from equations, then from sums of integers, then the rest of each `opaque` unknown.
+    """Group the sites by equations, then by sums of integers, then by `opaque` unknown.
 
     A move within a group is valid whether or not it is needed, so the last two are guesses.
     """
@@ -58,7 +58,7 @@ def find_ties(
     numbers = itertools.count()
 
     def groups(sides: Sequence[Variable]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The sites behind each entry, and those of them that are behind the first side."""
+        """Yield the sites behind each entry, and those of them that are behind the first side."""
         tags = np.broadcast_arrays(*dependence.of(sides))
         first, both = map(dependence.sets.members, (tags[0], dependence.sets.union(*tags)))
         for row in np.flatnonzero(np.diff(both.indptr) > 1):

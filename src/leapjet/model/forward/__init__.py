@@ -1,1 +1,1 @@
-"""From stored draws to new ones: what to draw again, its graph, and its run on the device."""
+"""This package makes new draws from stored ones: it picks them, builds their graph and runs it."""

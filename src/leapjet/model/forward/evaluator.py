@@ -1,4 +1,4 @@
-"""Evaluating a recipe at many earlier draws."""
+"""Evaluate a recipe at many earlier draws."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -25,7 +25,7 @@ THINNING = "Thin the draws, as with fit.isel(draw=slice(None, None, 10))"
 
 @dataclass(frozen=True)
 class ForwardEvaluator:
-    """Runs a model's recipes on one device, with one data set."""
+    """An evaluator runs a model's recipes on one device, with one data set."""
 
     graphs: ModelGraphs
     data: ModelData

@@ -1,4 +1,4 @@
-"""Graphs from one stored draw to new variables or log densities."""
+"""Build the graphs that lead from one stored draw to new variables or log densities."""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -16,17 +16,19 @@ from leapjet.model.terms import as_tensor, pointwise_terms
 
 
 class Recipe(NamedTuple):
+    """A recipe computes the variables `names` from one draw of the variables `given`."""
+
     graph: FunctionGraph
     """Its inputs are the stored variables, then RNGs, then data."""
     given: list[Variable]
     names: list[str]
     dtypes: list[np.dtype]
     drawn: list[str]
-    """The model's random variables that it draws, be they outputs or not."""
+    """These are the model's random variables that it draws, be they outputs or not."""
 
 
 def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[Variable]) -> Recipe:
-    """The outputs, with the `kept` variables read from a draw and all others drawn."""
+    """Build the recipe for `outputs` that reads the `kept` variables, and draws all others."""
     model = graphs.model
     reached = list(ancestors(outputs, kept))
     cut = [variable for variable in reached if variable in kept]
@@ -46,7 +48,10 @@ def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[V
 
 
 def densities(graphs: ModelGraphs, rvs: Sequence[Variable]) -> Recipe:
-    """The log density of each of `rvs`, not summed, on the user's scale and with no Jacobian."""
+    """Build the recipe for the pointwise log densities of `rvs`, on the user's scale.
+
+    They have no Jacobian, and are not summed.
+    """
     model = graphs.model
 
     def build() -> Recipe:

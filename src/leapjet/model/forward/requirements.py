@@ -1,4 +1,4 @@
-"""Checks for distributions that PyMC draws from others, whose checks miss or misname a fault."""
+"""Add checks to distributions that PyMC draws from others, whose checks miss or misname a fault."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,8 +15,10 @@ from leapjet.backend.upstream.pymc import HurdleRV
 
 
 class Requirement(NamedTuple):
+    """A requirement tells when one parameter is `broken`, and has a phrase for the error."""
+
     position: int
-    """Of the parameter among the node's inputs."""
+    """This is the parameter's place among the node's inputs."""
     phrase: str
     broken: Callable[[Variable], Variable]
 
@@ -52,7 +54,7 @@ _REQUIREMENTS: dict[type, list[Requirement]] = {
 
 
 def checked_inputs(op: Op, inputs: list[Variable], owner: str) -> list[Variable]:
-    """The inputs of a node of `op`, each behind its check if it has one."""
+    """Return the inputs of a node of `op`, each behind its check if it has one."""
     inputs = list(inputs)
     for position, phrase, broken in _REQUIREMENTS.get(type(op), ()):
         check = CheckAndRaise(

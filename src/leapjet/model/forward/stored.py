@@ -1,4 +1,4 @@
-"""Earlier draws, in any form that PyMC's predictive functions take, as checked arrays."""
+"""Read earlier draws as checked arrays, from any form that PyMC's predictive functions take."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -18,15 +18,17 @@ from leapjet.model.data import ModelData
 
 @dataclass(frozen=True)
 class PosteriorDraws:
+    """This gives access to earlier draws by name, and loads each variable only on demand."""
+
     shape: tuple[int, ...]
-    """Of the leading axes, which count draws."""
+    """These are the lengths of the leading axes, which count draws."""
     names: Collection[str] = ()
     load: Callable[[str], np.ndarray] = np.asarray
     coords: dict[str, xr.DataArray] = field(default_factory=dict)
-    """Of the leading axes, if they have any."""
+    """These are the labels of the leading axes, if they have any."""
 
     def array(self, variable: Variable) -> np.ndarray:
-        """The draws of the model's variable of this name and type."""
+        """Load the draws of a variable, and check them against its shape and dtype."""
         name, declared = variable.name, variable.type.shape
         if name not in self.names:
             raise DataError(
@@ -48,6 +50,7 @@ class PosteriorDraws:
 
 
 def wrong_shape(name: str, shape: tuple[int, ...], declared: tuple[int | None, ...]) -> DataError:
+    """Make the error for draws whose shape is not the one that the model declares."""
     return DataError(
         f"Each draw of '{name}' has shape {shape}, but in the model its shape is "
         f"{str(declared).replace('None', 'any')}.\nPass the model and coords that the draws come "
@@ -70,7 +73,7 @@ def _length(variable: Variable | None, data: ModelData) -> int | None:
 
 
 def group_of(draws: object, group: str | None, defaults: Sequence[str]) -> xr.Dataset | xr.DataTree:
-    """The named group of a whole result, or its first among `defaults`; a lone group as it is."""
+    """Pick a result's named group, or its first among `defaults`. A lone group stays as it is."""
     if not isinstance(draws, xr.Dataset | xr.DataTree):
         raise CallError(f"Draws are passed as a DataTree or Dataset, not a {type(draws).__name__}.")
     if not (isinstance(draws, xr.DataTree) and draws.children):
@@ -90,6 +93,7 @@ def group_of(draws: object, group: str | None, defaults: Sequence[str]) -> xr.Da
 def from_group(
     group: xr.Dataset | xr.DataTree, sample_dims: Sequence[str], model: BaseModel
 ) -> PosteriorDraws:
+    """Read the draws of an xarray group, in which `sample_dims` count the draws."""
     dataset = group.dataset if isinstance(group, xr.DataTree) else group
     if not sample_dims or any(dim not in dataset.dims for dim in sample_dims):
         raise ArgumentError(
@@ -116,7 +120,7 @@ def from_group(
 
 
 def from_points(trace: object) -> PosteriorDraws:
-    """From a `MultiTrace`, or from a list of dicts, which counts as one chain."""
+    """Read the draws of a `MultiTrace`, or of a list of dicts, which counts as one chain."""
     if isinstance(trace, MultiTrace):
         return PosteriorDraws(
             (trace.nchains, len(trace)),

@@ -1,4 +1,4 @@
-"""A copy of a generative graph in which each draw has its own RNG, and each check a name."""
+"""Copy a generative graph so that each draw has its own RNG, and each check a name."""
 
 import copy
 import itertools
@@ -22,7 +22,7 @@ from leapjet.model.forward.requirements import checked_inputs
 def separated(
     outputs: Sequence[Variable], given: Mapping[Variable, Variable], names: Mapping[Variable, str]
 ) -> tuple[list[Variable], list[Variable]]:
-    """The copied outputs, and the RNGs that they take in place of the model's.
+    """Copy the outputs, and list the RNGs that the copies take in place of the model's.
 
     `given` maps the variables at which to cut the graph to their stand-ins. `names` holds the
     user's variables.

@@ -1,4 +1,4 @@
-"""What a posterior predictive call returns, draws again and keeps, by PyMC's own analysis."""
+"""Decide by PyMC's own analysis what a posterior predictive call returns, redraws and keeps."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,9 +16,11 @@ from leapjet.model.forward.stored import PosteriorDraws, group_of
 
 
 class Selection(NamedTuple):
+    """A selection lists the variables to return, and those that are not drawn again."""
+
     outputs: list[Variable]
     kept: set[Variable]
-    """The variables whose values come from the stored draws."""
+    """These variables take their values from the stored draws."""
 
 
 def plan(
@@ -30,7 +32,10 @@ def plan(
     resampled: list[Variable] | None,
     frozen: list[Variable],
 ) -> Selection:
-    """`wanted`, `resampled` and `frozen` are `var_names`, `sample_vars` and `freeze_vars`."""
+    """Select the outputs and the kept variables as `pm.sample_posterior_predictive` would.
+
+    `wanted`, `resampled` and `frozen` are its `var_names`, `sample_vars` and `freeze_vars`.
+    """
     outputs = resampled if wanted is None else wanted
     outputs = _observed(model, trace) if outputs is None else outputs
     rvs, volatile = set(model.basic_RVs), set(resampled or ())
@@ -76,7 +81,7 @@ def _check_choices(
 
 
 def _observed(model: BaseModel, trace: object) -> list[Variable]:
-    """What is observed now or was in the fit, and the Deterministics computed from it."""
+    """List what is observed now or was in the fit, and the Deterministics computed from it."""
     seen = trace.children.get("observed_data", ()) if isinstance(trace, xr.DataTree) else ()
     earlier = [model[name] for name in seen if name in model]
     following = observed_dependent_deterministics(model, earlier)
@@ -84,7 +89,7 @@ def _observed(model: BaseModel, trace: object) -> list[Variable]:
 
 
 def _fitted_to(trace: object) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The data and coords that the draws were made with, as far as the trace records them."""
+    """Find the data and coords that the draws were made with, as far as the trace records them."""
     data: dict[str, Any] = {}
     coords: dict[str, Any] = {}
     if isinstance(trace, xr.DataTree) and "constant_data" in trace.children:
@@ -97,7 +102,7 @@ def _fitted_to(trace: object) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _comparable(then: Any, now: Any) -> Any:
-    """PyMC compares labels as arrays, where tuples become rows. A file holds tuples as text."""
+    """Adapt stored labels to PyMC's comparison, where tuples are rows. A file has them as text."""
     if not now or not isinstance(now[0], tuple):
         return then
     alike = [*map(str, then)] == [*map(str, now)] or then.tolist() == [*now]

@@ -1,4 +1,6 @@
-"""Special functions in plain JAX.
+"""This package computes special functions in plain JAX.
+
+DLMF stands for the NIST Digital Library of Mathematical Functions, https://dlmf.nist.gov.
 
 Each function is elementwise, broadcasts, and has the meaning of SciPy's function of that name. Its
 arguments share one floating dtype, which is that of the result and of every step between. The

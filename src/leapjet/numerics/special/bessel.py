@@ -1,4 +1,4 @@
-"""The Bessel function J, of real order."""
+"""Compute the Bessel function J, of real order."""
 
 import math
 
@@ -29,7 +29,7 @@ _SINES = np.sin((np.arange(16) + 0.5) * np.pi / 32)
 
 
 def _hankel(v: Array, x: Array) -> Array:
-    """DLMF 10.17.3."""
+    """Compute J for large x by Hankel's expansion (DLMF 10.17.3)."""
     p, q = jnp.ones_like(x), jnp.zeros_like(x)
     inverse = 1 / x
     for k in range(18, 0, -1):
@@ -42,7 +42,7 @@ def _hankel(v: Array, x: Array) -> Array:
 
 
 def _miller(base: Array, offset: Array, x: Array, active: Array) -> State:
-    """J at the orders base, base + 1 and base + offset, by recurrence from a negligible order.
+    """Compute J at the orders base, base + 1 and base + offset, down from a negligible order.
 
     Neumann's sum over the even offsets, (x / 2)^base (DLMF 10.23.15), fixes the scale.
     """
@@ -65,7 +65,7 @@ def _miller(base: Array, offset: Array, x: Array, active: Array) -> State:
 
 
 def _recur(base: Array, offset: Array, x: Array, pair: State, active: Array) -> Array:
-    """J(base + offset) from J(base) and J(base + 1): stable downwards, and upwards as far as x."""
+    """Recur from J(base) and J(base + 1) to J(base + offset). This is stable down, and up to x."""
     up = offset > 0
 
     def step(n: Array, here: Array, behind: Array) -> tuple[State, Array]:
@@ -80,6 +80,7 @@ def _recur(base: Array, offset: Array, x: Array, pair: State, active: Array) -> 
 
 @elementwise
 def jv(v: Array, x: Array) -> Array:
+    """Compute J(v, x) by its series near 0, Hankel's expansion far out, or Miller's recurrence."""
     whole = is_integer(v)
     sign = jnp.where(whole & ((v < 0) != (x < 0)), parity(v), 1)
     undefined = ((x < 0) & ~whole) | ~jnp.isfinite(x) | jnp.isnan(v)
@@ -110,12 +111,14 @@ def _sines(x: Array) -> Array:
 
 @elementwise
 def j0(x: Array) -> Array:
+    """Compute J(0, x) by Bessel's integral near 0, and by Hankel's expansion far out."""
     near = jnp.mean(jnp.cos(x * _sines(x)), axis=0)
     return jnp.where(jnp.abs(x) < _FAR, near, _hankel(jnp.zeros((), x.dtype), jnp.abs(x)))
 
 
 @elementwise
 def j1(x: Array) -> Array:
+    """Compute J(1, x) by Bessel's integral near 0, and by Hankel's expansion far out."""
     near = jnp.mean(_sines(x) * jnp.sin(x * _sines(x)), axis=0)
     far = lax.sign(x) * _hankel(jnp.ones((), x.dtype), jnp.abs(x))
     return jnp.where(jnp.abs(x) < _FAR, near, far)

@@ -1,4 +1,4 @@
-"""The error function, its complements and inverses, and Owen's T."""
+"""Compute the error function, its complements and inverses, and Owen's T."""
 
 import math
 
@@ -47,23 +47,27 @@ def _erfcx_positive(x: Array) -> Array:
 
 @elementwise
 def erf(x: Array) -> Array:
+    """Compute 2 / sqrt(pi) times the integral of exp(-t^2) from 0 to x."""
     return lax.erf(x)
 
 
 @elementwise
 def erfc(x: Array) -> Array:
+    """Compute 1 - erf(x), with relative accuracy in the right tail."""
     tail = jnp.exp(-x * x) * _erfcx_positive(jnp.abs(x))
     return jnp.where(x < 0, 2 - tail, tail)
 
 
 @elementwise
 def erfcx(x: Array) -> Array:
+    """Compute exp(x^2) erfc(x), which does not underflow for large x."""
     right = _erfcx_positive(jnp.abs(x))
     return jnp.where(x < 0, 2 * jnp.exp(x * x) - right, right)
 
 
 @elementwise
 def erfinv(x: Array) -> Array:
+    """Find the y for which erf(y) = x."""
     # XLA's erf_inv forms 1 - x^2, which loses digits next to 1 on a device that does not fuse it.
     size = jnp.abs(x)
     return jnp.where(size < 0.99, lax.erf_inv(x), jnp.sign(x) * erfcinv(1 - size))
@@ -71,12 +75,13 @@ def erfinv(x: Array) -> Array:
 
 @elementwise
 def erfcinv(x: Array) -> Array:
+    """Find the y for which erfc(y) = x."""
     return jnp.where((x < 0) | (x > 2), np.nan, -math.sqrt(0.5) * ndtri(0.5 * x))
 
 
 @elementwise
 def ndtri_exp(y: Array) -> Array:
-    """The normal quantile of exp(y)."""
+    """Compute the standard normal quantile of exp(y), even where exp(y) underflows."""
     upper = y > -math.log(2)
     central = ndtri(jnp.where(upper, -jnp.expm1(y), jnp.exp(y)))
 
@@ -97,7 +102,10 @@ def ndtri_exp(y: Array) -> Array:
 
 @elementwise
 def owens_t(h: Array, a: Array) -> Array:
-    """The defining integral by quadrature, after T(h, a) is traded for T(ah, 1/a) if a > 1."""
+    """Compute the integral of exp(-h^2 (1 + t^2) / 2) / (2 pi (1 + t^2)) from 0 to a.
+
+    It uses quadrature, after T(h, a) is traded for T(ah, 1/a) if a > 1.
+    """
     h, slope = jnp.abs(h), jnp.abs(a)
     steep = slope > 1
     far = jnp.where(h == 0, 0, slope * h)

@@ -1,4 +1,4 @@
-"""log(1 - exp(x))."""
+"""Compute the logarithm of a probability's complement from its own logarithm."""
 
 import math
 
@@ -12,7 +12,7 @@ _EXPM1_OVER_X = tuple(1 / math.factorial(k) for k in range(1, 10))
 
 @elementwise
 def log1mexp(x: Array) -> Array:
-    """One exp and one log, where the usual two branches cost four such calls."""
+    """Compute log(1 - exp(x)) with one exp and one log, where the usual two branches cost four."""
     near_zero = x > -0.1
     power = jnp.exp(x)
     rest = jnp.where(near_zero, -x * polynomial(_EXPM1_OVER_X, x), 1 - power)

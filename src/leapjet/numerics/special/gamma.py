@@ -1,4 +1,4 @@
-"""The gamma function, its logarithm and the derivatives of that."""
+"""Compute the gamma function, its logarithm and the derivatives of that."""
 
 import math
 
@@ -50,7 +50,7 @@ _LOG_GAMMA_BOTTOM = (
 
 
 def log_factorial(t: Array) -> Array:
-    """log gamma(1 + t) for 0 <= t <= 7, with relative accuracy at both of its zeros."""
+    """Compute log gamma(1 + t) for 0 <= t <= 7, with relative accuracy at both of its zeros."""
     return t * (t - 1) * polynomial(_LOG_GAMMA_TOP, t) / polynomial(_LOG_GAMMA_BOTTOM, t)
 
 
@@ -64,14 +64,14 @@ def _stirling_series(x: Array) -> Array:
 
 
 def stirling_error(x: Array) -> Array:
-    """log gamma(x) less Stirling's (x - 1/2) log x - x + log(2 pi) / 2, for x > 0."""
+    """Compute log gamma(x) less Stirling's (x - 1/2) log x - x + log(2 pi) / 2, for x > 0."""
     log_x = jnp.log(x)
     small = _log_gamma_small(x, log_x) - (x - 0.5) * log_x + x - HALF_LOG_2PI
     return jnp.where(x < _LARGE, small, _stirling_series(x))
 
 
 def log_rising(x: Array, h: Array) -> Array:
-    """log gamma(x + h) - log gamma(x) for x > 0 and 0 <= h <= 1, without cancellation."""
+    """Compute log gamma(x + h) - log gamma(x) for x > 0 and 0 <= h <= 1, without cancellation."""
     # The product of 1 + h / (x + k) over the shift, less one.
     excess = jnp.zeros_like(x)
     for k in range(_LARGE):
@@ -90,6 +90,7 @@ def log_rising(x: Array, h: Array) -> Array:
 
 @elementwise
 def gammaln(x: Array) -> Array:
+    """Compute log |gamma(x)|, by reflection for negative x."""
     size = jnp.abs(x)
     log_size = jnp.log(size)
     large = (size - 0.5) * (log_size - 1) + (_stirling_series(size) + (HALF_LOG_2PI - 0.5))
@@ -100,11 +101,13 @@ def gammaln(x: Array) -> Array:
 
 
 def gamma_sign(x: Array) -> Array:
+    """Return the sign of gamma(x), which alternates between the negative integers."""
     return jnp.where(x < 0, parity(jnp.floor(x)), 1)
 
 
 @elementwise
 def gamma(x: Array) -> Array:
+    """Compute gamma(x), which is (x - 1)! at the positive integers."""
     value = gamma_sign(x) * jnp.exp(gammaln(x))
     # Rounding makes the small factorials exact.
     whole = first_of((x < 0, np.nan), (x == 0, 1 / x), otherwise=nearest_integer(value))
@@ -113,6 +116,7 @@ def gamma(x: Array) -> Array:
 
 @elementwise
 def digamma(x: Array) -> Array:
+    """Compute the first derivative of log gamma(x)."""
     right = jnp.where(x < 0, 1 - x, x)
     small = right < _LARGE
     z = jnp.where(small, right + _LARGE, right)
@@ -133,6 +137,7 @@ def digamma(x: Array) -> Array:
 
 @elementwise
 def trigamma(x: Array) -> Array:
+    """Compute the second derivative of log gamma(x)."""
     right = jnp.where(x < 0, 1 - x, x)
     inverse = 1 / (right + 10)
     value = inverse * (1 + inverse * (0.5 + inverse * polynomial(_BERNOULLI, inverse * inverse)))
@@ -143,7 +148,7 @@ def trigamma(x: Array) -> Array:
 
 
 def _polygamma_size(n: Array, x: Array) -> Array:
-    """n! times the sum of (x + k)^-(n + 1) over k >= 0, by Euler-Maclaurin; x > 0 and n > 0."""
+    """Sum n! (x + k)^-(n + 1) over k >= 0 by the Euler-Maclaurin formula, for x > 0 and n > 0."""
     s, terms = n + 1, 12
 
     def add_term(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -162,6 +167,7 @@ def _polygamma_size(n: Array, x: Array) -> Array:
 
 @elementwise
 def polygamma(n: Array, x: Array) -> Array:
+    """Compute derivative number n + 1 of log gamma(x), for whole n >= 0."""
     # For x < 0, the terms on either side of the pole are sums that start at a positive number.
     starts = jnp.stack([jnp.where(x < 0, x - jnp.floor(x), x), jnp.ceil(x) - x, 1 - x])
     right, left, beyond = _polygamma_size(n, starts)

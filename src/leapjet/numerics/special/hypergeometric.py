@@ -1,4 +1,4 @@
-"""Gauss's hypergeometric function of real arguments.
+"""Compute Gauss's hypergeometric function F(a, b; c; z) of real arguments.
 
 Pfaff's transformation brings z into [0, 1). The power series goes as far as it safely can, and
 Taylor steps along the differential equation go the rest of the way. Unlike the connection
@@ -26,13 +26,13 @@ _MAX_STEPS = 20_000
 
 
 def _degree(a: Array, b: Array) -> Array:
-    """The degree at which the series with these upper parameters ends; inf if it never does."""
+    """Find the degree at which the series with these upper parameters ends, or inf if never."""
     first, second = (jnp.where((p <= 0) & is_integer(p), -p, np.inf) for p in (a, b))
     return jnp.minimum(first, second)
 
 
 def _terminating(degree: Array, b: Array, c: Array, z: Array, active: Array) -> Array:
-    """F(-degree, b; c; z) by recurrence in the degree (DLMF 15.5.11): the plain sum cancels."""
+    """Compute F(-degree, b; c; z) by recurrence (DLMF 15.5.11), since the plain sum cancels."""
 
     def step(n: Array, value: Array, change: Array) -> tuple[State, Array]:
         k = n - 1
@@ -44,7 +44,7 @@ def _terminating(degree: Array, b: Array, c: Array, z: Array, active: Array) -> 
 
 
 def _series(a: Array, b: Array, c: Array, w: Array, active: Array) -> State:
-    """F and w F'."""
+    """Sum the power series of F and of w F' at w."""
 
     def step(n: Array, value: Array, derivative: Array, term: Array) -> tuple[State, Array]:
         k = n - 1
@@ -77,7 +77,7 @@ def _taylor(
 
 
 def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Array) -> State:
-    """F(a, b; c; end) as a value and a power of two; 0 <= end < 1, and gap = 1 - end."""
+    """Compute F(a, b; c; end) as a value and a power of two, for 0 <= end < 1 and gap = 1 - end."""
     # The log of the largest term is about growth * w. Terms of one sign need only stay finite.
     growth = (jnp.abs(a) + 1) * (jnp.abs(b) + 1) / (jnp.abs(c) + 1)
     growth = jnp.maximum(growth, 2 * (a + b - c))
@@ -115,7 +115,7 @@ def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Arr
 
 
 def _at_one(a: Array, b: Array, c: Array) -> Array:
-    """Gauss's sum, for c > a + b."""
+    """Compute F(a, b; c; 1) by Gauss's sum, for c > a + b."""
     arguments = jnp.stack([c, c - a - b, c - a, c - b])
     logs, signs = gammaln(arguments), gamma_sign(arguments)
     return signs[0] * signs[2] * signs[3] * jnp.exp(logs[0] + logs[1] - logs[2] - logs[3])
@@ -123,7 +123,10 @@ def _at_one(a: Array, b: Array, c: Array) -> Array:
 
 @elementwise
 def hyp2f1(a: Array, b: Array, c: Array, z: Array) -> Array:
-    """As in SciPy, the result is inf at a pole, and where there is no real value for z > 1."""
+    """Compute F(a, b; c; z), the sum over n of (a)_n (b)_n z^n / ((c)_n n!), or its continuation.
+
+    As in SciPy, the result is inf at a pole, and where there is no real value for z > 1.
+    """
     finite = jnp.isfinite(a + b + c + z)
 
     # Euler's transformation: F(a, b; c; z) = (1 - z)^(c - a - b) F(c - a, c - b; c; z).

@@ -1,4 +1,4 @@
-"""The regularised incomplete beta function and its inverse."""
+"""Compute the regularised incomplete beta function and its inverse."""
 
 import math
 
@@ -28,13 +28,17 @@ from leapjet.numerics.special.tails import (
 
 
 def beta_log_peak(a: Array, b: Array) -> Array:
-    """log(x^a (1 - x)^b / B(a, b)) at its maximum, x = a / (a + b)."""
+    """Compute log(x^a (1 - x)^b / B(a, b)) at its maximum, x = a / (a + b)."""
     errors = stirling_error(jnp.stack([a + b, a, b]))
     return -0.5 * jnp.log(1 / a + 1 / b) - HALF_LOG_2PI + errors[0] - errors[1] - errors[2]
 
 
 def beta_tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
-    """The caller gives y = 1 - x too, since either may be the one that is known accurately."""
+    """Compute the tails at x of the beta distribution of shapes a and b.
+
+    The caller gives y = 1 - x too, since either may be the one that is known accurately. `log_peak`
+    is `beta_log_peak(a, b)`.
+    """
     lower = x * (b + 1) < y * (a + 1)
     a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
     x, y = jnp.where(lower, x, y), jnp.where(lower, y, x)
@@ -46,7 +50,7 @@ def beta_tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails
     small = a < 0.1
 
     def level(n: Array) -> tuple[Array, Array]:
-        """The even part of DLMF 8.17.22, times a, in terms of `gap` so that nothing cancels."""
+        """Give a times the even part of DLMF 8.17.22, in terms of `gap` so that nothing cancels."""
         inverse = 1 / (a + (2 * n - 1))
         shared = n * ((b - n) * x) * inverse
         top = (a + (n - 1)) * inverse * shared * ((a + b + (n - 1)) * x)
@@ -74,6 +78,7 @@ def beta_tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails
 
 @elementwise
 def betainc(a: Array, b: Array, x: Array) -> Array:
+    """Compute the CDF at x of the beta distribution of shapes a and b."""
     at_zero, at_one = (a == 0) | (b == np.inf), (b == 0) | (a == np.inf)
     return first_of(
         (~((a >= 0) & (b >= 0) & (x >= 0) & (x <= 1)) | (at_zero & at_one), np.nan),
@@ -86,7 +91,7 @@ def betainc(a: Array, b: Array, x: Array) -> Array:
 
 @elementwise
 def betaincinv(a: Array, b: Array, p: Array) -> Array:
-    """Newton's method in logit x, on the smaller tail."""
+    """Find the beta quantile of p, by Newton's method in logit x on the smaller tail."""
     valid = (a > 0) & (b > 0) & (p >= 0) & (p <= 1)
     edges = (
         (~valid, np.nan),

@@ -1,4 +1,4 @@
-"""The regularised incomplete gamma functions and their inverses."""
+"""Compute the regularised incomplete gamma functions and their inverses."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +26,7 @@ from leapjet.numerics.special.tails import (
 
 
 def gamma_tails(a: Array, x: Array) -> Tails:
-    """The tails at x of the gamma distribution of shape a and scale 1."""
+    """Compute the tails at x of the gamma distribution of shape a and scale 1."""
     log_density = 0.5 * jnp.log(a) - HALF_LOG_2PI - stirling_error(a) - deviance(a, x / a, x - a)
     lower = x < jnp.maximum(a, 1.5)
     large = a >= LARGE_SHAPE
@@ -64,7 +64,7 @@ def _probability(a: Array, x: Array, lower: bool) -> Array:
 
 
 def _quantile(a: Array, p: Array, of_lower: bool) -> Array:
-    """Newton's method in log x, on the smaller tail."""
+    """Find where a tail equals p, by Newton's method in log x on the smaller tail."""
     lower = (p <= 0.5) == of_lower
     log_target = jnp.log(jnp.minimum(p, 1 - p))
     valid = (a > 0) & (a < np.inf) & (p > 0) & (p < 1)
@@ -93,19 +93,23 @@ def _quantile(a: Array, p: Array, of_lower: bool) -> Array:
 
 @elementwise
 def gammainc(a: Array, x: Array) -> Array:
+    """Compute P(a, x), the CDF of the gamma distribution of shape a and scale 1."""
     return _probability(a, x, lower=True)
 
 
 @elementwise
 def gammaincc(a: Array, x: Array) -> Array:
+    """Compute Q(a, x) = 1 - P(a, x), with relative accuracy in the upper tail."""
     return _probability(a, x, lower=False)
 
 
 @elementwise
 def gammaincinv(a: Array, p: Array) -> Array:
+    """Find the x for which P(a, x) = p."""
     return _quantile(a, p, of_lower=True)
 
 
 @elementwise
 def gammainccinv(a: Array, p: Array) -> Array:
+    """Find the x for which Q(a, x) = p."""
     return _quantile(a, p, of_lower=False)

@@ -1,4 +1,4 @@
-"""The modified Bessel functions I and K, of real order."""
+"""Compute the modified Bessel functions I and K, of real order."""
 
 import functools
 import math
@@ -28,7 +28,7 @@ _DEBYE_RADIUS = 50
 
 @functools.cache
 def _debye_polynomials() -> list[list[float]]:
-    """U_k(p) / p^k in powers of p^2, for k = 1 to 9 (DLMF 10.41.9)."""
+    """List the coefficients of U_k(p) / p^k in powers of p^2, for k = 1 to 9 (DLMF 10.41.9)."""
     p, u = Polynomial([0, 1]), Polynomial([1])
     rows = []
     for k in range(1, 10):
@@ -38,7 +38,7 @@ def _debye_polynomials() -> list[list[float]]:
 
 
 def _saddle(v: Array, x: Array) -> tuple[Array, Array]:
-    """hypot(v, x), and the maximum over t of v t - x cosh t + x; v >= 0."""
+    """Compute hypot(v, x), and the maximum over t of v t - x cosh t + x, for v >= 0."""
     radius = jnp.hypot(v, x)
     rise = v * (v / (radius + x))
     ratio = (v + rise) / x
@@ -47,7 +47,10 @@ def _saddle(v: Array, x: Array) -> tuple[Array, Array]:
 
 
 def ascending_series(v: Array, x: Array, sign: int, log_scale: Array, active: Array) -> Array:
-    """exp(log_scale) times I (sign 1) or J (sign -1); x >= 0, and v is no negative integer."""
+    """Sum exp(log_scale) times the power series of I, for sign 1, or of J, for sign -1.
+
+    It needs x >= 0, and an order v that is not a negative integer.
+    """
 
     def step(n: Array, total: Array, term: Array) -> tuple[State, Array]:
         term *= (0.25 * sign) * x * x / (n * (n + v))
@@ -77,6 +80,7 @@ def _debye(v: Array, x: Array) -> Array:
 
 @elementwise
 def ive(v: Array, x: Array) -> Array:
+    """Compute exp(-|x|) I(v, x), by its series near 0 and by Debye's expansion elsewhere."""
     whole, size = is_integer(v), jnp.abs(x)
     v = jnp.where(whole, jnp.abs(v), v)
     near = v * v + x * x < _DEBYE_RADIUS**2
@@ -90,7 +94,7 @@ def ive(v: Array, x: Array) -> Array:
 
 @elementwise
 def kve(v: Array, x: Array) -> Array:
-    """Half the integral of exp(v t - x cosh t + x) over all t, by the trapezoidal rule.
+    """Compute exp(x) K(v, x), half the integral of exp(v t - x cosh t + x), by trapezoids.
 
     At a distance s from its maximum the exponent has fallen by A E(s) + B E(-s), where
     E(s) = exp(s) - 1 - s, A = (hypot(v, x) + v) / 2 and A B = x^2 / 4.
@@ -125,19 +129,23 @@ def kve(v: Array, x: Array) -> Array:
 
 @elementwise
 def i0e(x: Array) -> Array:
+    """Compute exp(-|x|) I(0, x)."""
     return lax.bessel_i0e(x)
 
 
 @elementwise
 def i1e(x: Array) -> Array:
+    """Compute exp(-|x|) I(1, x)."""
     return lax.bessel_i1e(x)
 
 
 @elementwise
 def i0(x: Array) -> Array:
+    """Compute I(0, x)."""
     return jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x)
 
 
 @elementwise
 def i1(x: Array) -> Array:
+    """Compute I(1, x)."""
     return jnp.exp(jnp.abs(x)) * lax.bessel_i1e(x)

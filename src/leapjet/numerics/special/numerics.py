@@ -1,4 +1,4 @@
-"""What the families share: polynomials, bounded loops, quadrature, cancellation-free pieces."""
+"""The special functions share these polynomials, bounded loops and pieces that do not cancel."""
 
 import functools
 import math
@@ -42,31 +42,34 @@ def elementwise(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def eps(x: Array) -> float:
+    """Return the gap between 1 and the next number of the array's dtype."""
     return float(jnp.finfo(x.dtype).eps)
 
 
 def tiny(x: Array) -> float:
+    """Return the smallest positive normal number of the array's dtype."""
     return float(jnp.finfo(x.dtype).tiny)
 
 
 def is_integer(x: Array) -> Array:
+    """Tell which entries are whole numbers."""
     return x == jnp.floor(x)
 
 
 def parity(n: Array) -> Array:
-    """(-1)^n for an integer n held as a float."""
+    """Compute (-1)^n for an integer n held as a float."""
     return 1 - 2 * (n - 2 * jnp.floor(0.5 * n))
 
 
 def first_of(*cases: tuple[Array, Array | float], otherwise: Array) -> Array:
-    """The value of the first case whose condition holds."""
+    """Take, for each entry, the value of the first case whose condition holds."""
     for condition, value in reversed(cases):
         otherwise = jnp.where(condition, value, otherwise)
     return otherwise
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
-    """Horner's rule; the constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = lax.add(lax.mul(total, x), coefficient)
@@ -74,32 +77,34 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 
 def nearest_integer(x: Array) -> Array:
+    """Round to the nearest whole number, and a tie to the even one."""
     return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
 
 
 def reduced_sinpi(r: Array) -> Array:
-    """sin(pi r) for |r| <= 1/2."""
+    """Compute sin(pi r) for |r| <= 1/2."""
     return r * polynomial(_SINPI, r * r)
 
 
 def sinpi(x: Array) -> Array:
-    """sin(pi x), exactly zero at the integers."""
+    """Compute sin(pi x), which is exactly zero at the integers."""
     n = nearest_integer(x)
     return parity(n) * reduced_sinpi(x - n)
 
 
 def cospi(x: Array) -> Array:
+    """Compute cos(pi x), which is exactly zero halfway between the integers."""
     n = nearest_integer(x)
     return parity(n) * reduced_sinpi(0.5 - jnp.abs(x - n))
 
 
 def exp_tail(t: Array) -> Array:
-    """exp(t) - 1 - t for |t| up to about 1."""
+    """Compute exp(t) - 1 - t for |t| up to about 1."""
     return t * t * polynomial(_EXP_TAIL, t)
 
 
 def integrate(integrand: Callable[[Array], Array], end: Array) -> Array:
-    """Gauss-Legendre quadrature over [0, end]; the nodes lie along a new first axis.
+    """Integrate over [0, end] by Gauss-Legendre quadrature, with the nodes on a new first axis.
 
     It is exact to rounding for a Gaussian or an exponential that falls by up to about e^-70.
     """
@@ -110,7 +115,7 @@ def integrate(integrand: Callable[[Array], Array], end: Array) -> Array:
 
 
 def replace(needed: Array, compute: Callable[[], Array], otherwise: Array) -> Array:
-    """`where(needed, compute(), otherwise)`, which skips the work if no element needs it."""
+    """Compute `where(needed, compute(), otherwise)`, but skip the work if no element needs it."""
     return lax.cond(
         jnp.any(needed), lambda: jnp.where(needed, compute(), otherwise), lambda: otherwise
     )

@@ -1,4 +1,4 @@
-"""What the incomplete gamma and beta functions share."""
+"""The incomplete gamma and beta functions share these methods."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _ATANH_TAIL = tuple(1 / (2 * k + 3) for k in range(12))
 
 
 class Tails(NamedTuple):
-    """A distribution at a point: the log of the tail that is easier to compute there."""
+    """This describes a distribution at a point, by the log of the tail that is easier there."""
 
     log_near: Array
     near_is_lower: Array
@@ -24,12 +24,13 @@ class Tails(NamedTuple):
     log_ratio: Array  # log_near - log_density, with the digits that the subtraction would lose
 
     def probability(self, lower: Array | bool) -> Array:
+        """Return the mass below the point where `lower` is true, and elsewhere the mass above."""
         return jnp.where(
             self.near_is_lower == lower, jnp.exp(self.log_near), -jnp.expm1(self.log_near)
         )
 
     def newton(self, lower: Array | bool, log_target: Array) -> tuple[Array, Array]:
-        """Newton's step on the log of a tail, and whether another is needed after it.
+        """Compute Newton's step on the log of a tail, and whether another is needed after it.
 
         The densities are log-concave, and so are their tails: the iteration overshoots at most
         once, and then converges monotonically.
@@ -41,7 +42,7 @@ class Tails(NamedTuple):
 
 
 def deviance(a: Array, ratio: Array, excess: Array) -> Array:
-    """excess - a log(ratio), where excess = a (ratio - 1), without cancellation near zero."""
+    """Compute excess - a log(ratio), where excess = a (ratio - 1), without cancellation near 0."""
     v = excess / (2 * a + excess)
     near = v * (excess - 2 * a * v * v * polynomial(_ATANH_TAIL, v * v))
     far = excess - a * jnp.log(jnp.minimum(ratio, 1 / tiny(a)))
@@ -55,7 +56,7 @@ def series_or_fraction(
     level: Callable[[Array], tuple[Array, Array]],
     active: Array,
 ) -> Array:
-    """r(1) + r(1) r(2) + ... where `is_series`, and 1 / (head + a1 / (b1 + a2 / ...)) elsewhere.
+    """Sum r(1) + r(1) r(2) + ... where `is_series`, or else 1 / (head + a1 / (b1 + a2 / ...)).
 
     `level(n)` is (an, bn). Steed's method sums the differences of the fraction's convergents, so
     one loop serves both. A whole shape ends the fraction early, but not its derivative in the
@@ -78,13 +79,13 @@ def series_or_fraction(
 
 
 def tail_integral(slope: Array, curvature: Array, bend: Callable[[Array], Array]) -> Array:
-    """The integral of exp(-slope t - bend(t)) over t > 0; bend(t) is near curvature t^2 / 2."""
+    """Integrate exp(-slope t - bend(t)) over t > 0, where bend(t) is near curvature t^2 / 2."""
     depth = 50
     end = 2 * depth / (slope + jnp.hypot(slope, (2 * depth) ** 0.5 * jnp.sqrt(curvature)))
     return integrate(lambda t: jnp.exp(-slope * t - bend(t)), end)
 
 
 def rough_normal_quantile(log_p: Array) -> Array:
-    """A starting value for p <= 1/2, good to 0.003 (Abramowitz and Stegun, 26.2.22)."""
+    """Estimate the normal quantile of p <= 1/2 to 0.003 (Abramowitz and Stegun, 26.2.22)."""
     t = jnp.sqrt(-2 * log_p)
     return polynomial((2.30753, 0.27061), t) / polynomial((1.0, 0.99229, 0.04481), t) - t

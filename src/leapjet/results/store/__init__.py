@@ -1,1 +1,1 @@
-"""A result that is written to Zarr as the run goes. docs/store-format.md describes the format."""
+"""This package writes a result to Zarr as the run goes. docs/store-format.md gives the format."""

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a power cut leaves its old content or its new one, whole."""
+"""Write a file so that a crash or a power cut leaves its old content or its new one, whole."""
 
 import asyncio
 import contextlib
@@ -57,10 +57,12 @@ def _replace(source: Path, target: Path) -> None:
 
 
 class DurableStore(LocalStore):
-    """A Zarr store whose files go through `write`, whichever of its two ways Zarr sends them."""
+    """This Zarr store sends its files through `write`, whichever of its two ways Zarr uses."""
 
     def set_sync(self, key: str, value: Buffer) -> None:
+        """Write one file, and wait until it is on disk."""
         write(self.root / key, value.to_bytes())
 
     async def set(self, key: str, value: Buffer) -> None:
+        """Write one file on another thread, so that Zarr's event loop goes on."""
         await asyncio.to_thread(self.set_sync, key, value)

@@ -1,4 +1,4 @@
-"""Datasets as the files of a Zarr group, under names that are safe as paths."""
+"""Turn datasets into the files of a Zarr group, under names that are safe as paths."""
 
 import json
 import math
@@ -43,6 +43,7 @@ def safe_names(names: Iterable[str], folds_case: bool) -> dict[str, str]:
 
 
 def renamed(dataset: xr.Dataset, names: dict[str, str]) -> xr.Dataset:
+    """Rename those of the dataset's variables that have a stand-in in `names`."""
     used = {old: new for old, new in names.items() if old in dataset.variables}
     return dataset.rename(used) if used else dataset
 

@@ -1,4 +1,4 @@
-"""The store's folder: its lock, its files, and the one write that commits them.
+"""Manage the store's folder: its lock, its files, and the one write that commits them.
 
 Readers go by the consolidated metadata in the root's `zarr.json`, which is replaced in one step,
 and only after all that it describes is on disk.
@@ -31,11 +31,14 @@ _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 type Document = dict[str, Any]
-"""A JSON object, such as the Zarr metadata of an array or a group."""
+"""A document is a JSON object, such as the Zarr metadata of an array or a group."""
 
 
 class Folder:
-    """`run` is what the last commit says of the run, and `documents` its Zarr metadata by path."""
+    """A folder reads and writes the files of one store.
+
+    `run` is what the last commit says of the run, and `documents` holds the Zarr metadata by path.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -94,6 +97,7 @@ class Folder:
         )
 
     def damaged(self, cause: object) -> StoreError:
+        """Make the error that reports damage to the store."""
         return StoreError(
             f"The store '{self.path}' is damaged: {cause}. Nothing was changed. Restore it from a "
             "copy, or use a new path."
@@ -133,9 +137,11 @@ class Folder:
             handler(*interrupts[0])  # type: ignore[misc, operator]
 
     def put(self, key: str, content: bytes) -> None:
+        """Write the file at `key`, which is a path within the store."""
         disk.write(self.path / key, content)
 
     def put_document(self, path: str, document: Document) -> None:
+        """Write the metadata of an array or a group, and list it for the next commit."""
         self.put(f"{path}/{DOCUMENT}", json.dumps(document).encode())
         self.documents[path] = document
 

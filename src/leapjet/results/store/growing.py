@@ -1,4 +1,4 @@
-"""An array of the store that grows along `draw`, with the checksums of what it holds."""
+"""Grow an array of the store along `draw`, and keep the checksums of what it holds."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +18,9 @@ _OTHER_NANS = np.array(
 
 
 class Growing:
-    """`document` is the array's Zarr metadata, and `checksum` the CRC32 of all its values.
+    """This is one array of the store, to which draws are appended.
+
+    `document` is the array's Zarr metadata, and `checksum` the CRC32 of all its values.
 
     It starts with no draws. `verify` takes in those that are on disk, and `append` adds more.
     """
@@ -34,9 +36,11 @@ class Growing:
 
     @property
     def length(self) -> int:
+        """Return the number of draws taken in so far."""
         return self.document["shape"][self._axis]
 
     def append(self, block: np.ndarray) -> None:
+        """Write a block of draws after the others. Readers see it only after the next commit."""
         stop = self.length + block.shape[self._axis]
         array = self._folder.array(self._path, self._with_length(stop))
         block = np.asarray(block, array.dtype)

@@ -1,4 +1,4 @@
-"""Draws that stay on disk until they are used, and are checked when they are.
+"""Leave draws on disk until they are used, and check them when they are.
 
 Zarr reads a missing chunk as NaN or 0, and cannot tell one run's chunk from another's. So a result
 remembers a checksum of its own part of each chunk. Later draws in the same chunk do not count.
@@ -18,7 +18,7 @@ from leapjet.errors import StoreError
 from leapjet.results.store.folder import READ_ERRORS, Document
 
 type Chunk = tuple[int, int]
-"""A chunk's number along the chains and along the draws. It spans all other axes."""
+"""A chunk is numbered along the chains and along the draws. It spans all other axes."""
 
 
 def continued(checksum: int, block: np.ndarray, axis: int) -> int:
@@ -28,11 +28,12 @@ def continued(checksum: int, block: np.ndarray, axis: int) -> int:
 
 
 def chunk_shape(document: Document) -> list[int]:
+    """Read the shape of an array's chunks from its Zarr metadata."""
     return document["chunk_grid"]["configuration"]["chunk_shape"]
 
 
 class CheckedDraws(LazyArray):
-    """One array of (chain, draw, ...) in a store. It holds no open file, so it can be pickled."""
+    """This reads a store's array of (chain, draw, ...). It holds no open file, so it pickles."""
 
     def __init__(
         self, root: Path, path: str, document: Document, dtype: np.dtype, sums: Mapping[Chunk, int]

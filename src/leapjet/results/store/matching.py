@@ -1,4 +1,4 @@
-"""Whether a call is the one that began a store."""
+"""Check whether a call is the one that began a store."""
 
 import re
 import sys
@@ -25,7 +25,7 @@ ABSOLUTE_TOLERANCE = 1e-5
 
 
 class Description:
-    """A call to `sample`. `facts` is what a store records of it, and a resuming call must match."""
+    """This describes a call to `sample`. A store records its `facts`, to compare on resuming."""
 
     def __init__(self, layout: ResultLayout, warm_start: WarmStart | None) -> None:
         model, coordinates = layout.target.graphs.model, layout.target.coordinates

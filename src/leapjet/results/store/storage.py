@@ -1,4 +1,4 @@
-"""The storage that writes each block of draws to a Zarr store, and knows where to resume."""
+"""Write each block of draws to a Zarr store, and find where a stored run resumes."""
 
 import copy
 import json
@@ -28,7 +28,10 @@ REPEATS = 8
 
 
 class ZarrStorage(Storage):
-    """If the folder holds a run, it is checked against the call, and gives the `checkpoint`."""
+    """This storage keeps the draws on disk.
+
+    If the folder already holds a run, that is checked against the call, and gives the `checkpoint`.
+    """
 
     def __init__(
         self, layout: ResultLayout, folder: Folder, description: matching.Description
