@@ -63,7 +63,7 @@ class _Move(NamedTuple):
     """This says for each site whether its scale is the one in use."""
 
 
-def largest_value(dtype: np.dtype) -> int:
+def largest_value(dtype: np.dtype | type[np.integer]) -> int:
     """Return the bound on values and steps under which their sum cannot overflow."""
     return 2 ** (np.iinfo(dtype).bits - 3)
 

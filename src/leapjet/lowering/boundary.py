@@ -91,7 +91,7 @@ class OnDevice:
         return trace.executables.get(ExecutableKey("function", (self._device,)), lower)
 
 
-def as_threefry(words: np.ndarray | jax.Array) -> jax.Array:
+def as_threefry(words: Any) -> jax.Array:
     """Make a Threefry key of two words, whichever kind JAX is configured to prefer."""
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 

@@ -37,8 +37,8 @@ def call(
     trace, arguments = bound.trace, bound.on(device)
     with jax.default_device(device or jax.config.jax_default_device):
         results = scoped(trace.jitted, bound.precision, *arguments, *operands)
-    *outputs, fault = results if len(results) > len(trace.outputs) else [*results, None]
-    return outputs, fault
+    count = len(trace.outputs)
+    return list(results[:count]), results[count] if len(results) > count else None
 
 
 def checked_outputs(bound: BoundFunction, outputs: list[Any], fault: jax.Array | None) -> list[Any]:

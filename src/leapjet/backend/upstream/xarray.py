@@ -10,6 +10,8 @@ from xarray.core import indexing
 class LazyArray(BackendArray):
     """xarray reads such an array only when it is used. A subclass sets `shape` and `dtype`."""
 
+    shape: tuple[int, ...]
+
     @abstractmethod
     def select(self, key: tuple[int | slice | np.ndarray, ...]) -> np.ndarray:
         """Read the entries that `key` picks. Each of its parts indexes one axis on its own."""
