@@ -1,9 +1,11 @@
 import matplotlib
 import numpy as np
+import pytest
 
 from examples import workflow
 
 
+@pytest.mark.exhaustive
 def test_the_example_finds_the_model_and_curve_that_made_its_data(tmp_path):
     matplotlib.use("agg")
     fit = workflow.main(tmp_path)

@@ -37,7 +37,7 @@ def diagnose(starts: Starts) -> LeapjetError:
             )
     others = list(itertools.islice(starts.candidates(generator), 0, None, EXAMINED_ONE_IN))
     findings, persistent = [], []
-    for term in (_Term(graphs, data, owner) for owner in graphs.terms()):
+    for term in (_TermOnHost(graphs, data, owner) for owner in graphs.terms()):
         if finding := term.examine(centre):
             findings.append(finding)
             if all(map(term.examine, others)):
@@ -52,7 +52,7 @@ def diagnose(starts: Starts) -> LeapjetError:
     return kind("There is no point to start from.\n" + "\n".join(map(str, findings)))
 
 
-class _Term:
+class _TermOnHost:
     """One variable's or potential's part of the log density, evaluated on the host."""
 
     def __init__(self, graphs: ModelGraphs, data: ModelData, owner: Variable) -> None:

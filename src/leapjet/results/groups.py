@@ -14,14 +14,14 @@ from pymc.model.core import BaseModel
 from leapjet.errors import ModelError, quoted
 from leapjet.results.tree import library_attrs, tuple_coords
 
-type Arrays = Mapping[str, np.ndarray]
+type NamedArrays = Mapping[str, np.ndarray]
 
 PRIOR_KEYS = ("coords", "dims", "sample_dims", "save_warmup", "include_transformed")
 PREDICTION_KEYS = ("coords", "dims", "sample_dims", "posterior_trace", "idata_orig", "inplace")
 
 
 @contextmanager
-def _storing(arrays: Arrays) -> Iterator[None]:
+def _storing(arrays: NamedArrays) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -44,7 +44,7 @@ def _labelled(model: BaseModel, options: dict[str, Any]) -> dict[str, Any]:
     return options | {"model": model, "coords": coords}
 
 
-def prior(model: BaseModel, arrays: Arrays, options: dict[str, Any]) -> xr.DataTree:
+def prior(model: BaseModel, arrays: NamedArrays, options: dict[str, Any]) -> xr.DataTree:
     """Make the result of `sample_prior_predictive`."""
     with _storing(arrays):
         tree = pm.to_inference_data(prior=arrays, **_labelled(model, options))
@@ -52,7 +52,7 @@ def prior(model: BaseModel, arrays: Arrays, options: dict[str, Any]) -> xr.DataT
 
 
 def posterior_predictive(
-    model: BaseModel, arrays: Arrays, options: dict[str, Any], predictions: bool
+    model: BaseModel, arrays: NamedArrays, options: dict[str, Any], predictions: bool
 ) -> xr.DataTree:
     """Make the result of `sample_posterior_predictive`."""
     with _storing(arrays):
@@ -78,9 +78,9 @@ def extended(fit: xr.DataTree, new: xr.DataTree) -> xr.DataTree:
 
 def pointwise(
     model: BaseModel,
-    arrays: Arrays,
+    arrays: NamedArrays,
     sample_coords: Mapping[str, Any],
-    resized: Arrays | None = None,
+    resized: NamedArrays | None = None,
 ) -> xr.Dataset:
     """Label one array for each draw. A density lacks the dims of its variable's support."""
     coords, dims = coords_and_dims_for_inferencedata(model)

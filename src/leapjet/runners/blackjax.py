@@ -32,7 +32,7 @@ class BlackjaxState(NamedTuple):
     mass: Any
 
 
-class Nuts:
+class BlackjaxNuts:
     """One chain, with the library's own adaptation."""
 
     def __init__(

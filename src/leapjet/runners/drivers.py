@@ -28,7 +28,7 @@ RECORD_ENTRIES = 2**17
 MOST_RECORDED_DRAWS = 1000
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A request to advance the chains of one fit until they rest."""
 
     chains: list[Any]
@@ -60,11 +60,11 @@ class Driver(ABC):
         self._program: Compiled | None = None
 
     @abstractmethod
-    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+    def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
         """Lower the kernel, for the target's device or for another platform."""
 
     @abstractmethod
-    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+    def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
         """Run the chains of each numbered fit until they rest, and yield now and then meanwhile.
 
         Closing the iterator stops them.
@@ -77,7 +77,7 @@ class Driver(ABC):
         functions = self._target.code.functions(arguments)
         return self._kernel.advance(functions, chain, settings, steps, self._capacity, masked)
 
-    def _compiled(self, example: Stretch, chains: int | None) -> Compiled:
+    def _compiled(self, example: Segment, chains: int | None) -> Compiled:
         if self._program is None:
             target = self._target
             leaves = jax.tree.leaves((target.arguments, example.chains[0], example.settings[0]))
@@ -96,17 +96,17 @@ class Threaded(Driver):
         super().__init__(kernel, target, config)
         self._paces = [Pace(target.cost) for _ in range(config.chains)]
 
-    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+    def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
         operands = (self._target.arguments, example.chains[0], example.settings[0], np.int32(1))
         function = partial(self._advance_chain, False)
         return executables.lower(function, operands, self._target.device, platform)
 
-    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
-        (stretch,) = stretches.values()
-        program = self._compiled(stretch, None)
-        until = stretch.settings[0].until
-        stretch = stretch._replace(settings=self._placed(stretch.settings))
-        waiting = {i for i, chain in enumerate(stretch.chains) if chain.has_work(until, np)}
+    def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
+        (segment,) = segments.values()
+        program = self._compiled(segment, None)
+        until = segment.settings[0].until
+        segment = segment._replace(settings=self._placed(segment.settings))
+        waiting = {i for i, chain in enumerate(segment.chains) if chain.has_work(until, np)}
         lock, stop = threading.Lock(), threading.Event()
 
         def chunks() -> Iterator[None]:
@@ -115,10 +115,10 @@ class Threaded(Driver):
                 with lock:
                     if not waiting:
                         return
-                    number = min(waiting, key=lambda i: int(stretch.chains[i].draws))
+                    number = min(waiting, key=lambda i: int(segment.chains[i].draws))
                     waiting.remove(number)
-                self._chunk(program, stretch, number)
-                if stretch.chains[number].has_work(until, np):
+                self._chunk(program, segment, number)
+                if segment.chains[number].has_work(until, np):
                     with lock:
                         waiting.add(number)
                 yield
@@ -148,19 +148,19 @@ class Threaded(Driver):
             for each, matrix in zip(settings, matrices, strict=True)
         ]
 
-    def _chunk(self, program: Compiled, stretch: Stretch, number: int) -> None:
-        settings, pace = stretch.settings[number], self._paces[number]
-        before = int(stretch.chains[number].draws)
+    def _chunk(self, program: Compiled, segment: Segment, number: int) -> None:
+        settings, pace = segment.settings[number], self._paces[number]
+        before = int(segment.chains[number].draws)
         started = time.perf_counter()
         with self._target.precision.scope():
             chain, draws = program(
-                self._target.arguments, stretch.chains[number], settings, np.int32(pace.steps)
+                self._target.arguments, segment.chains[number], settings, np.int32(pace.steps)
             )
         made = int(chain.draws) - before
         if made < min(self._capacity, int(settings.until) - before):
             pace.observe(time.perf_counter() - started)
-        stretch.chains[number] = chain
-        stretch.sink(number, jax.tree.map(lambda rows: np.asarray(rows)[:made], draws))
+        segment.chains[number] = chain
+        segment.sink(number, jax.tree.map(lambda rows: np.asarray(rows)[:made], draws))
 
 
 class Vectorised(Driver):
@@ -181,7 +181,7 @@ class Vectorised(Driver):
         with target.precision.scope():
             self._arguments = jax.device_put(target.arguments, self._place(None))
 
-    def lowered(self, example: Stretch, platform: str | None = None) -> Lowered:
+    def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
         operands = (self._arguments, *self._operands(example), np.int32(1))
         if self._mesh is None:
             return executables.lower(self._advance_all, operands, self._target.device, platform)
@@ -192,13 +192,13 @@ class Vectorised(Driver):
         )
         return jax.jit(function, keep_unused=True).lower(*operands)
 
-    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
-        (stretch,) = stretches.values()
-        count = len(stretch.chains)
-        program = self._compiled(stretch, count)
-        until = np.array([stretch.settings[row].until for row in self._rows])
+    def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
+        (segment,) = segments.values()
+        count = len(segment.chains)
+        program = self._compiled(segment, count)
+        until = np.array([segment.settings[row].until for row in self._rows])
         with self._target.precision.scope():
-            chains, settings = self._operands(stretch)
+            chains, settings = self._operands(segment)
         while chains.has_work(until, np).any():
             before = np.asarray(chains.draws)
             # Steps after the last chain has come to rest are wasted, so aim a little short.
@@ -215,10 +215,10 @@ class Vectorised(Driver):
             self._steps_per_draw = min(guess, 2.0**30)
             draws = jax.device_get(draws) if made.any() else draws
             for number in np.flatnonzero(made[:count]).tolist():
-                stretch.sink(number, _part(draws, (number, slice(made[number]))))
+                segment.sink(number, _part(draws, (number, slice(made[number]))))
             yield
         chains = jax.device_get(chains)
-        stretch.chains[:] = [_part(chains, (number, ...)) for number in range(count)]
+        segment.chains[:] = [_part(chains, (number, ...)) for number in range(count)]
 
     def _advance_all(self, *operands: Any) -> tuple[KernelState, Draws]:
         axes = (None, 0, SETTINGS_AXES, None)
@@ -230,9 +230,9 @@ class Vectorised(Driver):
 
         return _for_each_setting(join, *settings)
 
-    def _operands(self, stretch: Stretch) -> tuple[KernelState, KernelSettings]:
-        chains = _stacked([stretch.chains[row] for row in self._rows])
-        settings = self._joined_settings([stretch.settings[row] for row in self._rows])
+    def _operands(self, segment: Segment) -> tuple[KernelState, KernelSettings]:
+        chains = _stacked([segment.chains[row] for row in self._rows])
+        settings = self._joined_settings([segment.settings[row] for row in self._rows])
         return jax.device_put((chains, settings), (self._place(0), _for_each_setting(self._place)))
 
     def _place(self, axis: int | None) -> jax.Device | Sharding:
@@ -253,20 +253,20 @@ class Stacked(Vectorised):
             arguments = _stacked([target.arguments for target in targets])
             self._arguments = jax.device_put(arguments, self._target.device)
 
-    def advance(self, stretches: Mapping[int, Stretch]) -> Generator[None]:
+    def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
         count = self._config.chains
         # The place of a fit that has ended is taken by a copy of another, which makes no draws.
-        example = next(iter(stretches.values()))
+        example = next(iter(segments.values()))
         idle = example._replace(settings=[s._replace(until=np.int32(0)) for s in example.settings])
-        parts = [stretches.get(number, idle) for number in range(self._fits)]
-        whole = Stretch(
+        parts = [segments.get(number, idle) for number in range(self._fits)]
+        whole = Segment(
             [chain for part in parts for chain in part.chains],
             [settings for part in parts for settings in part.settings],
             lambda row, draws: parts[row // count].sink(row % count, draws),
         )
         yield from super().advance({0: whole})
-        for number, stretch in stretches.items():
-            stretch.chains[:] = whole.chains[number * count : (number + 1) * count]
+        for number, segment in segments.items():
+            segment.chains[:] = whole.chains[number * count : (number + 1) * count]
 
     def _advance_all(self, *operands: Any) -> tuple[KernelState, Draws]:
         arguments, chains, settings, steps = operands

@@ -169,7 +169,8 @@ def _library(engine: str) -> type[Library]:
             f"engine={engine!r} needs a package that cannot be imported: {error}.\n"
             f'Install it with: pip install "leapjet[{engine}]"'
         ) from None
-    return importlib.import_module(f"leapjet.runners.{engine}").Nuts
+    adapter = importlib.import_module(f"leapjet.runners.{engine}")
+    return getattr(adapter, f"{engine.capitalize()}Nuts")
 
 
 def _is_key(leaf: AnyArray) -> bool:

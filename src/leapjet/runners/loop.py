@@ -9,7 +9,7 @@ from leapjet.inference.blocks import DrawBlock
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.runners.blas import one_blas_thread
-from leapjet.runners.drivers import Driver, Stretch, Threaded, Vectorised
+from leapjet.runners.drivers import Driver, Segment, Threaded, Vectorised
 from leapjet.runners.external import ExternalRun
 from leapjet.runners.nuts import NutsRun
 from leapjet.runners.run import Run
@@ -47,31 +47,31 @@ def driver_for(run: Run) -> Driver:
 def run_together(
     runs: Sequence[Run], driver: Driver
 ) -> Generator[tuple[int, DrawBlock | LeapjetError]]:
-    """Take each run a stretch at a time, and yield its number with each of its blocks.
+    """Take each run a segment at a time, and yield its number with each of its blocks.
 
     A run that fails yields its error instead, and the others go on.
     """
     plans = {number: run.plan() for number, run in enumerate(runs)}
     with one_blas_thread():
         while True:
-            stretches = {}
+            segments = {}
             for number, plan in plans.items():
-                if stretch := (yield from _up_to_a_stretch(number, plan)):
-                    stretches[number] = stretch
-            if not stretches:
+                if segment := (yield from _up_to_a_segment(number, plan)):
+                    segments[number] = segment
+            if not segments:
                 return
-            with closing(driver.advance(stretches)) as ticks:
+            with closing(driver.advance(segments)) as ticks:
                 for _ in ticks:
-                    for number in stretches:
+                    for number in segments:
                         yield number, runs[number].latest_block()
 
 
-def _up_to_a_stretch(
-    number: int, plan: Iterator[DrawBlock | Stretch]
-) -> Generator[tuple[int, DrawBlock | LeapjetError], None, Stretch | None]:
+def _up_to_a_segment(
+    number: int, plan: Iterator[DrawBlock | Segment]
+) -> Generator[tuple[int, DrawBlock | LeapjetError], None, Segment | None]:
     try:
         for step in plan:
-            if isinstance(step, Stretch):
+            if isinstance(step, Segment):
                 return step
             yield number, step
     except LeapjetError as error:

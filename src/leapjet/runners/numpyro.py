@@ -12,7 +12,7 @@ from leapjet.inference.draws import SampleStats
 from leapjet.inference.integrators import Proposal
 
 
-class Nuts:
+class NumpyroNuts:
     """One chain, with the library's own adaptation."""
 
     def __init__(

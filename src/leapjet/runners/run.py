@@ -16,17 +16,17 @@ from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.kernel import Kernel, KernelSettings
 from leapjet.inference.warmup.parameters import AdaptedParameters
 from leapjet.model.diagnosis import diagnose
-from leapjet.runners.drivers import Stretch
+from leapjet.runners.drivers import Segment
 from leapjet.target import rounding
 from leapjet.target.target import Target
 
-# The most that the draws of one stretch may take.
+# The most that the draws of one segment may take.
 BUFFER_BYTES = 128 * 2**20
 # If no warm-up has shown that the precision serves, this many draws are held back to show it.
 CHECKED_DRAWS = 100
 
-type Plan[T] = Generator[DrawBlock | Stretch, None, T]
-"""Steps for the run loop: blocks to pass on, and stretches to run before it asks for the next."""
+type Plan[T] = Generator[DrawBlock | Segment, None, T]
+"""Steps for the run loop: blocks to pass on, and segments to run before it asks for the next."""
 
 
 class Run(ABC):
@@ -63,7 +63,7 @@ class Run(ABC):
     def warm_up(self) -> Plan[AdaptedParameters]:
         """Run the warm-up, and return what it has learnt."""
 
-    def plan(self) -> Iterator[DrawBlock | Stretch]:
+    def plan(self) -> Iterator[DrawBlock | Segment]:
         """Yield every step of the fit."""
         yield self._enter("compiling")
         rounding.check_before_run(self.target)
@@ -109,10 +109,10 @@ class Run(ABC):
         key = self._generators[number].integers(2**32, size=2, dtype=np.uint32)
         return self.kernel.new_chain(key, *self.target.chain_start(point))
 
-    def evaluation(self) -> Stretch:
-        """Make the stretch in which new chains evaluate the density, and make no draw."""
+    def evaluation(self) -> Segment:
+        """Make the segment in which new chains evaluate the density, and make no draw."""
         unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
-        return Stretch(self.chains, self._settings(unit, 0), lambda number, draws: None)
+        return Segment(self.chains, self._settings(unit, 0), lambda number, draws: None)
 
     def find_starts(self) -> Plan[None]:
         """Replace each chain until its position, density and gradient are all finite."""
@@ -128,8 +128,8 @@ class Run(ABC):
 
     def window(self, parameters: AdaptedParameters, length: int, depth_limit: int) -> Plan[Draws]:
         """Run a window of the warm-up, and return its draws with their gradients."""
-        stretch, draws = self._stretch(parameters, length, depth_limit)
-        yield stretch
+        segment, draws = self._segment(parameters, length, depth_limit)
+        yield segment
         self.status = self.status._replace(
             tuning_steps=self.status.tuning_steps + length,
             tuning_gradients=self.status.tuning_gradients + int(draws.stats.n_steps.sum()),
@@ -164,9 +164,9 @@ class Run(ABC):
         most = max(BUFFER_BYTES // (8 * self.config.chains * entries), 1)
         while (first := self._passed_on) < self.config.draws:
             limit = min(most, CHECKED_DRAWS) if self._needs_check else most
-            stretch, draws = self._stretch(parameters, min(self.config.draws - first, limit))
+            segment, draws = self._segment(parameters, min(self.config.draws - first, limit))
             self._buffer = None if self._needs_check else (first, draws)
-            yield stretch
+            yield segment
             self._check_precision(draws)
             self._buffer = first, draws
             yield self.latest_block()
@@ -186,9 +186,9 @@ class Run(ABC):
             *map(settings, parameters.matrices(self.largest_rank, self.config.vectorised, real))
         ]
 
-    def _stretch(
+    def _segment(
         self, parameters: AdaptedParameters, length: int, tuning_depth: int | None = None
-    ) -> tuple[Stretch, Draws]:
+    ) -> tuple[Segment, Draws]:
         """Ask for the next `length` draws of every chain, and make the room that they fill."""
         status = self.status
         first = int(status.draws.min())
@@ -213,4 +213,4 @@ class Run(ABC):
             status.draws[number] += new.length
 
         settings = self._settings(parameters, first + length, tuning_depth)
-        return Stretch(self.chains, settings, sink), draws
+        return Segment(self.chains, settings, sink), draws
