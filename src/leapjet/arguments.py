@@ -128,10 +128,12 @@ class PymcArguments:
 
     @property
     def jitter(self) -> bool:
+        """Whether `init` asks for jittered starts."""
         return not self.init.startswith("adapt")
 
     @property
     def full_mass_matrix(self) -> bool:
+        """Whether `init` asks for correlations to be corrected."""
         return self.init.endswith("adapt_full")
 
     def nuts_settings(self, **own: Any) -> dict[str, Any]:

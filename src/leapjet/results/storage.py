@@ -138,6 +138,7 @@ class MemoryStorage(Storage):
         self._warmup: list[tuple[dict[str, np.ndarray], np.ndarray]] = []
 
     def to_datatree(self, attrs: Mapping[str, object]) -> xr.DataTree:
+        """Return the result, whose arrays are views of those held here."""
         labels = self.layout.labels
         kept = {name: values[:, : self.draws] for name, values in self._arrays.items()}
         groups = {

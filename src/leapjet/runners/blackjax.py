@@ -45,6 +45,7 @@ class BlackjaxNuts:
         )
 
     def begin(self, key: Array, point: Proposal) -> BlackjaxState:
+        """Make the first state, with a unit step size and mass matrix."""
         averaging = self._new_averaging(jnp.ones_like(point.logp))
         start = HMCState(point.position, point.logp, point.gradient)
         return BlackjaxState(
@@ -52,6 +53,7 @@ class BlackjaxNuts:
         )
 
     def step(self, state: BlackjaxState) -> tuple[BlackjaxState, Array, SampleStats]:
+        """Make one draw, and adapt if it belongs to the warm-up."""
         step_size = jnp.where(
             state.draws < self._tune,
             jnp.exp(state.averaging.log_step_size),

@@ -97,11 +97,13 @@ class Threaded(Driver):
         self._paces = [Pace(target.cost) for _ in range(config.chains)]
 
     def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
+        """Lower the kernel for one chain. All chains share that program."""
         operands = (self._target.arguments, example.chains[0], example.settings[0], np.int32(1))
         function = partial(self._advance_chain, False)
         return executables.lower(function, operands, self._target.device, platform)
 
     def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
+        """Run the chains a chunk at a time. With a single thread, it is the calling one."""
         (segment,) = segments.values()
         program = self._compiled(segment, None)
         until = segment.settings[0].until
@@ -182,6 +184,7 @@ class Vectorised(Driver):
             self._arguments = jax.device_put(target.arguments, self._place(None))
 
     def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
+        """Lower the kernel under a `vmap` over chains, which several devices share out."""
         operands = (self._arguments, *self._operands(example), np.int32(1))
         if self._mesh is None:
             return executables.lower(self._advance_all, operands, self._target.device, platform)
@@ -193,6 +196,7 @@ class Vectorised(Driver):
         return jax.jit(function, keep_unused=True).lower(*operands)
 
     def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
+        """Call the program until every chain rests, and yield after each call."""
         (segment,) = segments.values()
         count = len(segment.chains)
         program = self._compiled(segment, count)
@@ -254,6 +258,7 @@ class Stacked(Vectorised):
             self._arguments = jax.device_put(arguments, self._target.device)
 
     def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
+        """Run the chains of all these fits as if they belonged to one."""
         count = self._config.chains
         # The place of a fit that has ended is taken by a copy of another, which makes no draws.
         example = next(iter(segments.values()))

@@ -134,11 +134,13 @@ class ExternalRun(Run):
         super().__init__(target, config, kernel)
 
     def begin(self) -> Plan[None]:
+        """Find a start for each chain."""
         self.status = self.status._replace(total=self._tune + self.config.draws)
         self.chains = [self.new_chain(number) for number in range(self.config.chains)]
         yield from self.find_starts()
 
     def warm_up(self) -> Plan[AdaptedParameters]:
+        """Run the library's warm-up, whose result stays within each chain's state."""
         chains, size = self.config.chains, self.target.coordinates.size
         unused = AdaptedParameters.unit(chains, size)
         # The windows only bound the memory that the draws take.

@@ -22,6 +22,7 @@ class NumpyroNuts:
         self._init, self._sample = hmc(lambda position: -logp(position), algo="NUTS")
 
     def begin(self, key: Array, point: Proposal) -> HMCState:
+        """Make the first state, from a point whose density is known."""
         return self._init(
             ParamInfo(point.position, -point.logp, -point.gradient),
             self._tune,
@@ -32,6 +33,7 @@ class NumpyroNuts:
         )
 
     def step(self, state: HMCState) -> tuple[HMCState, Array, SampleStats]:
+        """Make one draw. During its warm-up, NumPyro adapts within the same call."""
         # NumPyro's kernel takes its settings from the latest initialisation.
         point = Proposal(state.z, state.z_grad, *[state.potential_energy] * 3)
         jax.eval_shape(self.begin, state.rng_key, point)

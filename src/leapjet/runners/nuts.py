@@ -36,6 +36,7 @@ class NutsRun(Run):
         self._warm = start if isinstance(start, WarmStart) else None
 
     def begin(self) -> Plan[None]:
+        """Restore the chains from the checkpoint, or else find a start for each."""
         if self._resumed:
             yield from self._resume(self._resumed)
             return
@@ -45,6 +46,7 @@ class NutsRun(Run):
         yield from self.find_starts()
 
     def warm_up(self) -> Plan[AdaptedParameters]:
+        """Run each window, and adapt the mass matrix and the step sizes after it."""
         if self._resumed:
             state = self._resumed.warmup
         else:

@@ -72,6 +72,7 @@ class Sample(RNGConsumerOp):
         return vars(self) | {"_on_device": None}
 
     def make_node(self, rng: Variable, *data: Variable) -> Apply:
+        """Apply the Op. Every output has the leading axes (chain, draw)."""
         shape = (self.config.chains, self.config.draws)
         draws = [
             pt.tensor(dtype=output.type.dtype, shape=shape + output.type.shape)
@@ -81,9 +82,11 @@ class Sample(RNGConsumerOp):
         return Apply(self, [rng, *data], [rng.type(), *draws, *stats])
 
     def update(self, node: Apply) -> dict[Variable, Variable]:
+        """Tell PyTensor which output is the next state of the RNG."""
         return {node.inputs[0]: node.outputs[0]}
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        """Forbid PyTensor to run the sampler while it compiles a graph."""
         return False
 
     def graph(self, rng: Variable) -> FunctionGraph:
@@ -92,6 +95,7 @@ class Sample(RNGConsumerOp):
         return FunctionGraph([rng, *self.data], outputs, clone=False)
 
     def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
+        """Run the sampler on JAX's default device, under any other back end."""
         if self._on_device is None:
             graph = self.graph(node.inputs[0].type())
             device = resolve_device(None)

@@ -31,7 +31,7 @@ LARGEST_BATCH = 2**22
 ATTEMPTS = 4
 
 
-class _Move(NamedTuple):
+class _BlockUpdate(NamedTuple):
     """All that a block's compiled update depends on, besides the shapes of its arguments."""
 
     parts: tuple[int, ...]
@@ -54,7 +54,7 @@ class Sweep:
     """One update of each block in turn. `partial(sweep, arguments)` is a `DiscreteUpdate`."""
 
     coordinates: Coordinates
-    moves: tuple[_Move, ...]
+    moves: tuple[_BlockUpdate, ...]
 
     def __call__(
         self, arguments: Any, key: Array, position: Array, state: DiscreteState, adapting: Array
@@ -85,7 +85,7 @@ class Sweep:
         return DiscreteState(tuple(values), (jnp.where(adapting, sweeps + 1, sweeps), *tuning))
 
     def _entries(
-        self, move: _Move, data: Any, position: Array, values: Sequence[Array], x: Array
+        self, move: _BlockUpdate, data: Any, position: Array, values: Sequence[Array], x: Array
     ) -> Array:
         inputs = self.coordinates.to_model(position, _replaced(values, move.parts, x))
         pieces, fault = move.trace.call(data, *inputs)
@@ -134,7 +134,7 @@ def discrete_updates(
             attempts = ATTEMPTS + (int(groups.size.max()) if groups else 0)
             tuning.append(np.zeros(len(sites.lower), precision.real))
         folding = block.independence.folding if block.independence else None
-        moves.append(_Move(block.parts, trace, folding, width, attempts))
+        moves.append(_BlockUpdate(block.parts, trace, folding, width, attempts))
         arguments.append(_Arguments(block.density.arguments, sites, groups))
         total_cost += cost * (width or attempts + 1)
     return DiscreteUpdates(Sweep(coordinates, tuple(moves)), arguments, tuple(tuning), total_cost)

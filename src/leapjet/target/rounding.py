@@ -37,6 +37,7 @@ class Place(NamedTuple):
     discrete: Sequence[np.ndarray]
 
     def at(self, position: np.ndarray) -> "Place":
+        """Return the same discrete values at another position."""
         return Place(position, self.discrete)
 
 

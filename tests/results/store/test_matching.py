@@ -16,7 +16,7 @@ from scipy.stats import norm
 
 import leapjet as lj
 from leapjet.model.code_digests import PythonOps
-from tests.fitting import fit
+from tests.fitting import fit, shared_grouped
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*only a Python implementation", "ignore:Explicitly requested dtype"
@@ -183,3 +183,12 @@ assert result.posterior.sizes["draw"] == int(sys.argv[2])
         for draws in ("5", "10")
     )
     assert first == second
+
+
+def test_a_store_that_records_adapt_diag_as_a_diagonal_metric_resumes(tmp_path):
+    options = {"store": tmp_path, "init": "adapt_diag"}
+    fit(shared_grouped(), 10, metric="diag", **options)
+    expected = fit(shared_grouped(), 20, metric="diag", init="adapt_diag").posterior["mean"]
+    np.testing.assert_allclose(fit(shared_grouped(), 20, **options).posterior["mean"], expected)
+    with pytest.raises(lj.LeapjetError, match="metric='diag', not 'low_rank'"):
+        fit(shared_grouped(), 20, metric="low_rank", **options)
