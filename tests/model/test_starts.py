@@ -27,10 +27,24 @@ def wall_that_only_the_origin_crosses():
     pm.Potential("wall", pm.math.switch(abs(pm.Normal("x", 1e4, 1, shape=5)) < 0.2, 0, -np.inf))
 
 
-@pytest.mark.parametrize("init", ["auto", "adapt_diag"])
+def bound_far_below_its_prior():
+    pm.Pareto("y", 2, pm.HalfNormal("least", 100), observed=[0.01, 0.03])
+
+
+def count_far_above_its_prior():
+    pm.Binomial("y", pm.Poisson("trials", 20), 0.5, observed=50)
+
+
+@pytest.mark.parametrize("init", ["auto", pytest.param("adapt_diag", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(
     "build",
-    [outside_pymcs_default, wall_that_only_the_prior_crosses, wall_that_only_the_origin_crosses],
+    [
+        outside_pymcs_default,
+        wall_that_only_the_prior_crosses,
+        wall_that_only_the_origin_crosses,
+        bound_far_below_its_prior,
+        count_far_above_its_prior,
+    ],
 )
 def test_a_point_with_a_density_is_among_the_candidates(build, init):
     with pm.Model() as model:
@@ -48,6 +62,23 @@ def test_a_model_whose_default_start_is_not_finite_is_fitted(traced):
     assert_mean(draws["cuts"], np.array([-1, 0, 1]) * 1.5 / np.sqrt(np.pi))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"chain_method": "vectorized"}, marks=pytest.mark.exhaustive),
+        pytest.param({"engine": "numpyro"}, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_chains_climb_from_a_start_that_is_finite_but_remote(options):
+    days = 4000 * np.random.default_rng(0).weibull(9, 80)
+    with pm.Model() as model:
+        pm.Weibull("days", 9, pm.math.exp(pm.Flat("log_scale")), observed=days)
+    # Under a flat prior on its log, the scale to the power of -9 has a Gamma posterior.
+    rate = np.exp(-9 * fit(model, 500, **options).posterior["log_scale"])
+    assert_mean(rate * np.sum(days**9), 80)
+
+
 def test_valid_initvals_serve_where_any_jitter_would_leave_the_support():
     with pm.Model() as model:
         x = pm.Normal("x", shape=30)
@@ -61,7 +92,7 @@ def test_valid_initvals_serve_where_any_jitter_would_leave_the_support():
     [
         (lambda x: pm.Gamma("y", 2, x, observed=[1.0, -1.0]), True),
         (lambda x: pm.Gamma("y", 2, x, observed=[1.0, 0.0]), True),
-        (lambda x: pm.Uniform("y", 0, x, observed=[1.0, 1e9]), False),
+        (lambda x: pm.Uniform("y", 0, x, observed=[1.0, 1e12]), False),
     ],
 )
 def test_the_data_is_blamed_only_when_no_parameter_could_help(outcome, is_blamed):

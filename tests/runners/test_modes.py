@@ -22,7 +22,7 @@ def trap():
 
 def test_a_chain_in_a_mode_without_mass_is_moved_and_that_is_said_and_recorded(tmp_path):
     for _ in range(2):
-        with pytest.warns(UserWarning, match="caught in a separate mode"):
+        with pytest.warns(UserWarning, match="caught in a region"):
             result = fit(trap(), chains=8, store=tmp_path)
         assert 1 <= len(result.posterior.attrs["moved_chains"]) < 4
     assert_normal(result.posterior["x"], -4.5, 0.01)

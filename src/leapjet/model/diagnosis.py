@@ -21,7 +21,7 @@ from leapjet.model.passes import plain_logp
 from leapjet.model.starts import Point, Starts
 
 # Of the starts that were tried, every one in so many is examined.
-EXAMINED_ONE_IN = 12
+EXAMINED_ONE_IN = 24
 
 
 def diagnose(starts: Starts) -> LeapjetError:

@@ -23,6 +23,8 @@ type Point = dict[str, np.ndarray]
 SHRUNKEN_JITTERS = (0.3, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)
 ORIGIN_JITTERS = (1, 0.1, 0)
 PRIOR_DRAWS = 40
+# Last, scales and counts are tried at up to the exponential of these times their initial value.
+LOG_REACHES = (1, 2, 4, 8, 16, 24) * 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +37,11 @@ class Starts:
     jitter: bool = True
     attempts: int = 3
     """How many points with the full jitter come first."""
+    is_placed: bool = False
+    """Whether the user has said where the chain starts. Such a chain is never moved."""
 
     def candidates(self, generator: np.random.Generator) -> Iterator[Point]:
-        """Yield jittered initial points, then `retreats` from them, then draws from the prior.
+        """Yield jittered initial points, `retreats` from them, prior draws, and rescalings.
 
         A value that the user has given is jittered, as in PyMC, but never replaced.
         """
@@ -60,6 +64,8 @@ class Starts:
         for rung in zip(*ladders.values(), strict=True):
             yield centre | dict(zip(ladders, map(np.asarray, rung), strict=True))
         yield from self._from_the_prior(centre, generator)
+        for reach in LOG_REACHES:
+            yield self._rescaled(centre, reach, generator)
 
     def centre(self, generator: np.random.Generator) -> Point:
         """Return the initial point without jitter."""
@@ -75,6 +81,24 @@ class Starts:
             if not np.isfinite(value).all() and name not in given_names(self.graphs, self.initvals):
                 origin = generator.uniform(-1, 1, value.shape) * self.jitter
                 point[name] = np.where(np.isfinite(value), value, origin)
+        return point
+
+    def _rescaled(self, centre: Point, reach: float, generator: np.random.Generator) -> Point:
+        """Shift about half the transformed variables and counts, as a whole, on the log scale.
+
+        That finds a bound which the data pushes far from its prior, as a Pareto's minimum may be.
+        """
+        model = self.graphs.model
+        given = given_names(self.graphs, self.initvals)
+        point = dict(centre)
+        for variable in self.graphs.value_vars:
+            value, shift = centre[variable.name], generator.uniform(-reach, reach)
+            if variable.name in given or generator.random() < 0.5:
+                continue
+            if variable in self.graphs.discrete:
+                point[variable.name] = np.asarray(value * np.exp(shift / 4), value.dtype)
+            elif model.rvs_to_transforms[model.values_to_rvs[variable]] is not None:
+                point[variable.name] = np.asarray(value + shift)
         return point
 
     def _from_the_prior(self, centre: Point, generator: np.random.Generator) -> Iterator[Point]:

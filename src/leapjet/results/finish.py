@@ -66,8 +66,8 @@ def _incidents(storage: Storage) -> Iterator[str]:
         )
     if moved := _attrs(storage).get("moved_chains"):
         yield (
-            f"In warm-up, the chains numbered {moved} were caught in a separate mode that holds "
-            "under a thousandth of the mass of the others' mode, and were moved there. The attr "
+            f"In warm-up, the chains numbered {moved} were caught in a region that holds under a "
+            "thousandth of the mass of the others' region, and were moved to the others. The attr "
             "'moved_chains' records this. To keep every chain where it starts, give initvals."
         )
     if storage.interrupted:

@@ -101,16 +101,14 @@ def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
         largest_rank = min(size, LARGEST_RANK, max(LARGEST_MATRIX_ENTRIES // size, BLOCK_WIDTH))
     # Under masks every direction is paid for, used or not.
     takes_all = config.metric == "low_rank" or config.vectorised
-    # A chain that the user has placed stays. With discrete variables, no bound on the mass holds.
-    may_move = config.warm_start is None and not target.graphs.discrete
+    # With discrete variables, no bound on the mass of a region holds.
+    unplaced = [i for i, starts in enumerate(target.starts) if not starts.is_placed]
     return WindowAdaptation(
         schedule=Schedule(config.tune, config.max_treedepth, config.chains * size),
         largest_rank=largest_rank,
         step_cost=None if takes_all else target.cost + COORDINATE_COST * size + STEP_COST,
         cautious=config.metric == "auto",
-        movable=frozenset(
-            i for i, own in enumerate(target.starts) if may_move and not own.initvals
-        ),
+        movable=frozenset(() if target.graphs.discrete else unplaced),
     )
 
 

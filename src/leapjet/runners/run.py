@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from leapjet.config import SampleConfig
+from leapjet.inference import ascent
+from leapjet.inference.ascent import Ascent
 from leapjet.inference.blocks import DrawBlock, Status
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import Draws, SampleStats
@@ -115,16 +117,17 @@ class Run(ABC):
         return Segment(self.chains, self._settings(unit, 0), lambda number, draws: None)
 
     def find_starts(self) -> Plan[None]:
-        """Replace each chain until its position, density and gradient are all finite."""
+        """Replace each chain until its position, density and gradient are all finite, and climb."""
         while True:
             yield self.evaluation()
             points = [chain.point for chain in self.chains]
             rows = [np.concatenate([p.position, p.gradient, [p.logp]]) for p in points]
             failed = np.flatnonzero(~np.isfinite(rows).all(axis=1))
             if not failed.size:
-                return
+                break
             for number in failed.tolist():
                 self.chains[number] = self.new_chain(number)
+        yield from self._climb()
 
     def window(self, parameters: AdaptedParameters, length: int, depth_limit: int) -> Plan[Draws]:
         """Run a window of the warm-up, and return its draws with their gradients."""
@@ -145,6 +148,37 @@ class Run(ABC):
         kept = draws._replace(gradient=None) if self.config.keep_warmup else None
         first = self.status.tuning_steps - draws.length
         return DrawBlock(self.report().status, first, kept, checkpoint)
+
+    def _climb(self) -> Plan[None]:
+        """Bring the chains whose starts are remote to where the density has digits to spare."""
+
+        def move(number: int, position: np.ndarray) -> None:
+            chain = self.chains[number]
+            self.chains[number] = self.kernel.new_chain(chain.key, position, chain.discrete)
+
+        def evaluated(number: int) -> tuple[float, np.ndarray]:
+            point = self.chains[number].point
+            return float(point.logp), np.asarray(point.gradient)
+
+        climbs = {
+            number: Ascent.at(np.asarray(chain.point.position), *evaluated(number))
+            for number, chain in enumerate(self.chains)
+            if evaluated(number)[0] < ascent.REMOTE and not self.target.starts[number].is_placed
+        }
+        if not climbs:
+            return
+        for _ in range(ascent.MOST_STEPS):
+            climbing = [number for number, climb in climbs.items() if climb.logp < ascent.NEAR]
+            if not climbing:
+                break
+            for number in climbing:
+                move(number, climbs[number].proposal)
+            yield self.evaluation()
+            for number in climbing:
+                climbs[number] = climbs[number].observe(*evaluated(number))
+        for number, climb in climbs.items():
+            move(number, climb.position)
+        yield self.evaluation()
 
     def _enter(self, phase: str) -> DrawBlock:
         seconds = self.report().status.seconds if self._phase_began else {}

@@ -40,8 +40,9 @@ def build_target(
     """
     started = time.perf_counter()
     refuse_unsuitable(graphs, None if config.engine == "leapjet" else f"engine={config.engine!r}")
+    is_warm = config.warm_start is not None
     starts = [
-        Starts(graphs, data, given, config.jitter, config.start_attempts)
+        Starts(graphs, data, given, config.jitter, config.start_attempts, is_warm or bool(given))
         for given in initvals.for_each_chain(graphs, data, config.initvals, config.chains)
     ]
     point = next(starts[0].candidates(np.random.default_rng(0)))

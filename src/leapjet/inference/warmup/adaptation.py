@@ -97,6 +97,8 @@ class WindowAdaptation:
         progress = Progress(inherited=earlier is not None)
         return WarmupState(parameters, progress, self.schedule.next_window(progress))
 
+    # Chains that are still far away can overflow the estimates, which then count for nothing.
+    @np.errstate(all="ignore")
     def update(
         self, state: WarmupState, made: Draws, step_sizes: np.ndarray
     ) -> tuple[WarmupState, Moves]:
