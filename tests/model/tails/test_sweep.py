@@ -1,12 +1,14 @@
-"""Censored, truncated and ordered densities and their gradients far out, beside mpmath's."""
+"""Censored and truncated densities and their gradients far out, beside mpmath's."""
 
-import jax
+from pathlib import Path
+
 import mpmath as mp
 import numpy as np
 import pymc as pm
 import pytest
 
-import leapjet as lj
+from leapjet.model.tails.families import KNOWN
+from tests.model.tails.oracle import assert_density
 
 
 def gamma_cdf(a, x):
@@ -99,21 +101,6 @@ CASES = {
 QUICK = ("Weibull", "Gamma")
 
 
-def assert_density(model, point, log_density):
-    """Compare the value and each slope; in float32, ask only that they be finite."""
-    with mp.workdps(450):
-        at, step = {name: mp.mpf(value) for name, value in point.items()}, mp.mpf("1e-25")
-        right = [log_density(*at.values())]
-        for name in at:
-            right.append((log_density(*(at | {name: at[name] + step}).values()) - right[0]) / step)
-    arrays = {name: np.float64(value) for name, value in point.items()}
-    logp, slopes = lj.compile(model).logp_and_grad(arrays)
-    # Truncation subtracts logs of several hundred, each good to about 1e-13 of itself.
-    np.testing.assert_allclose([logp, *map(slopes.get, point)], np.array(right, float), 1e-8, 1e-8)
-    single = lj.compile(model, precision="float32").logp_and_grad(arrays)
-    assert np.isfinite(jax.tree.leaves(single)).all()
-
-
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES]
 )
@@ -131,7 +118,7 @@ def test_both_tails_of_a_censored_variable_are_right(name):
         before = [cdf(mp.mpf(x) - 1, *parameters) for x in xs] if shift else below
         return mp.log(mp.fprod(below) * mp.fprod(1 - p for p in before))
 
-    assert_density(model, point, log_density)
+    assert_density(model, point, log_density, 450, single=True)
 
 
 @pytest.mark.parametrize("name", ["Logistic", "Normal"])
@@ -149,34 +136,14 @@ def test_an_interval_may_lie_wholly_in_either_tail(name):
         width = mp.mpf("1e-30")
         return sum(mp.log(mass(x, width) / (2 * width) / mass(x, 1)) for x in map(mp.mpf, xs))
 
-    assert_density(model, point, log_density)
-
-
-@pytest.mark.parametrize(
-    ("family", "cdf", "options"),
-    [
-        (pm.OrderedLogistic, mp.sigmoid, {"observed": [[0], [1], [2]] * np.ones(2, int)}),
-        (pm.OrderedProbit, mp.ncdf, {"observed": [[0], [1], [2]] * np.ones(2, int)}),
-        (pm.OrderedMultinomial, mp.sigmoid, {"n": 1, "observed": np.eye(3)[:, None].repeat(2, 1)}),
-    ],
-)
-def test_every_ordered_category_is_right_far_from_the_cutpoints(family, cdf, options):
-    with pm.Model() as model:
-        eta = pm.Flat("eta") * np.array([-1, 1])
-        family("y", eta=eta, cutpoints=pm.Flat("cut") + np.array([0, 1]), **options)
-
-    def log_density(eta, cut):
-        ends = [(cdf(cut - place), cdf(cut + 1 - place)) for place in (-eta, eta)]
-        return sum(mp.log(a * (b - a) * (1 - b)) for a, b in ends)
-
-    assert_density(model, {"eta": 40.0, "cut": 0.3}, log_density)
+    assert_density(model, point, log_density, 450, single=True)
 
 
 def test_a_survival_in_a_potential_is_right():
     with pm.Model() as model:
         life = pm.Weibull.dist(2.5, pm.math.exp(pm.Flat("log_scale")))
         pm.Potential("alive", pm.logccdf(life, 450.0))
-    assert_density(model, {"log_scale": 0.0}, lambda s: -((450 / mp.exp(s)) ** 2.5))
+    assert_density(model, {"log_scale": 0.0}, lambda s: -((450 / mp.exp(s)) ** 2.5), single=True)
 
 
 @pytest.mark.exhaustive
@@ -189,4 +156,14 @@ def test_a_survival_that_is_a_sum_is_right():
         terms = (mp.binomial(200, k) * mp.beta(k + a, 290 - k) for k in range(190, 201))
         return mp.log(sum(terms) / mp.beta(a, 90))
 
-    assert_density(model, {"a": 0.3}, log_density)
+    assert_density(model, {"a": 0.3}, log_density, single=True)
+
+
+def test_every_log_cdf_of_pymc_is_replaced_or_documented():
+    page = (Path(__file__).parents[3] / "docs" / "tails.md").read_text()
+    replaced = {builder for builder, _ in KNOWN}
+    kinds = {name: kind for name, kind in vars(pm.distributions).items() if isinstance(kind, type)}
+    logcdfs = {name: kind.logcdf for name, kind in kinds.items() if hasattr(kind, "logcdf")}
+    assert "Normal" in logcdfs
+    others = [name for name, logcdf in logcdfs.items() if logcdf not in replaced]
+    assert [name for name in others if f"`{name}`" not in page] == []

@@ -1,28 +1,24 @@
 """The log probabilities of ordered categories, and the tails of any categorical variable."""
 
-from collections.abc import Callable
-
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable, equal_computations
-from pytensor.scalar.math import Sigmoid
-from pytensor.tensor.basic import Alloc, Join, get_underlying_scalar_constant_value
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
-from leapjet.model.conditions import operation
-from leapjet.model.tails.families import Sides, at
+from leapjet.model.conditions import conjuncts, operation
+from leapjet.model.tails.families import Sides, at, between
 from leapjet.model.tails.formula import applied
-from leapjet.model.tails.matching import unpadded
+from leapjet.model.tails.ordered import Intervals, Stable, intervals_of
 from leapjet.numerics.special.standard_tails import logistic, logistic_between
 
 REARRANGING = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 """Ops whose every entry is an entry of their first input."""
-
-type Stable = Callable[[Variable], Variable]
 
 
 def log_of(probability: Variable, stable: Stable) -> Sides | None:
@@ -44,17 +40,9 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
     op = operation(source)
     is_cumulative = isinstance(op, CumOp) and op.mode == "add" and op.axis == source.ndim - 1
     p = source.owner.inputs[0] if is_cumulative else source
-    if (cuts := _cutpoints(p)) is not None:
-        cuts = pt.atleast_Nd(stable(cuts), n=p.ndim)
-        far = pt.full_like(cuts[..., :1], np.inf)
-        start = read(pt.concatenate([-far, cuts], axis=-1))
-        end = read(pt.concatenate([cuts, far], axis=-1))
-        mass = applied(logistic_between, start, end)
-        return at(logistic, end) if is_cumulative else Sides(mass, pt.log1mexp(mass))
-    if isinstance(op, ps.Exp) and isinstance(operation(unpadded(p.owner.inputs[0])), Join):
-        # An ordered probit joins the logs of its probabilities, and PyMC exponentiates them.
-        mass = read(stable(p.owner.inputs[0]))
-        return Sides(mass, pt.log1mexp(mass))
+    if intervals := intervals_of(p, stable):
+        shape = stable(p).shape
+        return _ordered(intervals, lambda x: read(pt.broadcast_to(x, shape)), is_cumulative)
     if not is_cumulative:
         return None
     p = stable(p)
@@ -67,29 +55,43 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
     return Sides(pt.log(stable(probability)), log_rest)
 
 
-def _cutpoints(p: Variable) -> Variable | None:
-    """Return z if `p` is the differences of [0, sigmoid(z), 1] along its last axis.
+def _ordered(intervals: Intervals, read: Stable, is_cumulative: bool) -> Sides:
+    """Give the log mass or the log CDF of the categories that `read` picks."""
 
-    PyMC folds the constants in a parameter before it derives a density, so only the outline of
-    the graph can be relied on.
+    def entries(table: Variable) -> Variable:
+        # To read positions rather than entries keeps the table, and its gradient, small.
+        positions = pt.arange(table.size).reshape(table.shape, ndim=table.ndim)
+        return table.ravel()[read(positions)]
+
+    family = intervals.family
+    start, end = entries(intervals.start), entries(intervals.end)
+    if intervals.shift is not None:
+        shift = entries(intervals.shift)
+        start, end = (pt.switch(pt.isinf(x), x, x - shift) for x in (start, end))
+    if is_cumulative:
+        return at(family, end)
+    if family is logistic:
+        mass = applied(logistic_between, start, end)
+    else:
+        mass = between(at(family, start), at(family, end))
+    return Sides(mass, pt.log1mexp(mass))
+
+
+def cutpoints_in_order(check: Apply, stable: Stable) -> Variable | None:
+    """Restate the check that ordered probabilities are a distribution, in their cutpoints.
+
+    That spares a CDF for every category of every row, and does not rest on their rounding.
     """
-    p = unpadded(p)
-    if not isinstance(operation(p), ps.Sub):
+    if "sum(p) = 1" not in check.op.msg:
         return None
-    later, earlier = map(unpadded, p.owner.inputs)
-    if not (isinstance(operation(later), Subtensor) and later.ndim > 0):
+    tests = [test for condition in check.inputs[1:] for test, _ in conjuncts(condition)]
+    if not isinstance(operation(tests[0]), ps.GE):
         return None
-    table = later.owner.inputs[0]
-    if not isinstance(op := operation(table), Join) or op.axis != table.ndim - 1:
+    p = tests[0].owner.inputs[0]
+    if (intervals := intervals_of(p, stable)) is None:
         return None
-    if not equal_computations([later, earlier], [table[..., 1:], table[..., :-1]]):
-        return None
-    first, *middle, last = table.owner.inputs
-    if len(middle) != 1 or not isinstance(operation(middle[0]), Sigmoid):
-        return None
-    return middle[0].owner.inputs[0] if _is_column(first, 0) and _is_column(last, 1) else None
-
-
-def _is_column(variable: Variable, entry: int) -> bool:
-    value = get_underlying_scalar_constant_value(variable, raise_not_constant=False)
-    return variable.type.shape[-1] == 1 and not isinstance(value, Variable) and value == entry
+    _, start, end, shift = intervals
+    conditions = [start <= end, pt.isclose(start[..., 1:], end[..., :-1])]
+    conditions += [] if shift is None else [~pt.isnan(shift)]
+    conditions += [stable(test) for test in tests if p not in ancestors([test])]
+    return check.op(stable(check.inputs[0]), pt.all([*map(pt.all, conditions)]))

@@ -15,6 +15,7 @@ from pytensor.tensor.basic import Join, MakeVector
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
 from leapjet.model.conditions import operation
 from leapjet.model.tails import categories, families
+from leapjet.model.tails.bounds import cuts_below_counts
 from leapjet.model.tails.families import Sides, above, at, between
 from leapjet.model.tails.matching import arguments_of, unpadded
 from leapjet.numerics.special.distribution_tails import normal
@@ -42,6 +43,7 @@ class Rewrite:
         self._stable: dict[Variable, Variable] = {}
         self._opposite: dict[Variable, Variable] = {}
         self._intervals: dict[Variable, tuple[Sides, Sides]] = {}
+        self._cuts = cuts_below_counts(terms)
         for node in toposort(terms):
             self._rebuild(node)
             if len(node.outputs) == 1 and isinstance(node.outputs[0], pt.TensorVariable):
@@ -68,7 +70,11 @@ class Rewrite:
 
     def _visit(self, node: Apply, out: Variable) -> None:
         op = operation(out)
-        if isinstance(op, CheckParameterValue):
+        if out in self._cuts:
+            self._set(out, pt.ceil(self.stable(out)))
+        elif isinstance(op, CheckParameterValue):
+            if (checked := categories.cutpoints_in_order(node, self.stable)) is not None:
+                self._set(out, checked)
             if not (self._distribution(node, out) or self._mixture(node, out)):
                 self._carry(node, [0])
         elif isinstance(op, ps.Log | ps.Log1p | Log1mexp):
