@@ -1,28 +1,61 @@
 """Truncated and censored counts that PyMC declares as floats, and so would sample as continuous."""
 
-import copy
-from collections.abc import Mapping
+import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
-from pymc.model.core import BaseModel
+from pymc.model.core import BaseModel, Model
 from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
 from leapjet.errors import ModelError
+from leapjet.lowering.turns import GRAPH_WORK
+
+
+class _Twin(NamedTuple):
+    """A model's copy. It holds no reference to the model, so that both can be freed."""
+
+    contents: list[Variable]
+    replacements: dict[Variable, Variable]
+    model: Model
+
+
+_TWINS: "weakref.WeakKeyDictionary[BaseModel, _Twin]" = weakref.WeakKeyDictionary()
 
 
 def with_integer_counts(model: BaseModel) -> BaseModel:
-    """Return the model if it has no such count, or else a copy of it that shares its data."""
+    """Return the model if it has no such count, or else a copy of it that shares its data.
+
+    Every call gives the same copy, brought up to date, so what was compiled for it is used again.
+    """
+    with GRAPH_WORK:
+        contents = [*_outputs(model), *model.rvs_to_values.values()]
+        twin = _TWINS.get(model)
+        if twin is None or twin.contents != contents:
+            if not (replacements := _replacements(model)):
+                return model
+            twin = _TWINS[model] = _Twin(contents, replacements, Model(model=None))
+        vars(twin.model).update(_attributes(model, twin))
+        return twin.model
+
+
+def _outputs(model: BaseModel) -> list[Variable]:
+    return [*model.basic_RVs, *model.deterministics, *model.potentials]
+
+
+def _replacements(model: BaseModel) -> dict[Variable, Variable]:
+    """Give the new form of each such count, of its value variable, and of what depends on it."""
     if all(_retyped(rv, rv in model.free_RVs) is rv for rv in model.basic_RVs):
-        return model
+        return {}
     # What depends on a count goes on reading it in the type that it was declared with.
     read: dict[Variable, Variable] = {}
     counts: dict[Variable, Variable] = {}
-    for node in toposort([*model.basic_RVs, *model.deterministics, *model.potentials]):
+    for node in toposort(_outputs(model)):
         if any(variable in read for variable in node.inputs):
             clone = node.clone_with_new_inputs([read.get(v, v) for v in node.inputs])
             read.update(zip(node.outputs, clone.outputs, strict=True))
@@ -30,26 +63,31 @@ def with_integer_counts(model: BaseModel) -> BaseModel:
             current = read.get(rv, rv)
             if (count := _retyped(current, rv in model.free_RVs)) is not current:
                 count.name = rv.name
-                counts[rv], read[rv] = count, count.astype(rv.type.dtype)
-
+                counts[rv] = count
+                read[rv] = count.astype(rv.type.dtype)
     free = [rv for rv in counts if rv in model.free_RVs]
     values = {model.rvs_to_values[rv]: counts[rv].type(name=rv.name) for rv in free}
-    twin = _copy(model, read | counts | values)
-    twin.rvs_to_transforms |= {counts[rv]: None for rv in free}
-    return twin
+    return read | counts | values
 
 
-def _copy(model: BaseModel, replacements: Mapping[Variable, Variable]) -> BaseModel:
+def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
+    """Give the attributes that the copy must have to match the model as it is now."""
+
     def new[T](item: T) -> T:
-        return replacements.get(item, item) if isinstance(item, Variable) else item
+        return twin.replacements.get(item, item) if isinstance(item, Variable) else item
 
-    twin = copy.copy(model)
+    # A method that is bound to the model would keep it alive.
+    names = [name for name, value in vars(twin.model).items() if not callable(value)]
+    found = {name: getattr(model, name) for name in names}
     for name in ("free_RVs", "observed_RVs", "deterministics", "potentials"):
-        setattr(twin, name, [*map(new, getattr(model, name))])
+        found[name] = [*map(new, found[name])]
     tables = ("rvs_to_values", "values_to_rvs", "rvs_to_transforms", "rvs_to_initial_values")
     for name in ("named_vars", *tables):
-        setattr(twin, name, {new(k): new(v) for k, v in getattr(model, name).items()})
-    return twin
+        found[name] = {new(key): new(value) for key, value in found[name].items()}
+    for rv in model.free_RVs:
+        if model.rvs_to_values[rv] in twin.replacements:
+            found["rvs_to_transforms"][new(rv)] = None
+    return found
 
 
 def _retyped(rv: Variable, is_free: bool) -> Variable:
@@ -61,7 +99,9 @@ def _retyped(rv: Variable, is_free: bool) -> Variable:
         graph = op.fgraph.unfreeze()
         draw, *rngs = graph.outputs
         options = {"base_rv_op": op.base_rv_op, "max_n_steps": op.max_n_steps, "ndim_supp": 0}
-        return TruncatedRV(graph.inputs, [draw.astype("int64"), *rngs], **options)(*inputs)
+        rebuilt = TruncatedRV(graph.inputs, [draw.astype("int64"), *rngs], **options)
+        *parameters, lower, upper = inputs
+        return rebuilt(*parameters, _rounded(lower, pt.ceil), _rounded(upper, pt.floor))
     if isinstance(op, CensoredRV) and _is_count(base := _retyped(inputs[0], is_free)):
         if is_free:
             return op.rv_op(base, *(_whole_bound(bound, rv) for bound in inputs[1:]))
@@ -77,12 +117,21 @@ def _is_count(rv: Variable) -> bool:
     return rv.type.dtype.startswith("int")
 
 
+def _rounded(bound: Variable, inwards: Op) -> Variable:
+    """Move a bound to a whole number, without which PyMC would draw counts beyond it."""
+    return bound if _is_count(bound) or _is_whole(bound) else inwards(bound)
+
+
+def _is_whole(bound: Variable) -> bool:
+    return isinstance(bound, Constant) and np.array_equal(bound.data, np.floor(bound.data))
+
+
 def _whole_bound(bound: Variable, rv: Variable) -> Variable:
     if not bound.type.dtype.startswith("float"):
         return bound
     if isinstance(bound, Constant) and np.isinf(bound.data).all():
         return bound
-    if isinstance(bound, Constant) and np.all(bound.data % 1 == 0):
+    if _is_whole(bound) and np.isfinite(bound.data).all():
         return pt.constant(bound.data.astype("int64"))
     raise ModelError(
         f"'{rv.name}' is a count that is censored at a bound which may not be a whole number. "
