@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import leapjet as lj
-from leapjet.model.passes import simplified, stabilised
+from leapjet.model.passes import optimised_logp, stabilised
 from tests.model.passes.host import as_lowered, canonical_density, with_gradient
 
 FAR = [-45.0, -45.0, -9.0, -9.0, 0.0, 0.5, 9.0, 9.0, 45.0, 45.0]
@@ -88,6 +88,12 @@ WEIGHTS = {
         [0.0, 1.0, 1.0],
         [0, 0, 1],
     ),
+    "masked_probit": (
+        lambda a, x: pm.math.invprobit(45 * a * x) * x,
+        lambda a, x: (mp.ncdf(45 * a * x) * x, 1 - x + x * mp.ncdf(-45 * a * x)),
+        [0.0, 0.02, 0.5, 1.0, 1.0],
+        [0, 0, 1, 0, 1],
+    ),
     "at_both_ends": (lambda a, x: a + x, lambda a, x: (a + x, 1 - a - x), [-1.0, 0.0], [0, 1]),
     "one_at_zero": (lambda a, x: a + x, lambda a, x: (a + x, 1 - a - x), -1.0, [0, 0]),
     "one_at_one": (lambda a, x: a + x, lambda a, x: (a + x, 1 - a - x), 0.0, [1, 1]),
@@ -95,6 +101,7 @@ WEIGHTS = {
 QUICK = [
     ("binomial", "probit"),
     ("zero_inflated", "probit"),
+    ("bernoulli", "masked_probit"),
     ("hurdle", "logit"),
     ("hurdle", "at_both_ends"),
     ("mixture", "absent"),
@@ -117,6 +124,10 @@ def case(outcome, weight, hold):
         return model, [float(mp.diff(logp, (1, 2), order)) for order in ((0, 0), (1, 0), (0, 1))]
 
 
+def simplified(logp):
+    return optimised_logp(stabilised(logp), value_vars=[])
+
+
 def as_array(name, values):
     return values
 
@@ -137,7 +148,7 @@ def test_a_weight_at_an_end_has_its_density_and_gradient(outcome, weight):
 @pytest.mark.parametrize("weight", WEIGHTS)
 @pytest.mark.parametrize("outcome", OUTCOMES)
 def test_every_outcome_takes_every_weight(outcome, weight):
-    assert_right_on_host(outcome, weight, as_array, lambda logp: simplified(stabilised(logp)))
+    assert_right_on_host(outcome, weight, as_array, simplified)
     assert_right_on_host(outcome, weight, pm.Data, simplified)
 
 

@@ -19,6 +19,7 @@ from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.discrete.support import Interval, support
 from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
 from leapjet.model.graphs import ModelGraphs
+from leapjet.model.passes.stability import with_stable_links
 from leapjet.model.starts import Point
 
 
@@ -107,5 +108,7 @@ class _Planner:
 
     def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> BoundFunction:
         graphs = self._graphs
-        graph = self._once(key, lambda: graphs.rewrite(graphs.value_vars, outputs))
+        graph = self._once(
+            key, lambda: graphs.rewrite(graphs.value_vars, with_stable_links(outputs))
+        )
         return self._data.bind(graphs.program(graph, self._precision), self._forms)

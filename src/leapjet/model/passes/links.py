@@ -14,6 +14,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import variadic_add, variadic_mul
@@ -21,12 +22,14 @@ from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
 from leapjet.lowering.rules.normal_tail import log_half_erfc
-from leapjet.model.passes.patterns import is_elementwise, number
+from leapjet.model.passes.patterns import is_data, is_elementwise, number
 
 # The search for a link gives up this many steps below the log.
 DEEPEST = 12
 # Beyond this logit, the log of a probability is 0 to the rounding of float64.
 CERTAIN_LOGIT = 40
+# What each link tends to, far to the left and far to the right.
+ENDS = {ps.Sigmoid: (0, 1), ps.Erf: (-1, 1), ps.Erfc: (2, 0)}
 
 _MOVES_ENTRIES = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 
@@ -85,7 +88,7 @@ def peeled(value: Affine) -> Affine:
 
 def limits(value: Affine) -> tuple[float, float] | None:
     """Return what a value whose core is a link tends to, far to the left and far to the right."""
-    for kind, ends in ((ps.Sigmoid, (0, 1)), (ps.Erf, (-1, 1)), (ps.Erfc, (2, 0))):
+    for kind, ends in ENDS.items():
         if is_elementwise(value.core, kind):
             return value.offset + value.scale * ends[0], value.offset + value.scale * ends[1]
     return None
@@ -126,9 +129,36 @@ def _factored(value: Affine, depth: int) -> Product | None:
         condition, *sides = node.inputs
         choose = partial(pt.switch, condition)
         return _joined([value._replace(core=x) for x in sides], choose, depth - 1)
-    if is_elementwise(value.core, ps.Mul) and value.offset == 0:
-        return _multiplied(value, depth - 1)
+    if is_elementwise(value.core, ps.Mul):
+        return _multiplied(value, depth - 1) if value.offset == 0 else _masked(value)
     return None
+
+
+def _masked(value: Affine) -> Product | None:
+    """Factor `1 - mask * probit` where the mask is 1. The mask is made of data and integers."""
+    factors = value.core.owner.inputs
+    moving = [factor for factor in factors if _has_slope(factor)]
+    if len(moving) != 1:
+        return None
+    link = peeled(Affine(moving[0]))
+    ends = limits(link) if is_elementwise(link.core, (ps.Erf, ps.Erfc)) else None
+    if not ends or not (height := value.scale * max(ends, key=abs)):
+        return None
+    full = -value.offset / height
+    product = _factored(Affine(moving[0], value.offset, value.scale * full), depth=1)
+    if product is None:
+        return None
+    is_full = pt.eq(variadic_mul(*(x for x in factors if x is not moving[0])), full)
+    # As a switch between two forms, the rest would be factored again without end.
+    scale = pt.switch(is_full, 0, np.float64(value.scale))
+    rest = pt.switch(is_full, 1, np.float64(value.offset)) + scale * value.core
+    return Product(pt.switch(is_full, product.log, 0), rest)
+
+
+def _has_slope(variable: Variable) -> bool:
+    """Tell whether it depends on a continuous unknown."""
+    unknowns = (root for root in graph_inputs([variable]) if not is_data(root))
+    return any(root.type.dtype.startswith("float") for root in unknowns)
 
 
 def _link(core: Variable, left: float, right: float) -> Product | None:
