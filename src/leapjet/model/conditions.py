@@ -1,4 +1,4 @@
-"""Reading the conditions that a term of the density sets, from the form of its graph."""
+"""Conditions that a term of the density sets are read here from the form of its graph."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
 VIEWS = (DimShuffle, Reshape, JoinDims, SplitDims, SpecifyShape, TypeCastingOp, ScalarFromTensor)
-"""Ops that give each entry of their first input exactly once."""
+"""These Ops give each entry of their first input exactly once."""
 
 
 class Condition(NamedTuple):
@@ -27,13 +27,13 @@ class Condition(NamedTuple):
 
 
 def operation(variable: Variable) -> Any:
-    """The Op that computes the variable; of an elementwise one, its scalar Op."""
+    """Return the Op that computes the variable, or its scalar Op if it is elementwise."""
     op = variable.owner and variable.owner.op
     return op.scalar_op if isinstance(op, Elemwise) else op
 
 
 def viewed(variable: Variable) -> Variable:
-    """The variable of which this is only another arrangement, or a wider copy."""
+    """Return the variable of which this is only another arrangement, or a wider copy."""
     while isinstance(op := operation(variable), VIEWS) or (
         isinstance(op, ps.Cast)
         and np.can_cast(variable.owner.inputs[0].type.dtype, variable.type.dtype)
@@ -43,7 +43,7 @@ def viewed(variable: Variable) -> Variable:
 
 
 def is_impossible(variable: Variable) -> bool:
-    """Whether it is the constant minus infinity."""
+    """Tell whether the variable is the constant minus infinity."""
     variable = viewed(variable)
     if isinstance(operation(variable), Alloc):
         return is_impossible(variable.owner.inputs[0])
@@ -51,7 +51,7 @@ def is_impossible(variable: Variable) -> bool:
 
 
 def conjuncts(variable: Variable, truth: bool = True) -> list[Condition]:
-    """Simpler conditions that all hold exactly when this one does."""
+    """Split a condition into simpler ones that all hold exactly when it does."""
     op = operation(variable)
     joins = (ps.AND, ps.Mul, All) if truth else (ps.OR, AnyOf)
     if isinstance(op, (*VIEWS, ps.Cast)):
@@ -67,7 +67,7 @@ def conjuncts(variable: Variable, truth: bool = True) -> list[Condition]:
 
 
 def necessary(term: Variable) -> Iterator[Condition]:
-    """Conditions without which some entry of the term is not finite."""
+    """Yield conditions without which some entry of the term is not finite."""
     op, inputs = operation(term), term.owner.inputs if term.owner else []
     if isinstance(op, ps.Add):
         for part in inputs:

@@ -1,4 +1,4 @@
-"""Truncated and censored counts that PyMC declares as floats, and so would sample as continuous."""
+"""PyMC declares some truncated and censored counts as floats. They become integers here."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from leapjet.lowering.turns import GRAPH_WORK
 
 
 class _Twin(NamedTuple):
-    """A model's copy. It holds no reference to the model, so that both can be freed."""
+    """This is a model's copy. It holds no reference to the model, so that both can be freed."""
 
     contents: list[Variable]
     replacements: dict[Variable, Variable]
@@ -74,6 +74,7 @@ def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
     """Give the attributes that the copy must have to match the model as it is now."""
 
     def new[T](item: T) -> T:
+        """Give the copy's form of a variable, and anything else as it is."""
         return twin.replacements.get(item, item) if isinstance(item, Variable) else item
 
     # A method that is bound to the model would keep it alive.

@@ -1,4 +1,4 @@
-"""The terms of a model's log density, as PyMC derives them, with stable tails."""
+"""PyMC derives the terms of a model's log density, and they are corrected here."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The log of a tail of the normal distribution, as a scalar Op that PyTensor lacks.
+"""PyTensor lacks a scalar Op for the log of a tail of the normal distribution, so it is here.
 
 The Ops take `x` and a `sign` of 1 or -1 apart, so that XLA shares the work on `x` between both
 tails and their slopes.
@@ -27,11 +27,13 @@ class LogHalfErfc(ps.BinaryScalarOp):
     resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
     def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        """Compute the log on the host."""
         return scipy.special.log_ndtr(-math.sqrt(2) * sign * x)
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
     ) -> list[Variable]:
+        """Differentiate in `x`. The sign is a constant."""
         return [slopes[0] * Slope()(*inputs), inputs[1].zeros_like(dtype="float64")]
 
 
@@ -42,11 +44,13 @@ class Slope(ps.BinaryScalarOp):
     resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
     def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        """Compute the derivative on the host."""
         return -2 / _ROOT_PI * sign / scipy.special.erfcx(sign * x)
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
     ) -> list[Variable]:
+        """Differentiate once more in `x`. The sign is a constant."""
         (x, sign), (slope,) = inputs, outputs
         return [-slopes[0] * slope * (slope + 2 * x), sign.zeros_like(dtype="float64")]
 

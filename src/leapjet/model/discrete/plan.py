@@ -1,4 +1,4 @@
-"""The blocks in which a model's discrete unknowns are updated."""
+"""A model's discrete unknowns are grouped here into the blocks in which they are updated."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
@@ -25,16 +25,18 @@ from leapjet.model.starts import Point
 
 @dataclass(frozen=True)
 class Block:
+    """These discrete unknowns are updated together, while all others stay as they are."""
+
     parts: tuple[int, ...]
-    """Positions among the discrete unknowns. Their entries, in this order, are the sites."""
+    """These are positions among the discrete unknowns, whose entries in order are the sites."""
     bounds: tuple[Interval, ...]
-    """For each part."""
+    """Each part lies within its own bounds."""
     ties: Ties | None
     """Without them, each site moves alone."""
     independence: Independence | None
-    """None if the units must be updated one at a time."""
+    """It is None if the units must be updated one at a time."""
     density: BoundFunction
-    """From all unknowns to the pieces that `independence` refers to; without it, to their sum."""
+    """It maps all unknowns to the pieces that `independence` refers to, or else to their sum."""
 
 
 def plan(
@@ -73,6 +75,7 @@ class _Planner:
         return self._totals.get(self._graphs.model.values_to_rvs[value], pt.constant(0.0))
 
     def blocks(self) -> list[Block]:
+        """Give a block for each unknown that can move alone, and one for all that are tied."""
         values = [value for value, size in self._sizes.items() if size]
         alone = {v: self._block([v], None) for v in values if not has_fixed_sum(v, self._own(v))}
         opaque = [value for value, block in alone.items() if block.independence is None]
@@ -108,7 +111,6 @@ class _Planner:
 
     def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> BoundFunction:
         graphs = self._graphs
-        graph = self._once(
-            key, lambda: graphs.rewrite(graphs.value_vars, with_stable_links(outputs))
-        )
+        inputs = graphs.value_vars
+        graph = self._once(key, lambda: graphs.rewrite(inputs, with_stable_links(outputs)))
         return self._data.bind(graphs.program(graph, self._precision), self._forms)

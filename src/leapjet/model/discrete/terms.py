@@ -1,4 +1,4 @@
-"""The part of the density that depends on some discrete unknowns, cut into its smallest pieces."""
+"""The part of the density that depends on discrete unknowns is cut into its smallest pieces."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -19,11 +19,12 @@ from leapjet.model.graphs import ModelGraphs
 
 
 def depends(variable: Variable, sources: Collection[Variable]) -> bool:
+    """Tell whether the variable is computed from any of the sources."""
     return any(ancestor in sources for ancestor in ancestors([variable]))
 
 
 def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
-    """The summed term of each variable or potential that involves a discrete unknown.
+    """Give the summed term of each variable or potential that involves a discrete unknown.
 
     Apart from lowering named dimensions they are as PyMC wrote them, since rewrites hide the
     conditions on the support.
@@ -42,7 +43,7 @@ def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
 def pieces(
     sums: Sequence[Variable], moving: Collection[Variable], check_bounds: bool
 ) -> list[Variable]:
-    """Arrays whose entries add up to the `sums`, but for what does not depend on `moving`.
+    """Give arrays whose entries add up to the `sums`, but for what does not depend on `moving`.
 
     A check that would fail as a whole, such as an index out of range or a negative scale, becomes
     an array that is minus infinity only at the entries at fault.
@@ -87,12 +88,12 @@ def _tests(variable: Variable) -> list[Condition]:
 
 
 def is_soft_check(op: object) -> bool:
-    """Whether a failure gives minus infinity, where other checks raise."""
+    """Tell whether this is a check whose failure gives minus infinity. Other checks raise."""
     return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
 
 
 def _without_checks(term: Variable, check_bounds: bool) -> tuple[Variable, list[Variable]]:
-    """The term without the parameter checks that are fatal to it, and a penalty for each."""
+    """Give the term without the parameter checks that are fatal to it, and a penalty for each."""
     fatal = _fatal(term)
     copies: dict[Variable, Variable] = {}
     for node in toposort([term]):
@@ -111,7 +112,7 @@ def _without_checks(term: Variable, check_bounds: bool) -> tuple[Variable, list[
 
 
 def _fatal(term: Variable) -> list[Condition]:
-    """The checks whose failure leaves no entry finite. One in a mixture's component is not."""
+    """List the checks whose failure leaves no entry finite, unlike one in a mixture's part."""
     found: dict[Variable, list[Condition]] = {}
     for node in toposort([term]):
         output = node.outputs[0]
@@ -136,7 +137,7 @@ def _fatal(term: Variable) -> list[Condition]:
 def _faults(
     sums: Sequence[Variable], moving: Collection[Variable], check_bounds: bool
 ) -> Iterator[Condition]:
-    """What must hold for PyTensor not to raise."""
+    """Yield the conditions that must hold for PyTensor not to raise."""
     for node in toposort(sums):
         if isinstance(node.op, CheckAndRaise):
             removed = isinstance(node.op, CheckParameterValue) and not check_bounds

@@ -1,4 +1,4 @@
-"""Work that a branch or a check does for nothing."""
+"""These rewrites remove work that a branch or a check does for nothing."""
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -23,7 +23,7 @@ def sigmoid_is_bounded(graph: FunctionGraph, node: Apply) -> list[Variable] | No
 
 @node_rewriter([pt.switch])
 def switch_arguments(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
-    """`switch(c, f(a), f(b))` is `f(switch(c, a, b))`: one softplus for each Bernoulli row."""
+    """Write `switch(c, f(a), f(b))` as `f(switch(c, a, b))`, which computes `f` only once."""
     condition, yes, no = node.inputs
     outer = []
     while (inner := _common_function(graph, yes, no)) is not None:
@@ -38,7 +38,7 @@ def switch_arguments(graph: FunctionGraph, node: Apply) -> list[Variable] | None
 
 
 def _common_function(graph: FunctionGraph, yes: Variable, no: Variable) -> tuple | None:
-    """The one-argument function that both end in, and its arguments."""
+    """Find the one-argument function that both sides end in, and its two arguments."""
     sides = [_as_unary(side) for side in (yes, no)]
     if None in sides or any(len(graph.clients[side]) > 1 for side in (yes, no)):
         return None

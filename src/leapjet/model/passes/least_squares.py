@@ -1,4 +1,4 @@
-"""Sufficient statistics for sums of squared residuals.
+"""Sums of squared residuals are computed here from sufficient statistics.
 
 Where residuals are `A @ w`, with `A` data and `w` a function of the unknowns, their sum of squares
 is that of `R @ w`, for the triangular factor `R` of `A`. The outcome is one of the columns. If the
@@ -36,8 +36,11 @@ WIDEST_UNROLLED = 4
 
 
 class Factors(Op):
-    """From the row count, each row's group, and blocks of columns with the shapes of their
-    weights, to a triangular factor for each group."""
+    """Compute a triangular factor of the design for each group.
+
+    The inputs are the row count, each row's group, and then each block of columns followed by the
+    shape of its weights.
+    """
 
     __props__ = ("grouped",)
 
@@ -45,12 +48,15 @@ class Factors(Op):
         self.grouped = grouped
 
     def make_node(self, *inputs: Variable) -> Apply:
+        """Declare a stack of square factors, in float64."""
         return Apply(self, list(inputs), [pt.tensor3(dtype="float64")])
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Say that the factors have no gradient, since they are made of data."""
         return [[False] for _ in node.inputs]
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: Any) -> None:
+        """Factorise the design, or raise if its parts do not fit or are not finite."""
         rows, index, *rest = inputs
         blocks, shapes = rest[::2], rest[1::2]
         declared = [variable.type.broadcastable[0] for variable in node.inputs[2::2]]
@@ -94,6 +100,7 @@ def _factor_by_group(design: np.ndarray, index: np.ndarray, count: int) -> np.nd
 
 
 def summarised(logp: Variable, unknowns: Collection[Variable], shapes: Shapes) -> Variable | None:
+    """Replace each sum of squares that has sufficient statistics. Return None if none has."""
     reader, replacements = Reader(logp, unknowns), {}
     for node in toposort([logp]):
         if isinstance(node.op, Sum) and node.inputs[0].ndim == 1 and node.outputs[0].ndim == 0:
@@ -108,13 +115,14 @@ def summarised(logp: Variable, unknowns: Collection[Variable], shapes: Shapes) -
 
 
 class _Totals:
-    """The sum of a vector, taken inside all that is the same for every row."""
+    """Sum a vector, taking the sum inside all that is the same for every row."""
 
     def __init__(self, reader: Reader, shapes: Shapes) -> None:
         self._reader, self._shapes = reader, shapes
         self.squares = 0
 
     def of(self, vector: Variable, rows: Variable | None = None) -> Variable:
+        """Sum over the vector's `rows`, or raise `NotLinear` if it cannot be summarised."""
         if rows is None:
             rows = self._rows(vector)
         if is_single(vector):
@@ -142,7 +150,7 @@ class _Totals:
         raise NotLinear
 
     def _rows(self, vector: Variable) -> Variable:
-        """The length of the first data that spans the rows. `Factors` holds the rest to it."""
+        """Give the length of the first data over the rows. `Factors` holds the rest to it."""
         pending = [vector]
         while pending:
             candidate = pending.pop()

@@ -1,4 +1,4 @@
-"""Reading a vector over rows as a sum of data columns times weights that the unknowns determine.
+"""A vector over rows is read here as a sum of data columns times weights made of the unknowns.
 
 Only arithmetic on floats is taken apart, because integers wrap around. Whatever is not taken apart
 is computed as the model says, and then becomes float64.
@@ -21,7 +21,7 @@ from leapjet.model.passes.patterns import is_elementwise
 
 
 class Term(NamedTuple):
-    """`(columns * weights[group]).sum(axis=1)`. Without a group, `weights` has one row."""
+    """This is `(columns * weights[group]).sum(axis=1)`. Without a group, `weights` has one row."""
 
     columns: Variable
     weights: Variable
@@ -29,22 +29,26 @@ class Term(NamedTuple):
 
 
 class NotLinear(Exception):
-    pass
+    """The vector is not a sum of data columns times weights."""
 
 
 def is_single(variable: Variable) -> bool:
+    """Tell whether the variable is declared to have exactly one entry."""
     return all(variable.type.broadcastable)
 
 
 def is_real(variable: Variable) -> bool:
+    """Tell whether the variable holds floats."""
     return variable.type.dtype.startswith("float")
 
 
 def as_real(variable: Variable) -> Variable:
+    """Convert the variable to float64."""
     return variable.astype("float64")
 
 
 def varying_in(output: Variable, unknowns: Collection[Variable]) -> set[Variable]:
+    """Find the unknowns, and every variable behind `output` that depends on them."""
     varying = set(unknowns)
     for node in toposort([output]):
         if not varying.isdisjoint(node.inputs):
@@ -57,6 +61,8 @@ _ALL = slice(None)
 
 
 class Reader:
+    """Read the vectors behind `output`: `terms(vector)` gives the terms that add up to one."""
+
     def __init__(self, output: Variable, unknowns: Collection[Variable]) -> None:
         self.varying = varying_in(output, unknowns)
         self.terms = cache(self._terms)
@@ -124,7 +130,7 @@ class Reader:
         return Term(as_real(design), as_real(table), index)
 
     def _gathered(self, rows: Variable) -> tuple[Variable, Variable]:
-        """`table` and `index`, where `rows` is `table[index]` and the index is data."""
+        """Find `table` and `index`, where `rows` is `table[index]` and the index is data."""
         op = rows.owner and rows.owner.op
         if not isinstance(op, Subtensor | AdvancedSubtensor):
             raise NotLinear

@@ -1,4 +1,4 @@
-"""The log of a probability that comes from a probit or a logit, without forming the probability.
+"""The log of a probability from a probit or a logit is taken without forming the probability.
 
 A probit rounds to 1 beyond 8.3 and to 0 below -38, where the logs of both sides are still finite.
 """
@@ -35,19 +35,20 @@ _MOVES_ENTRIES = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 
 
 class Affine(NamedTuple):
-    """The value `offset + scale * core`."""
+    """This stands for the value `offset + scale * core`."""
 
     core: Variable
     offset: float = 0
     scale: float = 1
 
     def built(self) -> Variable:
+        """Give the value as a graph, in float64."""
         core = self.core.astype("float64")
         return core if self[1:] == (0, 1) else self.offset + self.scale * core
 
 
 class Product(NamedTuple):
-    """The value `rest * exp(log)`, where `log` has the whole shape. No `rest` stands for 1."""
+    """This stands for `rest * exp(log)`, where `log` has the whole shape. No `rest` means 1."""
 
     log: Variable
     rest: Variable | None = None
@@ -55,6 +56,7 @@ class Product(NamedTuple):
 
 @node_rewriter([pt.log, pt.log1p])
 def log_of_link(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
+    """Write the log of a product with a link among its factors as a sum of stable logs."""
     value = Affine(node.inputs[0], offset=int(node.op == pt.log1p))
     if product := _factored(value, DEEPEST):
         result = product.log if product.rest is None else product.log + pt.log(product.rest)

@@ -1,4 +1,4 @@
-"""Questions that the passes ask of a variable."""
+"""These are the questions that the passes ask of a variable."""
 
 import pytensor.scalar as ps
 from pytensor.compile.sharedvalue import SharedVariable
@@ -8,6 +8,7 @@ from pytensor.tensor.elemwise import Elemwise
 
 
 def is_elementwise(variable: Variable, kind: type | tuple[type, ...]) -> bool:
+    """Tell whether a scalar Op of this kind computes the variable, entry by entry."""
     op = variable.owner and variable.owner.op
     return isinstance(op, Elemwise) and isinstance(op.scalar_op, kind)
 

@@ -1,4 +1,4 @@
-"""Observations of a scan, in the types from which PyMC can derive their density.
+"""The observations of a scan are given types from which PyMC can derive their density.
 
 PyMC feeds the observations into the scan. PyTensor refuses them if one of their axes is declared
 to have length 1 and the scan's is not, as with a panel of one column whose length is a dim's.
@@ -26,17 +26,21 @@ class Undeclared(Op):
     __props__ = ()
 
     def make_node(self, array: Variable) -> Apply:
+        """Declare an array of the same dtype and rank, with unknown lengths."""
         return Apply(self, [array], [TensorType(array.type.dtype, [None] * array.type.ndim)()])
 
     def do_constant_folding(self, fgraph: FunctionGraph, node: Apply) -> bool:
+        """Refuse to be folded, since a constant would declare its lengths again."""
         return False
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list[list]) -> None:
+        """Copy the array."""
         outputs[0][0] = inputs[0].copy()
 
 
 @rule(Undeclared)
 def undeclared(node: Apply, array: Array) -> Array:
+    """Pass the array on, since only its declared type changes."""
     return array
 
 

@@ -1,4 +1,4 @@
-"""Rewrites without which a density or its gradient would be wrong or not finite.
+"""Without these rewrites, a density or its gradient would be wrong or not finite.
 
 They belong to the plain density, so they apply even where the optimising passes are refused.
 """

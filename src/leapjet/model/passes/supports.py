@@ -1,4 +1,4 @@
-"""A log density of -inf at the values outside a support for which PyMC's formula gives NaN."""
+"""Where PyMC's formula gives NaN outside a support, the log density becomes -inf here."""
 
 from collections.abc import Sequence
 

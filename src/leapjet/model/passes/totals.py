@@ -1,4 +1,4 @@
-"""The log density as a sum that keeps its digits when the rows are in float32.
+"""The log density is summed here in a way that keeps its digits when the rows are in float32.
 
 Near 1e6, float32 counts in steps of 0.06, and a term that every row shares, such as the log of a
 scale, repeats its rounding error a million times. So the density is taken apart into arrays with
@@ -28,32 +28,36 @@ from leapjet.model.passes.linear import is_single, varying_in
 from leapjet.model.passes.patterns import is_elementwise
 
 _LEADING_BITS = np.uint32(0xFFFFF000)
-"""Keeps 12 significant bits. The product of two such numbers is exact."""
+"""This mask keeps 12 significant bits. The product of two such numbers is exact."""
 _EXPONENT_BITS = np.uint32(0x7F800000)
 
 
 class Total(Op):
-    """From weights and arrays in turn to the weighted sum of all entries, and its compensation."""
+    """Take weights and arrays in turn, and give their weighted sum and what rounding lost of it."""
 
     __props__ = ()
 
     def make_node(self, *inputs: Variable) -> Apply:
+        """Declare the sum and its compensation, both in float64."""
         return Apply(self, list(inputs), [pt.dscalar(), pt.dscalar()])
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: Any) -> None:
+        """Add in float64, which needs no compensation."""
         outputs[0][0] = np.asarray(sum(map(_weighted, inputs[::2], inputs[1::2])))
         outputs[1][0] = np.zeros(())
 
 
 def with_compensation(logp: Variable, unknowns: Collection[Variable]) -> list[Variable]:
+    """Give the log density, and what its sum has lost to rounding."""
     parts = _parts(logp, pt.constant(1.0, dtype="float64"), varying_in(logp, unknowns))
     return Total()(*(variable for part in parts for variable in part))
 
 
 def _parts(x: Variable, weight: Variable, varying: set[Variable]) -> Iterator[tuple[Any, Any]]:
-    """Weights and arrays whose total is that of `x`, wherever that is finite."""
+    """Yield weights and arrays whose total is that of `x`, wherever that is finite."""
 
     def spread(part: Variable, weight: Variable = weight) -> Iterator[tuple[Any, Any]]:
+        """Take apart an input of `x`, which counts once for each time that it is broadcast."""
         for axis, own in enumerate(pt.atleast_Nd(part, n=x.ndim).type.broadcastable):
             if own and not x.type.broadcastable[axis]:
                 weight = weight * x.shape[axis]
@@ -101,7 +105,7 @@ def _weighted(weight: np.ndarray, array: np.ndarray) -> np.ndarray:
 
 
 def _in_two(number: np.ndarray) -> np.ndarray:
-    """The leading bits of a number, and the rest."""
+    """Split a number into its leading bits and the rest."""
     with np.errstate(all="ignore"):
         high = (np.float32(number).view(np.uint32) & _LEADING_BITS).view(np.float32)
         return np.array([high, number - float(high)])
@@ -113,6 +117,7 @@ def _masked(x: Array, bits: np.uint32) -> Array:
 
 @raw_rule(Total)
 def total(walk: Walk, node: Apply, *values: Value) -> list[Value]:
+    """Add on the device. In float32 each product is first split, so that it is not rounded."""
     pairs = list(zip(values[::2], values[1::2], strict=True))
     fixed = [walk.derive(_weighted, *pair) for pair in pairs if not is_traced(pair[1])]
     constant = walk.derive(_added, *fixed)
@@ -139,8 +144,11 @@ def _added(*numbers: np.ndarray) -> np.ndarray:
 
 
 def exact_sum(x: Array) -> list[Array]:
-    """On a grid so coarse that no partial sum needs more than 24 bits, addition is exact in any
-    order. What lies between the grid's points is small, and so are its rounding errors."""
+    """Give the rounded sum of a float32 vector, and what the rounding lost.
+
+    On a grid so coarse that no partial sum needs more than 24 bits, addition is exact in any order.
+    What lies between the grid's points is small, and so are its rounding errors.
+    """
     grid = _masked(jnp.abs(x).sum() + 1, _EXPONENT_BITS) * 2.0**-21
     coarse = lax.round(x * (1 / grid), lax.RoundingMethod.TO_NEAREST_EVEN) * grid
     level, rest = coarse.sum(), summed(x - coarse, (0,))

@@ -1,4 +1,4 @@
-"""PyMC's check that a value sums to zero, at a tolerance that single precision can meet.
+"""PyMC's check that a value sums to zero is given a tolerance that single precision can meet.
 
 PyMC chooses the tolerance by the dtype that the graph declares, which need not be the device's.
 """
@@ -26,25 +26,29 @@ TOLERANCE = 4e-6
 
 
 class BeyondRounding(Op):
-    """From sums and the array that was summed to the sums, with 0 where rounding explains them."""
+    """Take sums and the array that was summed, and set to 0 the sums that rounding explains."""
 
     __props__ = ()
 
     def make_node(self, sums: Variable, array: Variable) -> Apply:
+        """Declare a result of the same type as the sums."""
         return Apply(self, [sums, array], [sums.type()])
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: Any) -> None:
+        """Copy the sums, since the host computes in the precision that PyMC expects."""
         outputs[0][0] = inputs[0].copy()
 
 
 @raw_rule(BeyondRounding)
 def beyond_rounding(walk: Walk, node: Apply, sums: Value, array: Value) -> Value:
+    """Set to 0 the sums that are within single precision's rounding of it."""
     if walk.precision.is_full or not is_traced(sums):
         return sums
     return jnp.where(abs(sums) <= TOLERANCE * abs(walk.array(array)).sum(), 0, sums)
 
 
 def with_tolerant_checks(terms: Sequence[Variable]) -> list[Variable]:
+    """Make each check of a zero sum in the terms allow for the device's rounding."""
     replacements = {}
     for node in toposort(terms):
         if isinstance(node.op, CheckParameterValue) and node.op.msg == ZERO_SUM_CHECK:

@@ -1,4 +1,4 @@
-"""Gradients that stay finite where a probability or a weight is exactly 0.
+"""These rewrites keep gradients finite where a probability or a weight is exactly 0.
 
 The gradient of `log(w)` is divided by `w`, which gives 0 / 0 wherever that log does not count.
 """

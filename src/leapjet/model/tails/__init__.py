@@ -1,4 +1,4 @@
-"""Log CDFs, log survivals and the masses of intervals that are right however far out they lie.
+"""This package makes log CDFs, log survivals and the masses of intervals right in the far tails.
 
 PyMC derives a density as ever. Its formulas for these are then recognised in the graph, wherever
 they came from, and stable ones take their place in a copy.

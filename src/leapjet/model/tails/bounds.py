@@ -1,4 +1,4 @@
-"""The lower bound of a truncated count, which PyMC takes to be a whole number."""
+"""PyMC takes the lower bound of a truncated count to be a whole number, which it need not be."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The log probabilities of ordered categories, and the tails of any categorical variable."""
+"""These are the log probabilities of ordered categories, and the tails of any categorical."""
 
 import numpy as np
 import pytensor.scalar as ps
@@ -18,7 +18,7 @@ from leapjet.model.tails.ordered import Intervals, Stable, intervals_of
 from leapjet.numerics.special.standard_tails import logistic, logistic_between
 
 REARRANGING = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
-"""Ops whose every entry is an entry of their first input."""
+"""Every entry that these Ops give is an entry of their first input."""
 
 
 def log_of(probability: Variable, stable: Stable) -> Sides | None:
@@ -33,6 +33,7 @@ def log_of(probability: Variable, stable: Stable) -> Sides | None:
         source = source.owner.inputs[0]
 
     def read(table: Variable) -> Variable:
+        """Pick from a table the entries that `probability` picks from its source."""
         for node in steps:
             table = node.op(table, *map(stable, node.inputs[1:]))
         return table
@@ -59,7 +60,7 @@ def _ordered(intervals: Intervals, read: Stable, is_cumulative: bool) -> Sides:
     """Give the log mass or the log CDF of the categories that `read` picks."""
 
     def entries(table: Variable) -> Variable:
-        # To read positions rather than entries keeps the table, and its gradient, small.
+        """Read a table through its positions, so that it and its gradient stay small."""
         positions = pt.arange(table.size).reshape(table.shape, ndim=table.ndim)
         return table.ravel()[read(positions)]
 

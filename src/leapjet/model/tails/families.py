@@ -1,4 +1,4 @@
-"""Which stable formula stands for each of PyMC's log CDFs."""
+"""These tables say which stable formula stands for each of PyMC's log CDFs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from leapjet.numerics.special import standard_tails
 
 
 class Sides(NamedTuple):
-    """The logs of a probability and of one minus it."""
+    """These are the logs of a probability and of one minus it."""
 
     own: Variable
     opposite: Variable
@@ -106,4 +106,4 @@ KNOWN: list[tuple[Builder, Callable[..., Sides]]] = [
     (pm.BetaBinomial.logcdf, _beta_binomial),
     (pm.HyperGeometric.logcdf, _hypergeometric),
 ]
-"""Functions of PyMC's, each with what to build from its arguments instead."""
+"""Each of these functions of PyMC's is paired with what to build from its arguments instead."""

@@ -1,4 +1,4 @@
-"""A scalar Op for a log probability that is written in JAX, with its derivatives."""
+"""A log probability that is written in JAX becomes a scalar Op here, with its derivatives."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,7 +18,7 @@ type Function = Callable[..., Array | tuple[Array, ...]]
 
 
 class Formula(ps.ScalarOp):
-    """Result number `part` of `function`, differentiated in each of the arguments in `slopes`."""
+    """Compute result `part` of `function`, differentiated in each argument in `slopes`."""
 
     __props__ = ("function", "part", "slopes")
 
@@ -37,6 +37,7 @@ class Formula(ps.ScalarOp):
         return given, (np.result_type(pytensor.config.floatX, *reals).name,)
 
     def on_device(self, *arguments: Array) -> Array:
+        """Compute on JAX arrays, in their precision."""
         return _compiled(self.function, self.slopes)(*arguments)[self.part]
 
     def on_host(self, *arguments: np.ndarray | float) -> np.ndarray:
@@ -46,6 +47,7 @@ class Formula(ps.ScalarOp):
             return np.array(self.on_device(*map(jnp.asarray, arrays)))
 
     def impl(self, *arguments: float) -> float:
+        """Compute one entry, for PyTensor's own evaluation."""
         return float(self.on_host(*arguments))
 
     def pullback(
@@ -67,11 +69,13 @@ def _compiled(function: Function, slopes: tuple[int, ...]) -> Callable[..., Arra
     """Give all results at once, so that the two tails at a point share their work."""
 
     def results(*arguments: Array) -> list[Array]:
+        """Differentiate, in the last of the slopes, the results for those before it."""
         if not slopes:
             return jax.tree.leaves(function(*arguments))
         i = slopes[-1]
 
         def along(moved: Array) -> Array:
+            """Give the results as a function of that one argument."""
             return _compiled(function, slopes[:-1])(*arguments[:i], moved, *arguments[i + 1 :])
 
         values, changes = jax.jvp(along, (arguments[i],), (jnp.ones_like(arguments[i]),))

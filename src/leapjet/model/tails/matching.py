@@ -1,4 +1,4 @@
-"""Recognising the graph that a function builds, and recovering the arguments it was given.
+"""This recognises the graph that a function builds, and recovers the arguments it was given.
 
 The pattern is made by calling the function itself, so it follows PyMC's formulas as they change.
 """

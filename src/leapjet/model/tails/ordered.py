@@ -1,4 +1,4 @@
-"""Recognising the probabilities of ordered categories, and the interval that each one stands for.
+"""The probabilities of ordered categories are recognised here, and read as intervals.
 
 PyMC simplifies a parameter before it derives a density, so only the outline of its graph can be
 relied on.

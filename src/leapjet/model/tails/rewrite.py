@@ -1,4 +1,4 @@
-"""Replacing the log CDFs in a derived density, and the differences that PyMC takes of them."""
+"""This replaces the log CDFs in a derived density, and the differences that PyMC takes of them."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ _ONE_BOUND = (
 
 
 class Rewrite:
-    """One pass from the inputs of some terms to their outputs, which leaves them unchanged.
+    """This is one pass from the inputs of some terms to their outputs, which it leaves unchanged.
 
     It carries both sides of each probability, so that log(1 - P) is never computed from log P.
     Every table is keyed by the variables of the original graph.

@@ -1,4 +1,4 @@
-"""The log CDF and log survival of the standard distributions to which the others reduce.
+"""These are the log CDF and log survival of the standard distributions that others reduce to.
 
 Each takes its argument on the whole real line, as a logarithm or a logit where need be, so that
 neither tail underflows. The smaller tail is computed, and the other is log(1 - exp) of it.
@@ -29,12 +29,13 @@ LINEAR = -40
 
 
 class LogTails(NamedTuple):
-    """log P(X <= x) and log P(X > x)."""
+    """These are log P(X <= x) and log P(X > x), which the formulas call log F and log S."""
 
     lower: Array
     upper: Array
 
     def swapped(self) -> "LogTails":
+        """Exchange the tails, as for a variable that falls when this one rises."""
         return LogTails(self.upper, self.lower)
 
     def bounded(self, below: Array, above: Array) -> "LogTails":
@@ -55,12 +56,15 @@ def _ordered(one: Array, other: Array, is_lower: Array | bool) -> LogTails:
 
 
 def _size(z: Array) -> Array:
-    """|z|, whose slope at 0 is that of the side on which `z < 0` puts it."""
+    """Give |z|, whose slope at 0 is that of the side on which `z < 0` puts it."""
     return jnp.where(z < 0, -z, z)
 
 
 def between(start_lower: Array, start_upper: Array, end_lower: Array, end_upper: Array) -> Array:
-    """log P(a < X <= b) from both tails at a and at b: F(b) - F(a), or S(a) - S(b) if smaller."""
+    """Give log P(a < X <= b) from both tails at a and at b.
+
+    It is taken from F(b) - F(a), or from S(a) - S(b) if those are the smaller numbers.
+    """
     on_left = start_lower < end_upper
     whole = jnp.where(on_left, end_lower, start_upper)
     part = jnp.where(on_left, start_lower, end_upper)
@@ -68,32 +72,32 @@ def between(start_lower: Array, start_upper: Array, end_lower: Array, end_upper:
 
 
 def exponential(log_x: Array) -> LogTails:
-    """S = exp(-x)."""
+    """Give the exponential's tails from log x, where S = exp(-x)."""
     upper = -jnp.exp(log_x)
     return LogTails(jnp.where(log_x < LINEAR, log_x, log1mexp(upper)), upper)
 
 
 def logistic(z: Array) -> LogTails:
-    """F = 1 / (1 + exp(-z))."""
+    """Give the logistic's tails, where F = 1 / (1 + exp(-z))."""
     larger = -jnp.log1p(jnp.exp(-_size(z)))
     return _ordered(larger - _size(z), larger, z < 0)
 
 
 def logistic_between(start: Array, end: Array) -> Array:
-    """log(F(b) - F(a)) = log(F(b) F(-a) (1 - exp(a - b))), with a single logarithm."""
+    """Give log(F(b) - F(a)) as log(F(b) F(-a) (1 - exp(a - b))), with a single logarithm."""
     linear = jnp.where(end < 0, end, 0) - jnp.where(start < 0, 0, start)
     spread = (1 + jnp.exp(-_size(start))) * (1 + jnp.exp(-_size(end)))
     return jnp.where(start >= end, -np.inf, linear + jnp.log(-jnp.expm1(start - end) / spread))
 
 
 def laplace(z: Array) -> LogTails:
-    """The smaller tail is exp(-|z|) / 2."""
+    """Give the Laplace's tails, of which the smaller is exp(-|z|) / 2."""
     return from_one(-_size(z) - LOG_2, z < 0)
 
 
 @jax.custom_jvp
 def erfcx(x: Array) -> Array:
-    """exp(x^2) erfc(x), whose slope is 2 x erfcx(x) - 2 / sqrt(pi)."""
+    """Give exp(x^2) erfc(x), whose slope is 2 x erfcx(x) - 2 / sqrt(pi)."""
     return error.erfcx(x)
 
 
@@ -101,7 +105,7 @@ erfcx.defjvps(lambda change, value, x: change * (2 * x * value - 2 / math.sqrt(m
 
 
 def log_erfcx_drop(x: Array, step: Array) -> Array:
-    """log(erfcx(x) - erfcx(x + step)) for x >= 0 and step > 0.
+    """Give log(erfcx(x) - erfcx(x + step)) for x >= 0 and step > 0.
 
     Where that cancels, it is the integral of exp(-t^2 - 2xt) (1 - exp(-2 step t)) 2 / sqrt(pi).
     """
@@ -112,12 +116,12 @@ def log_erfcx_drop(x: Array, step: Array) -> Array:
 
 
 def normal(z: Array) -> LogTails:
-    """The smaller tail is exp(-z^2 / 2) erfcx(|z| / sqrt(2)) / 2."""
+    """Give the normal's tails, of which the smaller is exp(-z^2 / 2) erfcx(|z| / sqrt(2)) / 2."""
     return from_one(jnp.log(0.5 * erfcx(ROOT_HALF * _size(z))) - 0.5 * z * z, z < 0)
 
 
 def half_normal(log_x: Array) -> LogTails:
-    """F = erf(x / sqrt(2))."""
+    """Give the half normal's tails from log x, where F = erf(x / sqrt(2))."""
     x = jnp.exp(log_x)
     tangent = log_x + 0.5 * math.log(2 / math.pi)
     lower = jnp.where(log_x < LINEAR, tangent, jnp.log(lax.erf(ROOT_HALF * x)))
@@ -125,14 +129,14 @@ def half_normal(log_x: Array) -> LogTails:
 
 
 def half_cauchy(log_x: Array) -> LogTails:
-    """F = arctan(x) 2 / pi, and S(x) = F(1 / x)."""
+    """Give the half Cauchy's tails from log x, where F = arctan(x) 2 / pi and S(x) = F(1 / x)."""
     log_small = -_size(log_x)
     log_angle = jnp.where(log_small < LINEAR, log_small, jnp.log(jnp.arctan(jnp.exp(log_small))))
     return from_one(log_angle + math.log(2 / math.pi), log_x < 0)
 
 
 def cauchy(z: Array) -> LogTails:
-    """F = 1/2 + arctan(z) / pi."""
+    """Give the Cauchy's tails, where F = 1/2 + arctan(z) / pi."""
     size = _size(z)
     central = jnp.log(0.5 - jnp.arctan(size) / math.pi)
     far = half_cauchy(jnp.log(size)).upper - LOG_2
@@ -140,7 +144,10 @@ def cauchy(z: Array) -> LogTails:
 
 
 def gamma(a: Array, log_x: Array) -> LogTails:
-    """F = P(a, x), the regularised incomplete gamma function. Next to 0 it goes as x^a."""
+    """Give the gamma's tails from log x.
+
+    F = P(a, x) is the regularised incomplete gamma function. Next to 0 it goes as x^a.
+    """
     held = jnp.where(log_x < -_reach(a), -_reach(a), log_x)
     log_near, is_lower = _near(_gamma_at, held, a)
     tails = from_one(log_near + a * (log_x - held), is_lower > 0)
@@ -148,7 +155,10 @@ def gamma(a: Array, log_x: Array) -> LogTails:
 
 
 def beta(a: Array, b: Array, logit: Array) -> LogTails:
-    """F = I(x; a, b), the regularised incomplete beta function. Its ends are x^a and (1 - x)^b."""
+    """Give the beta's tails from the logit of x.
+
+    F = I(x; a, b) is the regularised incomplete beta function. Its ends go as x^a and (1 - x)^b.
+    """
     held = jnp.where(_size(logit) > _reach(a), jnp.sign(logit) * _reach(a), logit)
     log_near, is_lower = _near(_beta_at, held, a, b)
     tails = from_one(log_near + jnp.where(logit < 0, a, -b) * (logit - held), is_lower > 0)
@@ -156,7 +166,7 @@ def beta(a: Array, b: Array, logit: Array) -> LogTails:
 
 
 def _reach(like: Array) -> float:
-    """The size of a logarithm up to which its exponential is far from underflow."""
+    """Give the size of a logarithm up to which its exponential is far from underflow."""
     return -0.5 * math.log(tiny(like))
 
 
@@ -170,7 +180,7 @@ def _beta_at(logit: Array, a: Array, b: Array) -> Tails:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _near(tails: Callable[..., Tails], place: Array, *shapes: Array) -> tuple[Array, Array]:
-    """The log of the easier tail, and 1 if that is the lower one or else -1."""
+    """Give the log of the easier tail, and 1 if that is the lower one or else -1."""
     found = tails(place, *shapes)
     return found.log_near, jnp.where(found.near_is_lower, 1, -1).astype(place.dtype)
 
