@@ -1,4 +1,8 @@
-"""Any PyMC model, unchanged, on any JAX device."""
+"""leapjet runs a PyMC model, unchanged, on a JAX device.
+
+Call `leapjet.sample` in place of `pm.sample`; `help(leapjet.sample)` has an example. The names in
+`__all__` are the public ones. Modules inside the package may change from release to release.
+"""
 
 from leapjet.api.checking import check
 from leapjet.api.compiled import CompiledModel

@@ -5,7 +5,22 @@ from functools import cache, wraps
 
 
 class LeapjetError(Exception):
-    """Base of every error of leapjet's. Each subclass also derives from the fitting builtin."""
+    """The base class of every error that leapjet raises.
+
+    Its one argument is the message, which names your variable or argument and the way out. Each
+    error is also the fitting builtin: a `ValueError` for a faulty value, data set, model or
+    store, a `TypeError` for a faulty call, an `IndexError` for an index out of range, and a
+    `NotImplementedError` for a graph that cannot become a JAX program.
+
+    Examples
+    --------
+    >>> import leapjet as lj
+    >>> try:
+    ...     lj.sample()
+    ... except lj.LeapjetError as error:
+    ...     print(error)
+    There is no model. Call this inside `with model:`, or pass model=.
+    """
 
 
 class ArgumentError(LeapjetError, ValueError):

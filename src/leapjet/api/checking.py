@@ -17,10 +17,40 @@ from leapjet.model.graphs import ModelGraphs, resolve_model
 def check(
     model: BaseModel | None = None, *, platform: str | None = None, precision: str = "auto"
 ) -> Report:
-    """Without sampling: will the model run there, at that precision, and agree with PyMC?
+    """Find out, without sampling, whether a model will run on a platform and agree with PyMC.
 
-    `platform` is "cpu", "gpu" or "mps", by default that of JAX's default device. This machine need
-    not have it: its programs are then lowered and read, and their arithmetic is run on the CPU.
+    This checks the data, prepares every program for the platform, and compares the density that
+    `sample` would use, and its gradient, with those of PyMC's default back end.
+
+    Parameters
+    ----------
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    platform
+        "cpu", "gpu" or "mps". By default it is that of JAX's default device. This machine need
+        not have it: the programs are then inspected, and their arithmetic is run on the CPU.
+    precision
+        The precision to check, as in `sample`.
+
+    Returns
+    -------
+    Report
+        The verdict and its reasons. Print it to read them.
+
+    Raises
+    ------
+    LeapjetError
+        If there is no model, or the platform or precision cannot be used. A fault of the model or
+        its data is listed in the report, and not raised.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    >>> lj.check(model, platform="cpu").ok
+    True
     """
     graphs = ModelGraphs(resolve_model(model))
     if platform is None:

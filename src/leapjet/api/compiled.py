@@ -35,10 +35,26 @@ type Arrays = Mapping[str, Any]
 
 
 class CompiledModel:
-    """A PyMC model as pure JAX functions. `leapjet.compile` makes one.
+    """A PyMC model as pure JAX functions. Make one with `leapjet.compile`.
 
-    A point is a dict keyed like `model.initial_point()`, so on the unconstrained scale. `data`
-    overrides `pm.Data` values by name; the others are read at the time of the call.
+    Every method works under `jax.jit` and `jax.vmap`. A *point* is a dict keyed like
+    `model.initial_point()`, so its values are on the unconstrained scale: a positive variable
+    "scale" appears as its logarithm, "scale_log__". Any `pm.Data` that a call does not override
+    is read at the time of the call.
+
+    The methods compute in their own precision. Your JAX code around them needs
+    `jax.enable_x64(True)`, or JAX rounds their inputs and results to float32.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     scale = pm.Exponential("scale", 1)
+    >>> compiled = lj.compile(model)
+    >>> with jax.enable_x64(True):
+    ...     logps = jax.vmap(compiled.logp)({"scale_log__": np.linspace(-1, 1, 5)})
+    >>> logps.shape
+    (5,)
     """
 
     def __init__(self, model: BaseModel, device: jax.Device, precision: Precision) -> None:
@@ -48,7 +64,36 @@ class CompiledModel:
 
     @brief
     def logp(self, point: Arrays, data: Arrays | None = None) -> jax.Array:
-        """The log density, Jacobian included. `jax.grad` of it gives PyTensor's gradient."""
+        """Compute the log density at a point, with the Jacobian of the transforms.
+
+        `jax.grad` of this method gives PyTensor's gradient in the point.
+
+        Parameters
+        ----------
+        point
+            A dict with the keys and shapes of `model.initial_point()`.
+        data
+            Values to use in place of the model's `pm.Data`, by name.
+
+        Returns
+        -------
+        jax.Array
+            A scalar, which is minus infinity if a parameter is outside its domain.
+
+        Raises
+        ------
+        LeapjetError
+            If the point lacks a variable or has a wrong shape, or if the data is at fault.
+            Asking for a gradient in the data is an error too.
+
+        Examples
+        --------
+        >>> import pymc as pm, leapjet as lj
+        >>> with pm.Model() as model:
+        ...     scale = pm.Exponential("scale", 1)
+        >>> float(lj.compile(model).logp({"scale_log__": 0.0}))
+        -1.0
+        """
         values = self._values(point)
         given = ModelData.read(self._graphs.model, data)
         if not any(map(is_tracer, values)):
@@ -77,21 +122,100 @@ class CompiledModel:
     def logp_and_grad(
         self, point: Arrays, data: Arrays | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """The log density, and its gradient for each continuous entry of the point."""
+        """Compute the log density and its gradient at a point, in one pass.
+
+        Parameters
+        ----------
+        point
+            A dict with the keys and shapes of `model.initial_point()`.
+        data
+            Values to use in place of the model's `pm.Data`, by name.
+
+        Returns
+        -------
+        logp : jax.Array
+            The log density, with the Jacobian of the transforms.
+        gradient : dict
+            The gradient for each continuous entry of the point, under the same key.
+
+        Raises
+        ------
+        LeapjetError
+            If the point lacks a variable or has a wrong shape, or if the data is at fault.
+            A density that has no gradient is an error too.
+
+        Examples
+        --------
+        >>> import pymc as pm, leapjet as lj
+        >>> with pm.Model() as model:
+        ...     scale = pm.Exponential("scale", 1)
+        >>> logp, gradient = lj.compile(model).logp_and_grad({"scale_log__": 1.0})
+        >>> round(float(gradient["scale_log__"]), 3)
+        -1.718
+        """
         given = ModelData.read(self._graphs.model, data)
         logp, gradients = self._density(self._values(point), given, gradient=True)
         return logp, _named(self._graphs.continuous, gradients)
 
     @brief
     def initial_point(self, key: Any) -> dict[str, jax.Array]:
-        """PyMC's initial point, without jitter. The key serves variables that start from a draw."""
+        """Compute PyMC's initial point, without jitter.
+
+        Parameters
+        ----------
+        key
+            A JAX random key, or an integer seed. It matters only to variables that start from a
+            draw, as with `initval="prior"`.
+
+        Returns
+        -------
+        dict
+            A point, on the unconstrained scale. Its density need not be finite.
+
+        Raises
+        ------
+        LeapjetError
+            If the data does not fit the model.
+
+        Examples
+        --------
+        >>> import jax, pymc as pm, leapjet as lj
+        >>> with pm.Model() as model:
+        ...     scale = pm.Exponential("scale", 1)
+        >>> list(lj.compile(model).initial_point(jax.random.key(0)))
+        ['scale_log__']
+        """
         graph = start_graph(self._graphs, jitter=False)
         point = _named(self._graphs.value_vars, self._evaluate(graph, [], ModelData(), key))
         return {value.name: point[value.name] for value in self._graphs.model.value_vars}
 
     @brief
     def constrain(self, point: Arrays) -> dict[str, jax.Array]:
-        """The free variables on their own scale, and the Deterministics."""
+        """Map a point to the free variables on their own scale, and compute the Deterministics.
+
+        Parameters
+        ----------
+        point
+            A dict with the keys and shapes of `model.initial_point()`.
+
+        Returns
+        -------
+        dict
+            The value of each free variable and Deterministic, by name.
+
+        Raises
+        ------
+        LeapjetError
+            If the point lacks a variable or has a wrong shape, or if the data is at fault.
+
+        Examples
+        --------
+        >>> import pymc as pm, leapjet as lj
+        >>> with pm.Model() as model:
+        ...     scale = pm.Exponential("scale", 1)
+        >>> float(lj.compile(model).constrain({"scale_log__": 0.0})["scale"])
+        1.0
+        """
         variables = self._graphs.model.unobserved_RVs
         graph = self._graphs.constrained(tuple(variable.name for variable in variables))
         values = self._values(point)
@@ -113,21 +237,57 @@ class CompiledModel:
         metric: str = "auto",
         chain_method: str | None = None,
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """Warm up and sample in one JAX program, which `jit` and `vmap` can take.
+        """Warm up and sample in one JAX program, which `jax.jit` and `jax.vmap` accept.
 
-        Gives the constrained draws with the Deterministics, and the statistics, each by name and
-        as (chain, draw, ...). If a chain finds no start, this raises; or, under `jit` and `vmap`,
-        every float of that fit is NaN.
+        Unlike `leapjet.sample`, this has a warm-up of fixed length, shows no progress, makes no
+        convergence checks, and never tries draws from the prior as starts.
 
         Parameters
         ----------
+        key
+            A JAX random key, or an integer seed.
+        data
+            Values to use in place of the model's `pm.Data`, by name.
+        draws
+            The number of draws to keep from each chain.
         tune
-            Warm-up draws for each chain, 500 by default.
+            The number of warm-up draws of each chain, 500 by default.
+        chains
+            The number of chains.
+        var_names
+            The free variables and Deterministics to return. By default all are returned.
+        target_accept, max_treedepth
+            The settings of NUTS, as in `leapjet.sample`.
         metric
-            "diag"; or "auto", which also corrects correlations among up to 64 coordinates.
+            "diag" learns a scale for each coordinate. "auto" also corrects correlations, if there
+            are at most 64 coordinates.
         chain_method
-            "sequential" (the default on a CPU) runs the chains, and the members of a `vmap`, one
-            after another. "vectorized" (the default elsewhere) runs all of them at once.
+            "sequential" runs the chains, and the members of a `vmap`, one after another, and is
+            the default on a CPU. "vectorized" runs all at once, and is the default elsewhere.
+
+        Returns
+        -------
+        draws : dict
+            An array of shape (chain, draw, ...) for each variable, on the variable's own scale.
+        stats : dict
+            An array of shape (chain, draw) for each statistic, such as "diverging" and "lp".
+
+        Raises
+        ------
+        LeapjetError
+            If an argument or the data cannot be used, if a variable is discrete or needs another
+            sampler, or if a chain finds no start. Under `jit` and `vmap`, a fit that finds no
+            start or whose traced data is at fault cannot raise, so all its floats are NaN.
+
+        Examples
+        --------
+        >>> import jax, pymc as pm, leapjet as lj
+        >>> with pm.Model() as model:
+        ...     mean = pm.Normal("mean", 0, 10)
+        ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+        >>> draws, stats = lj.compile(model).sample(jax.random.key(0), {"seen": [1.9, 2.0, 2.1]})
+        >>> draws["mean"].shape
+        (4, 1000)
         """
         graphs = self._graphs
         names = tuple(chosen_names(graphs, var_names))

@@ -26,7 +26,37 @@ from leapjet.model.graphs import resolve_model
 def compile(
     model: Any = None, *, device: DeviceLike = None, precision: str = "auto"
 ) -> CompiledModel:
-    """The model as pure JAX functions, for use under your own `jit`, `vmap` and `grad`."""
+    """Turn a PyMC model into pure functions that `jax.jit`, `jax.vmap` and `jax.grad` accept.
+
+    Each function is compiled when it is first called.
+
+    Parameters
+    ----------
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    device, precision
+        Where to compute, and in which precision, as in `sample`.
+
+    Returns
+    -------
+    CompiledModel
+        An object whose methods give the log density, its gradient and posterior draws.
+
+    Raises
+    ------
+    LeapjetError
+        If there is no model, this machine lacks the device, or the precision cannot be used.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    >>> compiled = lj.compile(model)
+    >>> round(float(compiled.logp({"mean": 5.0})), 2)
+    -6.17
+    """
     model, chosen = resolve_model(model), resolve_device(device)
     return CompiledModel(model, chosen, resolve_precision(precision, chosen.platform))
 
@@ -35,10 +65,38 @@ def compile(
 def function(
     inputs: Sequence[Variable], outputs: Variable | Sequence[Variable], *, precision: str = "auto"
 ) -> Callable[..., Any]:
-    """A PyTensor graph as a JAX function of `inputs`.
+    """Turn a PyTensor graph into a JAX function.
 
-    It returns one array or a list, as `outputs` is. Shared variables are read at each call. An RNG
-    among the inputs takes a JAX key; a shared one is read, and not advanced.
+    Shared variables are read at each call. A shared random generator is read, and not advanced.
+
+    Parameters
+    ----------
+    inputs
+        The variables that the function takes, in order. A random generator among them takes a
+        JAX key.
+    outputs
+        The variable to compute, or a list of them.
+    precision
+        The precision to compute in, as in `sample`.
+
+    Returns
+    -------
+    callable
+        A function that returns one array or a list of them, as `outputs` is one or a list.
+
+    Raises
+    ------
+    LeapjetError
+        If `inputs` is no list of PyTensor variables, or `outputs` holds anything else. The
+        function itself raises one if its arguments do not match `inputs` in number or type.
+
+    Examples
+    --------
+    >>> import jax, numpy as np, pytensor.tensor as pt, leapjet as lj
+    >>> x = pt.vector("x")
+    >>> running_total = lj.function([x], x.cumsum())
+    >>> jax.jit(running_total)(np.array([1.0, 2.0, 3.0])).tolist()
+    [1.0, 3.0, 6.0]
     """
     if isinstance(inputs, Variable):
         raise CallError(f"inputs takes a list. Write [{inputs}].")

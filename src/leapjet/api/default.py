@@ -30,10 +30,38 @@ _replaced: list[tuple[Any, str, Any]] = []
 
 @contextmanager
 def as_default(*, device: DeviceLike = None, precision: str = "auto") -> Iterator[None]:
-    """Inside, `pm.sample` and PyMC's predictive functions run on leapjet, in every thread.
+    """Make PyMC's own calls run on leapjet inside a `with` block.
 
-    So does any library that calls them, such as Bambi. `nuts_sampler="numpyro"` or `"blackjax"`
-    chooses that engine; any other is leapjet's own.
+    This replaces `pm.sample`, `pm.sample_prior_predictive`, `pm.sample_posterior_predictive`,
+    `pm.compute_log_likelihood` and `pm.compute_deterministics`, in every thread. It serves
+    libraries that call them for you, such as Bambi. `nuts_sampler="numpyro"` or `"blackjax"`
+    chooses that engine, and any other value means leapjet's own.
+
+    Parameters
+    ----------
+    device, precision
+        The defaults for every call inside the block, as in `sample`.
+
+    Yields
+    ------
+    None
+        PyMC's functions are restored when the block ends, also after an exception.
+
+    Raises
+    ------
+    LeapjetError
+        On entering the block, if this machine lacks the device or the precision cannot be used.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    >>> with model, lj.as_default():
+    ...     fit = pm.sample(random_seed=1, progressbar=False)
+    >>> fit.posterior.attrs["engine"]
+    'leapjet'
     """
     resolve_precision(precision, resolve_device(device).platform)
     block = object()

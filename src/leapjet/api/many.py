@@ -33,19 +33,45 @@ def sample_many(
     random_seed: Any = None,
     **kwargs: Any,
 ) -> list[xr.DataTree | LeapjetError]:
-    """One fit for each dict of `pm.Data` values, in the same order. The model is left unchanged.
+    """Fit one model to each of many data sets.
 
-    A data set that cannot be fitted has its error in its place, and a warning says which.
+    The model is left unchanged, and is compiled once for each set of shapes.
 
     Parameters
     ----------
+    model
+        The PyMC model. Whatever differs between the data sets must be a `pm.Data`.
+    datasets
+        One dict for each fit, from names of `pm.Data` to their values.
     executor
-        A `dask.distributed` client or a `concurrent.futures.Executor`. By default the fits run in
-        this process.
+        A `dask.distributed` client or a `concurrent.futures.Executor` to run the fits on. By
+        default they run in this process.
     random_seed
-        Each fit's seed follows from this and its position alone.
+        A seed, as in `sample`. Each fit's seed follows from this and its position alone.
     **kwargs
-        The arguments of `sample`, except `store`.
+        The other arguments of `sample`, except `store`.
+
+    Returns
+    -------
+    list
+        The result of each fit, in the order of `datasets`. A data set that cannot be fitted has
+        its `LeapjetError` in its place, and a warning gives the positions.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used. The failure of a single fit is returned, not raised.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    >>> datasets = [{"seen": [0.9, 1.0, 1.1]}, {"seen": [6.9, 7.0, 7.1]}]
+    >>> fits = lj.sample_many(model, datasets, random_seed=1, progressbar=False)
+    >>> [round(float(fit.posterior["mean"].mean())) for fit in fits]
+    [1, 7]
     """
     model = resolve_model(model)
     if isinstance(datasets, Mapping | str) or not isinstance(datasets, Iterable):

@@ -54,10 +54,51 @@ def sample_prior_predictive(
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
-    """Draw from the prior and the prior predictive distribution, as `pm.sample_prior_predictive`.
+    """Draw parameters from the prior, and data from the model given those parameters.
 
-    The result has the groups `prior` and `prior_predictive`, of one chain, and the model's data.
-    `backend` has no effect; `device` and `precision` are as in `sample`.
+    This takes the place of `pm.sample_prior_predictive`. Potentials are ignored, with a warning.
+
+    Parameters
+    ----------
+    draws
+        The number of draws.
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    var_names
+        The variables to draw. By default these are all random variables and Deterministics.
+    random_seed
+        An integer, a list of integers or a NumPy generator, which makes the draws repeatable.
+    return_inferencedata
+        If false, the result is a dict of arrays.
+    idata_kwargs
+        Options for the result, such as "coords" and "dims".
+    backend, compile_kwargs
+        These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    progressbar
+        Whether to show the progress.
+    device, precision
+        Where to compute, and in which precision, as in `sample`.
+
+    Returns
+    -------
+    xarray.DataTree or dict
+        The groups `prior` and `prior_predictive`, of one chain, and the model's data.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used, if a prior is improper, if a draw meets an invalid
+        parameter such as a negative scale, or if the result would not fit in memory.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    ...     prior = lj.sample_prior_predictive(200, random_seed=1, progressbar=False)
+    >>> prior.prior_predictive["y"].shape
+    (1, 200, 3)
     """
     call = _Call.of(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
     model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
@@ -92,23 +133,65 @@ def sample_posterior_predictive(
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
-    """Draw once for each draw of `trace`, as `pm.sample_posterior_predictive`.
+    """Simulate data from the model, once for each draw of the posterior.
+
+    This takes the place of `pm.sample_posterior_predictive`. A random variable that the trace
+    holds is kept, and any other is drawn. To predict for new data, call `pm.set_data` first.
 
     Parameters
     ----------
     trace
-        A `DataTree`, one of its groups, a `MultiTrace` or a list of points, from any sampler.
+        The posterior draws, from any sampler: a `DataTree`, one of its groups, a `MultiTrace` or
+        a list of points.
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
     var_names
-        What to return. By default `sample_vars`, or else the observed variables and the
-        Deterministics that depend on them.
-    sample_vars, freeze_vars
-        What to draw again although the trace holds it, and what to keep although its inputs have
-        changed. Otherwise a random variable is kept if the trace holds it, and a Deterministic if
-        its inputs are unchanged too.
+        The variables to return. By default these are `sample_vars`, or else the observed
+        variables and the Deterministics that depend on them.
+    sample_vars
+        The variables to draw or compute again although the trace holds them.
+    freeze_vars
+        The variables to keep from the trace although their inputs have changed.
+    sample_dims
+        The dimensions that number the draws. They are "chain" and "draw" by default.
+    random_seed
+        An integer, a list of integers or a NumPy generator, which makes the draws repeatable.
+    progressbar, progressbar_theme
+        Whether to show the progress, and in which `rich` theme.
+    return_inferencedata
+        If false, the result is a dict of arrays.
+    extend_inferencedata
+        If true, the new groups are added to `trace`, which is then returned.
     predictions
-        Store the draws in `predictions` in place of `posterior_predictive`.
+        If true, the draws go to the group `predictions` in place of `posterior_predictive`.
+    idata_kwargs
+        Options for the result, such as "coords" and "dims".
+    backend, compile_kwargs
+        These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
     device, precision
-        As in `sample`. `backend` has no effect.
+        Where to compute, and in which precision, as in `sample`.
+
+    Returns
+    -------
+    xarray.DataTree or dict
+        The group `posterior_predictive` or `predictions`, and the model's data.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used, if a variable of the trace has the wrong shape, if a draw
+        meets an invalid parameter, or if the result would not fit in memory.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    ...     fit = lj.sample(random_seed=1, progressbar=False)
+    ...     new = lj.sample_posterior_predictive(fit, random_seed=1, progressbar=False)
+    >>> new.posterior_predictive["y"].shape
+    (4, 1000, 3)
     """
     theme = progressbar_theme
     call = _Call.of(
@@ -159,10 +242,50 @@ def compute_log_likelihood(
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | xr.Dataset:
-    """The log likelihood of each observation at each draw, as `pm.compute_log_likelihood`.
+    """Compute the log likelihood of each observation at each draw of the posterior.
 
-    It is added to `idata` as the group `log_likelihood`, or with `extend_inferencedata=False`
-    returned as a `Dataset`. `backend` has no effect; `device` and `precision` are as in `sample`.
+    This takes the place of `pm.compute_log_likelihood`. `az.loo` and `az.compare` need it.
+
+    Parameters
+    ----------
+    idata
+        A result with a `posterior` group, from any sampler.
+    var_names
+        The observed variables to compute it for. By default these are all of them.
+    extend_inferencedata
+        Whether to add the values to `idata`, as the group `log_likelihood`.
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    sample_dims
+        The dimensions that number the draws. They are "chain" and "draw" by default.
+    progressbar
+        Whether to show the progress.
+    backend, compile_kwargs
+        These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    device, precision
+        Where to compute, and in which precision, as in `sample`.
+
+    Returns
+    -------
+    xarray.DataTree or xarray.Dataset
+        `idata` with its new group, or the values alone if `extend_inferencedata` is false.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used, if a variable that is needed is missing from the draws or
+        has the wrong shape, if counts hold fractions, or if the result would not fit in memory.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    ...     fit = lj.sample(random_seed=1, progressbar=False)
+    ...     fit = lj.compute_log_likelihood(fit, progressbar=False)
+    >>> fit.log_likelihood["y"].shape
+    (4, 1000, 3)
     """
     call = _Call.of(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
     if extend_inferencedata and not (isinstance(idata, xr.DataTree) and idata.children):
@@ -199,11 +322,57 @@ def compute_deterministics(
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.Dataset | xr.DataTree:
-    """The model's Deterministics at each draw, as `pm.compute_deterministics`.
+    """Compute the model's Deterministics at each draw.
 
-    Of a whole `DataTree` it reads `group`: by default `posterior`, or else `prior`. With
-    `extend_dataset` it adds them there and returns `dataset`; otherwise it returns them alone.
-    `backend` has no effect; `device` and `precision` are as in `sample`.
+    This takes the place of `pm.compute_deterministics`. It serves for a Deterministic that was
+    left out of a fit, or added to the model afterwards.
+
+    Parameters
+    ----------
+    dataset
+        The draws of the free variables: a whole `DataTree`, or one of its groups.
+    group
+        The group of a whole `DataTree` to read. By default it is `posterior`, or else `prior`.
+    var_names
+        The Deterministics to compute. By default these are all of them.
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    sample_dims
+        The dimensions that number the draws. They are "chain" and "draw" by default.
+    merge_dataset
+        If true, the result also holds the given draws. This is deprecated, as it is in PyMC.
+    extend_dataset
+        If true, the Deterministics are added to the group that was read.
+    progressbar
+        Whether to show the progress.
+    backend, compile_kwargs
+        These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    device, precision
+        These are checked as in `sample`, but the work is always done in float64. For "mps",
+        which has no float64, it is done on the CPU.
+
+    Returns
+    -------
+    xarray.Dataset or xarray.DataTree
+        The Deterministics alone, or `dataset` itself if `extend_dataset` is true.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used, if a variable that is needed is missing from the draws or
+        has the wrong shape, or if the result would not fit in memory.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    ...     fit = lj.sample(random_seed=1, progressbar=False)
+    ...     doubled = pm.Deterministic("doubled", 2 * mean)
+    ...     derived = lj.compute_deterministics(fit, progressbar=False)
+    >>> round(float(derived["doubled"].mean()))
+    10
     """
     if merge_dataset and extend_dataset:
         raise ArgumentError("merge_dataset and extend_dataset cannot be combined. Use the latter.")

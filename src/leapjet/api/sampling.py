@@ -47,39 +47,99 @@ def sample(
     warm_start: xr.DataTree | str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> xr.DataTree:
-    """Draw from the posterior of a PyMC model. Arguments that `pm.sample` has mean the same here.
+    """Draw from the posterior of a PyMC model, in place of `pm.sample`.
+
+    Continuous variables are sampled by the No-U-Turn sampler (NUTS), and discrete ones by Gibbs
+    or Metropolis updates. The model is left unchanged.
 
     Parameters
     ----------
-    draws, chains
-        `draws` counts for each chain. With neither given, 4,000 draws are kept in all: 4 chains of
-        1,000 on a CPU, 16 of 250 on a GPU. With one given, the other is 1,000 draws or 4 chains.
+    draws
+        The number of draws to keep from each chain, 1,000 by default.
     tune
-        Warm-up draws for each chain. By default warm-up ends when the metric has settled.
-    target_accept, max_treedepth
-        0.8 and 10 by default.
+        The number of warm-up draws of each chain. By default the warm-up ends by itself, when
+        the chains agree and the mass matrix has settled.
+    chains
+        The number of chains, 4 by default. If neither `draws` nor `chains` is given, a GPU runs
+        16 chains of 250 draws.
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    random_seed
+        An integer, a list of integers or a NumPy generator. The same seed gives the same draws
+        on the same device and versions.
+    target_accept
+        The acceptance rate that the step size is adapted to, 0.8 by default. A higher rate gives
+        smaller steps, which can remove divergences.
+    max_treedepth
+        The most times that a trajectory may double in length: 10 by default, and at most 30.
+    var_names
+        The free variables and Deterministics to keep. By default all are kept.
+    initvals
+        Starting values by name, as one dict or as a list with a dict for each chain. They
+        replace the model's own. They are jittered unless you pass `init="adapt_diag"`.
+    progressbar
+        Whether to show the phase, the draws, the divergences, the step size and the time left.
+    compute_convergence_checks
+        Whether to warn of divergences, a high R-hat, a low effective sample size, chains in
+        separate modes and discrete variables that never move.
+    discard_tuned_samples
+        If false, the result also holds the draws of the warm-up.
+    idata_kwargs
+        Options for the result. The keys may be "coords", "dims", "include_transformed",
+        "log_likelihood", "log_prior" and "save_warmup".
     device
-        "cpu", "gpu", "mps", a `jax.Device`, or a list of devices to spread the chains over. By
-        default, JAX's default device.
+        "cpu", "gpu", "mps" (Apple's GPUs), a `jax.Device`, or a list of devices to spread the
+        chains over. By default it is JAX's default device.
     precision
-        "float64"; "float32"; "mixed", which works on rows in float32; or "auto", which is float64
-        wherever the device has it. A precision that cannot serve the model raises an error.
+        "float64", "float32", or "mixed", which works on large arrays in float32. "auto" means
+        float64 wherever the device has it. Deterministics are always computed in float64.
     metric
-        "diag"; "low_rank", which also corrects the strongest correlations; or "auto", which
-        corrects those that save more gradients than they cost.
+        The form of the mass matrix. "diag" learns a scale for each coordinate, and "low_rank"
+        also corrects the strongest correlations. "auto" corrects those that save more gradients
+        than they cost.
     engine
-        "leapjet"; or "numpyro" or "blackjax" for that library's NUTS and warm-up, of 1,000 draws
-        by default, on leapjet's density.
+        "leapjet" is this library's sampler. "numpyro" and "blackjax" run that library's NUTS on
+        leapjet's density, with its own warm-up of 1,000 draws by default.
     chain_method
-        "parallel" (a thread for each chain; the default on a CPU), "vectorized" (all chains in one
-        program; the default elsewhere) or "sequential".
+        "parallel" gives each chain a thread, and is the default on a CPU. "vectorized" runs all
+        chains in one program, and is the default elsewhere. "sequential" uses one thread.
     store
-        A folder to write the run to, as Zarr. The same call resumes it, and more draws extend it.
-        The result is then read from there when it is used.
+        A folder to write the run to, in Zarr format. The same call resumes the run, and a call
+        with more draws extends it. The result reads its draws from there when they are used.
     warm_start
-        An earlier result, or its path, whose positions, metric and step size to start from.
+        An earlier result, or its path. The chains start from its positions, mass matrix and step
+        size, which shortens the warm-up.
     **kwargs
-        The other arguments of `pm.sample`. One that cannot be honoured is refused by name.
+        The other arguments of `pm.sample`, such as `cores` and `init`. One that cannot be
+        honoured, such as `step`, is refused by name.
+
+    Returns
+    -------
+    xarray.DataTree
+        The groups `posterior`, `sample_stats`, `observed_data` and `constant_data`, as from
+        `pm.sample`, and `sampler`, which serves a later `warm_start`. After Ctrl-C it holds the
+        draws that all chains have made.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument, the data or the store cannot be used; if no start has a finite density and
+        gradient; if the model needs another sampler, as BART does; or if the precision would give
+        a wrong posterior. The message names the cause and the way out.
+    KeyboardInterrupt
+        If you interrupt the run before it has a draw to return.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    ...     fit = lj.sample(random_seed=1, progressbar=False)
+    >>> fit.posterior["mean"].shape
+    (4, 1000)
+    >>> round(float(fit.posterior["mean"].mean()))
+    5
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "kwargs")}
     graphs = ModelGraphs(resolve_model(model))

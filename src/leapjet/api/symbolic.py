@@ -32,15 +32,52 @@ def posterior(
     target_accept: float = 0.8,
     max_treedepth: int = 10,
 ) -> dict[str, TensorVariable]:
-    """Posterior draws as tensors of shape (chain, draw, ...), constrained, with the Deterministics.
+    """Represent posterior draws as PyTensor tensors, so that sampling is a step in a graph.
 
-    They are the outputs of one Op, whose inputs are the model's shared variables and an RNG, so
-    each evaluation samples with the data as it is then. Under `leapjet.MODE` the sampler and what
-    follows it are one JAX program. The sampler is that of `CompiledModel.sample`.
+    Nothing is sampled until the tensors are evaluated, and each evaluation uses the model's data
+    as it is then. Under `leapjet.MODE` the sampler and what follows it are one JAX program. The
+    sampler is that of `CompiledModel.sample`.
 
-    `rng` is a PyTensor RNG variable, or a seed or NumPy generator for a new shared one. As with
-    any random variable, `pytensor.function` repeats the draws unless it updates the RNG, which
-    `pm.draw` and `pm.compile` do.
+    Parameters
+    ----------
+    model
+        The PyMC model. By default it is that of the enclosing `with` block.
+    draws
+        The number of draws to keep from each chain.
+    tune
+        The number of warm-up draws of each chain, 500 by default.
+    chains
+        The number of chains.
+    rng
+        A PyTensor random generator variable, or a seed or NumPy generator for a new shared one.
+        As with any random variable, `pytensor.function` repeats the draws unless it updates the
+        generator, which `pm.draw` and `pm.compile` do.
+    var_names
+        The free variables and Deterministics to return. By default all are returned.
+    target_accept, max_treedepth
+        The settings of NUTS, as in `leapjet.sample`.
+
+    Returns
+    -------
+    dict
+        A tensor of shape (chain, draw, ...) for each variable, on the variable's own scale.
+
+    Raises
+    ------
+    LeapjetError
+        If an argument cannot be used, or a variable is discrete or needs another sampler. Faults
+        in the data, and a failure to find a start, are raised when the tensors are evaluated.
+
+    Examples
+    --------
+    >>> import pytensor, pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     mean = pm.Normal("mean", 0, 10)
+    ...     y = pm.Normal("y", mean, 1, observed=pm.Data("seen", [4.8, 5.1, 5.3]))
+    >>> draws = lj.posterior(model, rng=1)
+    >>> estimate = pytensor.function([], draws["mean"].mean(), mode=lj.MODE)
+    >>> round(float(estimate()))
+    5
     """
     graphs = ModelGraphs(resolve_model(model))
     if not isinstance(rng, Variable):

@@ -21,19 +21,55 @@ class Problem(str):
 
 @dataclass(repr=False)
 class Report:
-    """What `leapjet.check` found."""
+    """The findings of `leapjet.check`, which makes it. Print it to read them.
+
+    Attributes
+    ----------
+    platform
+        The platform that the model was checked for.
+    precision
+        The precision that the model was checked in.
+    problems
+        Messages that name the variable and the way out. Each is a string with two attributes.
+        Its `kind` is "data", "model", "unsupported", "callback", "precision" or "disagreement".
+        If `fatal` is false, the model still runs and is right, but more slowly.
+    notes
+        What was compared, what could not be checked here, and which forward calls will not work.
+    programs
+        The StableHLO text of each program by name, as lowered for the platform.
+
+    Examples
+    --------
+    >>> import pymc as pm, leapjet as lj
+    >>> with pm.Model() as model:
+    ...     effect = pm.Normal("effect", shape=2)
+    ...     y = pm.Normal("y", effect[pm.Data("group", [1, 2])], observed=[0.3, 0.5])
+    >>> report = lj.check(model)
+    >>> report.ok, report.problems[0].kind
+    (False, 'data')
+    """
 
     platform: str
     precision: str
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What was compared, and what could not be checked here."""
     programs: dict[str, str] = field(default_factory=dict)
-    """The StableHLO text of each program, as lowered for the platform."""
 
     @property
     def ok(self) -> bool:
-        """Whether the model will run there, and agree with PyMC."""
+        """Whether the model will run on the platform, and agree with PyMC.
+
+        Returns
+        -------
+        bool
+            True unless one of the `problems` is fatal. Reading it raises no error.
+
+        Examples
+        --------
+        >>> import leapjet as lj
+        >>> lj.Report("cpu", "float64", problems=[]).ok
+        True
+        """
         return not any(problem.fatal for problem in self.problems)
 
     def _verdict(self) -> str:
