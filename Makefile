@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-jax-0.11 test-lowest lint apple bench bench-quick
+.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -22,6 +22,16 @@ test: setup
 
 test-all: setup
 	$(PYTEST) -m ""
+	$(MAKE) test-bart
+
+# Importing pymc-bart registers its step method, so it stays out of the other tests' environment.
+# The import comes first because the test would skip if it failed.
+BART := out/bart
+test-bart: $(UV)
+	PATH="$(PATH):$(PYENV)" $(UV) venv --quiet --allow-existing --python 3.12 $(BART)
+	$(UV) pip install --quiet --python $(BART) --editable . pymc-bart pytest hypothesis
+	$(BART)/bin/python -c "import pymc_bart"
+	OPENBLAS_NUM_THREADS=1 $(BART)/bin/pytest tests/model/test_step_methods.py
 
 # The oldest supported JAX, which is also the one that Apple's plugin needs. TESTS picks files.
 test-jax-0.11: setup
@@ -45,6 +55,15 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The reference is read from the source without importing it, so this needs the docs group alone.
+docs: $(UV)
+	PATH="$(PATH):$(PYENV)" UV_PROJECT_ENVIRONMENT=out/docs \
+		$(UV) run --quiet --frozen --only-group docs zensical build --clean --strict
+
+# Rewrites the tutorial's printed output and plots.
+tutorial: setup
+	$(BIN)/python -m tests.test_manual
 
 # On a Mac. The plugin needs an older JAX than the lock's, so this has an environment of its own.
 apple: $(UV)

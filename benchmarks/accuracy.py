@@ -67,7 +67,7 @@ def main() -> None:
         tables.append(pages.table([precision, *header], rows))
         print(tables[-1], end="\n\n", flush=True)
     if args.publish and cases:
-        pages.publish("accuracy.md", "posteriordb", "\n\n".join([*tables, pages.conditions()]))
+        pages.publish("benchmarks.md", "posteriordb", "\n\n".join([*tables, pages.conditions()]))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def main() -> None:
     table = report.comparison(runs, list(models.DISCRETE), "cold")
     text = f"{table}\n\n{pages.conditions()} Seeds: {args.seeds}."
     print(text)
-    pages.publish("discrete.md", "discrete", text)
+    pages.publish("benchmarks.md", "discrete", text)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def main() -> None:
     text = "\n\n".join([*(table(timings, label) for label in ROUNDS), pages.conditions("numba")])
     print(text)
     if timings.keys() == models.CASES.keys():
-        pages.publish("speed.md", "forward", text)
+        pages.publish("benchmarks.md", "forward", text)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ def main() -> None:
     rows = [[name, *map(cell, runs, found["nutpie"])] for name, runs in found.items()]
     text = pages.table(["Sampler", *map(str.capitalize, CALLS)], rows)
     print(text)
-    pages.publish("scale.md", "many", f"{text}\n\n{pages.conditions('nutpie')}")
+    pages.publish("benchmarks.md", "many", f"{text}\n\n{pages.conditions('nutpie')}")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def main() -> None:
     table = pages.table(["Call", *PRECISIONS, "Ratio"], rows)
     text = f"{table}\n\n{pages.conditions()} Seeds: {seeds}."
     print(text)
-    pages.publish("precision.md", "mixed", text)
+    pages.publish("benchmarks.md", "mixed", text)
 
 
 if __name__ == "__main__":

@@ -120,4 +120,4 @@ def show(runs: Runs, suites: Mapping[str, Sequence[str]], publish: bool) -> None
     if publish:
         plot(runs, shown).savefig(pages.DOCS / f"speed-{device}.png", dpi=110)
         picture = f"![Ratios to the best peer](speed-{device}.png)"
-        pages.publish("speed.md", device, "\n\n".join([head, picture, *parts]))
+        pages.publish("benchmarks.md", device, "\n\n".join([head, picture, *parts]))

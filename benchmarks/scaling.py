@@ -93,8 +93,8 @@ def main() -> None:
     header = ["Case", "Rows", "Groups", "µs a gradient", "Peak MB", "Seconds compiling"]
     stored, repeated = _measured("large_store"), _measured("refits")
     texts = {
-        ("speed.md", "scaling"): pages.table(header, rows),
-        ("scale.md", "memory"): (
+        ("benchmarks.md", "scaling"): pages.table(header, rows),
+        ("benchmarks.md", "memory"): (
             f"With a store, a run with {stored['result']:,.0f} MB of Deterministics peaks at "
             f"{stored['memory']:,.0f} MB. A process that refits on new data holds "
             f"{repeated['tenth']:,.0f} MB after 10 fits and {repeated['last']:,.0f} MB after 200."
