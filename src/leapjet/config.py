@@ -171,6 +171,11 @@ class SampleConfig:
         return self.devices[0]
 
     @property
+    def resumable(self) -> bool:
+        """Whether a later call may take the run up, so that checkpoints in warm-up are of use."""
+        return self.store is not None
+
+    @property
     def run_seed(self) -> np.random.SeedSequence:
         """The seed of the starts and the chains."""
         return self._child_seed(0)

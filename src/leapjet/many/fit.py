@@ -1,9 +1,8 @@
 """The stages of `sample`, taken for one of many data sets."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import xarray as xr
 
 from leapjet.config import SampleConfig
@@ -44,10 +43,8 @@ class PreparedFit(NamedTuple):
         return CheckedFit(result, troubles)
 
 
-def prepare(
-    graphs: ModelGraphs, dataset: Dataset, config: SampleConfig, rehearsed: set[Hashable]
-) -> PreparedFit:
-    """Build the target and the storage. `rehearsed` has the shapes known to give a valid result."""
+def prepare(graphs: ModelGraphs, dataset: Dataset, config: SampleConfig) -> PreparedFit:
+    """Build the target and the storage."""
     if not isinstance(dataset, Mapping):
         raise CallError(
             f"A data set is a dict from pm.Data names to arrays, not a "
@@ -55,8 +52,6 @@ def prepare(
         )
     data = ModelData.read(graphs.model, dataset)
     target = build_target(graphs, data, config)
-    shapes = tuple((variable, np.shape(value)) for variable, value in data.overrides.items())
-    layout = plan_result(target, config, rehearse=shapes not in rehearsed)
-    rehearsed.add(shapes)
+    layout = plan_result(target, config)
     start = read_warm_start(config.warm_start, target.coordinates)
     return PreparedFit(new_run(target, start, config), MemoryStorage(layout))

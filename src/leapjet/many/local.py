@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import replace
@@ -40,11 +40,10 @@ def fit_one(
     graphs: ModelGraphs,
     dataset: Dataset,
     config: SampleConfig,
-    rehearsed: set[Hashable],
     stop: threading.Event | None = None,
 ) -> CheckedFit | Exception:
     """Fit one data set on this thread, unless `stop` is set meanwhile."""
-    fit = _attempt(lambda: prepare(graphs, dataset, config, rehearsed))
+    fit = _attempt(lambda: prepare(graphs, dataset, config))
     if isinstance(fit, Exception):
         return fit
     return _attempt(lambda: dict(_finished({0: fit}, driver_for(fit.run), stop))[0])
@@ -57,11 +56,11 @@ def _on_threads(
     threads = min(len(datasets), usable_cores() + 1)
     if threads < len(datasets):
         configs = [replace(config, threads=1) for config in configs]
-    stop, rehearsed = threading.Event(), set[Hashable]()
+    stop = threading.Event()
     pool = ThreadPoolExecutor(threads, "leapjet-fit")
     try:
         positions = {
-            pool.submit(fit_one, graphs, dataset, config, rehearsed, stop): position
+            pool.submit(fit_one, graphs, dataset, config, stop): position
             for position, (dataset, config) in enumerate(zip(datasets, configs, strict=True))
         }
         for future in as_completed(positions):
@@ -74,12 +73,12 @@ def _on_threads(
 def _in_stacks(
     graphs: ModelGraphs, datasets: Sequence[Dataset], configs: Sequence[SampleConfig]
 ) -> Outcomes:
-    config, rehearsed = configs[0], set[Hashable]()
+    config = configs[0]
     most = min(len(datasets), max(STACKED_CHAINS // config.chains, 1))
     for positions in itertools.batched(range(len(datasets)), most):
         alike = defaultdict(list)
         for i in positions:
-            fit = _attempt(partial(prepare, graphs, datasets[i], configs[i], rehearsed))
+            fit = _attempt(partial(prepare, graphs, datasets[i], configs[i]))
             if isinstance(fit, Exception):
                 yield i, fit
             else:

@@ -76,7 +76,7 @@ def fit_one(model: bytes, task: bytes) -> bytes:
         return cloudpickle.dumps(error)
     with _LOADING:
         graphs = _graphs(model)
-    return cloudpickle.dumps(local.fit_one(graphs, dataset, config, set()))
+    return cloudpickle.dumps(local.fit_one(graphs, dataset, config))
 
 
 @lru_cache(maxsize=2)

@@ -26,8 +26,8 @@ class ResultLayout:
     """The seconds spent on the graphs of the target and of the result."""
 
 
-def plan_result(target: Target, config: SampleConfig, rehearse: bool = True) -> ResultLayout:
-    """Lay out the result, and with `rehearse` make sure that a `DataTree` can hold it."""
+def plan_result(target: Target, config: SampleConfig) -> ResultLayout:
+    """Lay out the result, and make sure that a `DataTree` can hold it."""
     started = time.perf_counter()
     model, options = target.graphs.model, config.idata_kwargs
     names = chosen_names(target.graphs, config.var_names)
@@ -35,8 +35,9 @@ def plan_result(target: Target, config: SampleConfig, rehearse: bool = True) -> 
         names += [model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names]
     outputs = Outputs(target, list(dict.fromkeys(names)))
     labels = Labels(model, target.data, options.get("coords"), options.get("dims"))
-    if rehearse:
-        labels.rehearse(outputs.forms)
+    # A refit with the same shapes and labels is spared the rehearsal.
+    key = ("rehearsed", *outputs.forms.items(), labels.fingerprint())
+    target.graphs.cached(key, lambda: labels.rehearse(outputs.forms))
     log_densities = _log_densities(target.graphs, config, names)
     seconds = target.graph_time + time.perf_counter() - started
     return ResultLayout(target, config, outputs, labels, log_densities, seconds)

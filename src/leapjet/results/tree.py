@@ -1,6 +1,6 @@
 """The `DataTree`, laid out as `pm.sample`'s."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -97,6 +97,15 @@ class Labels:
                 [d for d in scalars if d in dataset.dims], drop=True
             )
         return groups
+
+    def fingerprint(self) -> Hashable:
+        """Summarise the dims, the numbers of labels, and the shapes of the data."""
+        coords = [(dim, np.asarray(own, object).shape) for dim, own in self._coords.items()]
+        held = [
+            self._data.overrides.get(variable, variable.get_value(borrow=True)).shape
+            for variable in shared_inputs(self._model.data_vars)
+        ]
+        return repr((self._dims, coords, held))
 
     def rehearse(self, forms: Mapping[str, Any]) -> None:
         """Build a result of one draw, so that unusable names and coords fail before a run."""

@@ -108,7 +108,7 @@ class Threaded(Driver):
         program = self._compiled(segment, None)
         until = segment.settings[0].until
         segment = segment._replace(settings=self._placed(segment.settings))
-        waiting = {i for i, chain in enumerate(segment.chains) if chain.has_work(until, np)}
+        waiting = {i: int(c.draws) for i, c in enumerate(segment.chains) if c.has_work(until, np)}
         lock, stop = threading.Lock(), threading.Event()
 
         def chunks() -> Iterator[None]:
@@ -117,12 +117,12 @@ class Threaded(Driver):
                 with lock:
                     if not waiting:
                         return
-                    number = min(waiting, key=lambda i: int(segment.chains[i].draws))
-                    waiting.remove(number)
+                    number = min(waiting, key=waiting.__getitem__)
+                    del waiting[number]
                 self._chunk(program, segment, number)
                 if segment.chains[number].has_work(until, np):
                     with lock:
-                        waiting.add(number)
+                        waiting[number] = int(segment.chains[number].draws)
                 yield
 
         threads = self._config.threads

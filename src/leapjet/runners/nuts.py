@@ -61,7 +61,8 @@ class NutsRun(Run):
             state, moves = self._adaptation.update(state, draws, step_sizes)
             for number, source in moves.items():
                 self.chains[number] = self.chains[source]._replace(key=self.chains[number].key)
-            yield self.end_window(draws, state.window is None, Checkpoint.of(self.chains, state))
+            checkpoint = Checkpoint.of(self.chains, state) if self.config.resumable else None
+            yield self.end_window(draws, state.window is None, checkpoint)
         self._restart_step_sizes(state.parameters)
         if self._resumed and self._resumed.draws > state.progress.draws:
             self.checkpoint = self._resumed
