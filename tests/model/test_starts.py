@@ -79,6 +79,14 @@ def test_chains_climb_from_a_start_that_is_finite_but_remote(options):
     assert_mean(rate * np.sum(days**9), 80)
 
 
+@pytest.mark.exhaustive
+def test_the_traced_sampler_says_so_if_it_never_leaves_a_remote_start():
+    with pm.Model() as model:
+        pm.Weibull("days", 9, pm.math.exp(pm.Flat("log_scale")), observed=[3000.0, 4000.0])
+    with pytest.raises(lj.LeapjetError, match="too low for a chain to leave"):
+        lj.compile(model).sample(0, draws=5, tune=20, max_treedepth=4)
+
+
 def test_valid_initvals_serve_where_any_jitter_would_leave_the_support():
     with pm.Model() as model:
         x = pm.Normal("x", shape=30)

@@ -311,8 +311,8 @@ class CompiledModel:
         given = ModelData.read(graphs.model, data)
         try:
             results = self._evaluate(graph, [], given, key)
-        except op.NoUsableStart:
-            raise diagnose(Starts(graphs, given)) from None
+        except op.NoUsableStart as failure:
+            raise diagnose(Starts(graphs, given), otherwise=failure) from None
         values = dict(zip(names, results[: len(names)], strict=True))
         if self._precision.name == "float32" and not any(map(is_tracer, results)):
             warn_of_lost_digits(values, leading_axes=2)

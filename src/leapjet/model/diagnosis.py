@@ -24,8 +24,8 @@ from leapjet.model.starts import Point, Starts
 EXAMINED_ONE_IN = 24
 
 
-def diagnose(starts: Starts) -> LeapjetError:
-    """Return the error to raise when none of a chain's starts can be used."""
+def diagnose(starts: Starts, otherwise: LeapjetError | None = None) -> LeapjetError:
+    """Return the error for a chain without a start, or `otherwise` if no term is at fault."""
     graphs, data = starts.graphs, starts.data
     generator = np.random.default_rng(0)
     centre = starts.centre(generator)
@@ -45,7 +45,7 @@ def diagnose(starts: Starts) -> LeapjetError:
     # A term that fails everywhere is the cause, and one that fails only at the centre is not.
     findings = persistent or findings
     if not findings:
-        return ModelError(
+        return otherwise or ModelError(
             "The density overflows at every start tried. Rescale the data, or give initvals."
         )
     kind = DataError if any(isinstance(found, DataError) for found in findings) else ModelError

@@ -128,8 +128,9 @@ def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
     coordinates, starts = model.starts(start_keys, derived_key(rng, 2))
     draws, started = traced.sample(model.target(coordinates), keys, starts, config)
     message = (
-        "The density or its gradient is not finite at any start tried. On the same model and data, "
-        "leapjet.sample tries more starts, or names the cause."
+        "At every start tried, the density or its gradient is not finite, or the density is too "
+        "low for a chain to leave. Give the model's variables an initval, or use leapjet.sample, "
+        "which searches further and names the cause."
     )
     walk.require(started, NoUsableStart(message))
 

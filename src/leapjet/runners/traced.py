@@ -28,6 +28,8 @@ from leapjet.inference.warmup.schedule import Schedule
 LARGEST_DENSE = 64
 # Masked steps between two tests of whether all chains have finished.
 MASKED_STEPS = 16
+# A chain that ends below this log density has never left a remote start: rounding held it there.
+HOPELESS = -1e15
 
 _ATTEMPT, _WINDOW, _LAST_WINDOW, _DRAWS = range(4)
 
@@ -49,7 +51,7 @@ class _Carry(NamedTuple):
 def sample(
     target: TargetFunctions, keys: Array, starts: Array, config: SampleConfig
 ) -> tuple[Draws, Array]:
-    """Return the draws as (chain, draw, ...), and whether each chain has found a start.
+    """Return the draws as (chain, draw, ...), and whether each chain has found a usable start.
 
     `keys` has two words for each chain. The candidate `starts` are (attempt, chain, coordinate).
     """
@@ -96,7 +98,8 @@ class _TracedRun:
         blank = self._blank(draws + self._capacity)._replace(gradient=None)
         table = _Stage(*np.array(self._stages, np.int32).T)
         (carry, kept), _ = lax.scan(self._follow, (carry, blank), table)
-        return kept.between(0, draws), _usable(carry.chains)
+        arrived = _usable(carry.chains) & (carry.chains.point.logp > HOPELESS)
+        return kept.between(0, draws), arrived
 
     def _follow(
         self, state: tuple[_Carry, Draws], stage: _Stage
