@@ -205,6 +205,8 @@ def test_pymcs_checks_have_their_messages():
     mixture = pm.Mixture.dist(pt.vector(shape=(2,)), pm.Normal.dist([0, 1]))
     assert of_pymc.ZERO_SUM_CHECK in messages(zero_sum)
     assert any(of_pymc.MIXTURE_WEIGHTS_CHECK in text for text in messages(pm.logcdf(mixture, 0)))
+    category = pm.logp(pm.Categorical.dist(pt.vector(shape=(3,))), 0)
+    assert any(of_pymc.PROBABILITIES_CHECK in text for text in messages(category))
 
 
 def test_pymc_rates_a_step_method():

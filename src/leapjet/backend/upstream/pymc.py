@@ -13,9 +13,10 @@ DISTRIBUTION_MODULES = (
     "pymc.distributions.multivariate",
 )
 
-# A check in a density is known only by its message: all of the first, and part of the second.
+# A check in a density is known only by its message: all of the first, and part of the others.
 ZERO_SUM_CHECK = "mean(value, axis=n_zerosum_axes) = 0"
 MIXTURE_WEIGHTS_CHECK = "sum(weights)"
+PROBABILITIES_CHECK = "sum(p) = 1"
 
 # The steps by which `pm.sample_posterior_predictive` decides what to draw again.
 build_constant_data = forward._build_constant_data

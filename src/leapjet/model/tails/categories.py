@@ -11,6 +11,7 @@ from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
+from leapjet.backend.upstream.pymc import PROBABILITIES_CHECK
 from leapjet.model.conditions import conjuncts, operation
 from leapjet.model.tails.families import Sides, at, between
 from leapjet.model.tails.formula import applied
@@ -83,7 +84,7 @@ def cutpoints_in_order(check: Apply, stable: Stable) -> Variable | None:
 
     That spares a CDF for every category of every row, and does not rest on their rounding.
     """
-    if "sum(p) = 1" not in check.op.msg:
+    if PROBABILITIES_CHECK not in check.op.msg:
         return None
     tests = [test for condition in check.inputs[1:] for test, _ in conjuncts(condition)]
     if not isinstance(operation(tests[0]), ps.GE):
