@@ -1,7 +1,7 @@
 """PyTensor lacks a scalar Op for the log of a tail of the normal distribution, so it is here.
 
 The Ops take `x` and a `sign` of 1 or -1 apart, so that XLA shares the work on `x` between both
-tails and their slopes.
+tails and their derivatives.
 """
 
 import math
@@ -31,16 +31,19 @@ class LogHalfErfc(ps.BinaryScalarOp):
         return scipy.special.log_ndtr(-math.sqrt(2) * sign * x)
 
     def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
+        self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]
     ) -> list[Variable]:
         """Differentiate in `x`. The sign is a constant."""
-        return [slopes[0] * Slope()(*inputs), inputs[1].zeros_like(dtype="float64")]
+        return [
+            derivatives[0] * LogHalfErfcDerivative()(*inputs),
+            inputs[1].zeros_like(dtype="float64"),
+        ]
 
 
-class Slope(ps.BinaryScalarOp):
+class LogHalfErfcDerivative(ps.BinaryScalarOp):
     """Compute the derivative of `LogHalfErfc` by `x`."""
 
-    name = "log_half_erfc_slope"
+    name = "log_half_erfc_derivative"
     resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
     def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
@@ -48,11 +51,14 @@ class Slope(ps.BinaryScalarOp):
         return -2 / _ROOT_PI * sign / scipy.special.erfcx(sign * x)
 
     def pullback(
-        self, inputs: list[Variable], outputs: list[Variable], slopes: list[Variable]
+        self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]
     ) -> list[Variable]:
         """Differentiate once more in `x`. The sign is a constant."""
-        (x, sign), (slope,) = inputs, outputs
-        return [-slopes[0] * slope * (slope + 2 * x), sign.zeros_like(dtype="float64")]
+        (x, sign), (derivative,) = inputs, outputs
+        return [
+            -derivatives[0] * derivative * (derivative + 2 * x),
+            sign.zeros_like(dtype="float64"),
+        ]
 
 
 log_half_erfc = Elemwise(LogHalfErfc())
@@ -70,10 +76,13 @@ def _log(x: Array, sign: Array) -> Array:
     return jnp.log(mass) - jnp.where(smaller, x * x, 0)
 
 
-def _slope(x: Array, sign: Array) -> Array:
+def _derivative(x: Array, sign: Array) -> Array:
     smaller, mass = _tail(x, sign)
     return -sign / _ROOT_PI * jnp.where(smaller, 1, jnp.exp(-x * x)) / mass
 
 
-ON_DEVICE: dict[type, Callable[..., Array]] = {LogHalfErfc: _log, Slope: _slope}
+ON_DEVICE: dict[type, Callable[..., Array]] = {
+    LogHalfErfc: _log,
+    LogHalfErfcDerivative: _derivative,
+}
 ON_HOST = {kind: kind().impl for kind in ON_DEVICE}

@@ -139,7 +139,7 @@ def _factored(value: Affine, depth: int) -> Product | None:
 def _masked(value: Affine) -> Product | None:
     """Factor `1 - mask * probit` where the mask is 1. The mask is made of data and integers."""
     factors = value.core.owner.inputs
-    moving = [factor for factor in factors if _has_slope(factor)]
+    moving = [factor for factor in factors if _has_gradient(factor)]
     if len(moving) != 1:
         return None
     link = peeled(Affine(moving[0]))
@@ -157,7 +157,7 @@ def _masked(value: Affine) -> Product | None:
     return Product(pt.switch(is_full, product.log, 0), rest)
 
 
-def _has_slope(variable: Variable) -> bool:
+def _has_gradient(variable: Variable) -> bool:
     """Tell whether it depends on a continuous unknown."""
     unknowns = (root for root in graph_inputs([variable]) if not is_data(root))
     return any(root.type.dtype.startswith("float") for root in unknowns)

@@ -18,8 +18,8 @@ from pytensor.tensor.special import LogAddExp, LogSumExp
 
 from leapjet.model.passes.patterns import addends, is_data, is_elementwise
 
-# The slope at a weight of 0 is the ratio of its component's density to the mixture's. Its log is
-# capped here, so that a sum of such slopes is finite in float32 too.
+# The derivative at a weight of 0 is the ratio of its component's density to the mixture's. Its
+# log is capped here, so that a sum of such derivatives is finite in float32 too.
 LARGEST_LOG_RATIO = 60
 # A weight that float64 can tell from 0 keeps that log below this.
 NO_CAP = 1000

@@ -18,15 +18,17 @@ type Function = Callable[..., Array | tuple[Array, ...]]
 
 
 class Formula(ps.ScalarOp):
-    """Compute result `part` of `function`, differentiated in each argument in `slopes`."""
+    """Compute result `part` of `function`, differentiated in each argument in `derivatives`."""
 
-    __props__ = ("function", "part", "slopes")
+    __props__ = ("function", "part", "derivatives")
 
-    def __init__(self, function: Function, part: int = 0, slopes: tuple[int, ...] = ()) -> None:
-        self.function, self.part, self.slopes = function, part, slopes
+    def __init__(
+        self, function: Function, part: int = 0, derivatives: tuple[int, ...] = ()
+    ) -> None:
+        self.function, self.part, self.derivatives = function, part, derivatives
 
     def __str__(self) -> str:
-        return f"{self.function.__name__}[{self.part}]" + "".join(f"'{i}" for i in self.slopes)
+        return f"{self.function.__name__}[{self.part}]" + "".join(f"'{i}" for i in self.derivatives)
 
     def resolve_dtypes(
         self, dtypes: Sequence[str | type]
@@ -38,7 +40,7 @@ class Formula(ps.ScalarOp):
 
     def on_device(self, *arguments: Array) -> Array:
         """Compute on JAX arrays, in their precision."""
-        return _compiled(self.function, self.slopes)(*arguments)[self.part]
+        return _compiled(self.function, self.derivatives)(*arguments)[self.part]
 
     def on_host(self, *arguments: np.ndarray | float) -> np.ndarray:
         """Compute in float64 on the CPU, also in the middle of a trace."""
@@ -53,10 +55,15 @@ class Formula(ps.ScalarOp):
     def pullback(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], changes: Sequence[Variable]
     ) -> list[Variable]:
-        """An entry that a switch passes over adds nothing, even if its slope is infinite."""
+        """An entry that a switch passes over adds nothing, even if its derivative is infinite."""
         (change,) = changes
-        slopes = (Formula(self.function, self.part, (*self.slopes, i)) for i in range(len(inputs)))
-        return [ps.switch(ps.eq(change, 0), 0, change * slope(*inputs)) for slope in slopes]
+        derivatives = (
+            Formula(self.function, self.part, (*self.derivatives, i)) for i in range(len(inputs))
+        )
+        return [
+            ps.switch(ps.eq(change, 0), 0, change * derivative(*inputs))
+            for derivative in derivatives
+        ]
 
 
 def applied(function: Function, *arguments: Variable | float, part: int = 0) -> Variable:
@@ -65,18 +72,18 @@ def applied(function: Function, *arguments: Variable | float, part: int = 0) -> 
 
 
 @cache
-def _compiled(function: Function, slopes: tuple[int, ...]) -> Callable[..., Array]:
+def _compiled(function: Function, derivatives: tuple[int, ...]) -> Callable[..., Array]:
     """Give all results at once, so that the two tails at a point share their work."""
 
     def results(*arguments: Array) -> list[Array]:
-        """Differentiate, in the last of the slopes, the results for those before it."""
-        if not slopes:
+        """Differentiate, in the last of the derivatives, the results for those before it."""
+        if not derivatives:
             return jax.tree.leaves(function(*arguments))
-        i = slopes[-1]
+        i = derivatives[-1]
 
         def along(moved: Array) -> Array:
             """Give the results as a function of that one argument."""
-            return _compiled(function, slopes[:-1])(*arguments[:i], moved, *arguments[i + 1 :])
+            return _compiled(function, derivatives[:-1])(*arguments[:i], moved, *arguments[i + 1 :])
 
         values, changes = jax.jvp(along, (arguments[i],), (jnp.ones_like(arguments[i]),))
         # Where a probability is 0 or has reached 1, the chain rule may multiply 0 by infinity.
