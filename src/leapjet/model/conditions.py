@@ -1,7 +1,7 @@
 """Conditions that a term of the density sets are read here from the form of its graph."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pytensor.scalar.basic as ps
@@ -9,11 +9,13 @@ from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import All, Sum
 from pytensor.tensor.math import Any as AnyOf
 from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
+
+from leapjet.model.patterns import op_and_inputs, operation
 
 VIEWS = (DimShuffle, Reshape, JoinDims, SplitDims, SpecifyShape, TypeCastingOp, ScalarFromTensor)
 """These Ops give each entry of their first input exactly once."""
@@ -24,12 +26,6 @@ class Condition(NamedTuple):
 
     variable: Variable
     truth: bool
-
-
-def operation(variable: Variable) -> Any:
-    """Return the Op that computes the variable, or its scalar Op if it is elementwise."""
-    op = variable.owner and variable.owner.op
-    return op.scalar_op if isinstance(op, Elemwise) else op
 
 
 def viewed(variable: Variable) -> Variable:
@@ -68,7 +64,7 @@ def conjuncts(variable: Variable, truth: bool = True) -> list[Condition]:
 
 def necessary(term: Variable) -> Iterator[Condition]:
     """Yield conditions without which some entry of the term is not finite."""
-    op, inputs = operation(term), term.owner.inputs if term.owner else []
+    op, *inputs = op_and_inputs(term)
     if isinstance(op, ps.Add):
         for part in inputs:
             yield from necessary(part)

@@ -19,7 +19,7 @@ from leapjet.model import missing_data
 from leapjet.model.data import ModelData, shared_inputs
 from leapjet.model.discrete.facts import READS
 from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
-from leapjet.model.passes.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise, is_real
 from leapjet.model.starts import start_graph
 
 # Counts that were computed in floating point may be this far from whole, relative to their size.
@@ -67,7 +67,7 @@ class DataChecks:
         return [
             variable
             for variable in shared_inputs(self.terms)
-            if _is_real(variable)
+            if is_real(variable)
             and _is_compared(variable, self.terms)
             and not missing_data.is_tested_for_nan(variable, self.terms)
         ]
@@ -102,7 +102,7 @@ def count_sources(graphs: ModelGraphs) -> dict[Variable, str]:
     for rv in graphs.model.observed_RVs:
         observed = graphs.model.rvs_to_values[rv]
         is_cast = observed.owner and isinstance(missing_data.scalar_op(observed.owner), ps.Cast)
-        if is_cast and not _is_real(observed) and _is_real(observed.owner.inputs[0]):
+        if is_cast and not is_real(observed) and is_real(observed.owner.inputs[0]):
             found[observed.owner.inputs[0]] = rv.name
     return found
 
@@ -135,13 +135,9 @@ def _is_compared(variable: Variable, terms: Sequence[Variable]) -> bool:
         is_switch = is_elementwise(output, ps.Switch)
         if tainted.isdisjoint(node.inputs[:1] if is_switch else node.inputs):
             continue
-        is_cast = is_elementwise(output, ps.Cast) and not _is_real(output)
+        is_cast = is_elementwise(output, ps.Cast) and not is_real(output)
         if is_switch or is_cast or is_elementwise(output, ps.LogicalComparison):
             return True
-        if not isinstance(node.op, READS) and _is_real(output):
+        if not isinstance(node.op, READS) and is_real(output):
             tainted.update(node.outputs)
     return False
-
-
-def _is_real(variable: Variable) -> bool:
-    return str(getattr(variable.type, "dtype", "")).startswith("float")

@@ -12,12 +12,13 @@ from pytensor.graph.traversal import ancestors
 from leapjet.errors import DataError, LeapjetError, ModelError, quoted
 from leapjet.lowering.rewriting import rewritten
 from leapjet.model import missing_data
-from leapjet.model.conditions import necessary, operation
+from leapjet.model.conditions import necessary
 from leapjet.model.data import ModelData
 from leapjet.model.density import gradients
 from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.passes import plain_logp
+from leapjet.model.patterns import operation
 from leapjet.model.starts import Point, Starts
 
 # Of the starts that were tried, every one in so many is examined.

@@ -23,7 +23,7 @@ from leapjet.errors import LeapjetError
 from leapjet.lowering.hoisting import split_by_inputs
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.passes.patterns import addends
+from leapjet.model.patterns import addends, is_real, operation
 from leapjet.model.starts import Starts
 
 POINTS = 2
@@ -98,17 +98,15 @@ def _comparison(graphs: ModelGraphs, plain: Variable, optimised: Variable) -> _C
             summands[1].remove(summand)
     totals = [pt.add(pt.constant(0.0, dtype="float64"), *own) for own in summands]
     # No pass looks inside a loop, so what one computes can stand as an input.
-    loops = [v for v in ancestors(totals) if v.owner and isinstance(v.owner.op, Scan)]
+    loops = [v for v in ancestors(totals) if isinstance(operation(v), Scan)]
     stand_ins = {variable: variable.type() for variable in loops}
     totals = graph_replace(totals, stand_ins, strict=False) if loops else totals
     inputs = [*graphs.value_vars, *stand_ins.values()]
-    reals = [*graphs.continuous, *(v for v in stand_ins.values() if v.dtype.startswith("float"))]
+    reals = [*graphs.continuous, *filter(is_real, stand_ins.values())]
     outputs = []
     for total in totals:
-        outputs += [
-            total,
-            *(pytensor.grad(total, reals, disconnected_inputs="ignore") if reals else []),
-        ]
+        gradients = pytensor.grad(total, reals, disconnected_inputs="ignore") if reals else []
+        outputs += [total, *gradients]
     whole = graphs.rewrite(inputs, outputs, thorough=False)
     return _Comparison(
         graphs.rewrite(graphs.value_vars, loops, thorough=False),

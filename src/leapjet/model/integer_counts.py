@@ -15,6 +15,7 @@ from pytensor.graph.traversal import toposort
 
 from leapjet.errors import ModelError
 from leapjet.lowering.turns import GRAPH_WORK
+from leapjet.model.patterns import is_real, rebuild
 
 
 class _Twin(NamedTuple):
@@ -56,9 +57,7 @@ def _replacements(model: BaseModel) -> dict[Variable, Variable]:
     read: dict[Variable, Variable] = {}
     counts: dict[Variable, Variable] = {}
     for node in toposort(_outputs(model)):
-        if any(variable in read for variable in node.inputs):
-            clone = node.clone_with_new_inputs([read.get(v, v) for v in node.inputs])
-            read.update(zip(node.outputs, clone.outputs, strict=True))
+        rebuild(node, read, strict=True)
         for rv in set(node.outputs).intersection(model.basic_RVs):
             current = read.get(rv, rv)
             if (count := _retyped(current, rv in model.free_RVs)) is not current:
@@ -93,7 +92,7 @@ def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
 
 def _retyped(rv: Variable, is_free: bool) -> Variable:
     """Rebuild a variable with an integer type if it is a count without one."""
-    if not rv.type.dtype.startswith("float") or rv.owner is None:
+    if not is_real(rv) or rv.owner is None:
         return rv
     op, inputs = rv.owner.op, rv.owner.inputs
     if isinstance(op, TruncatedRV) and _is_count(op.base_rv_op.make_node(*inputs[:-2]).out):
@@ -128,7 +127,7 @@ def _is_whole(bound: Variable) -> bool:
 
 
 def _whole_bound(bound: Variable, rv: Variable) -> Variable:
-    if not bound.type.dtype.startswith("float"):
+    if not is_real(bound):
         return bound
     if isinstance(bound, Constant) and np.isinf(bound.data).all():
         return bound

@@ -12,7 +12,7 @@ import pytensor.scalar.basic as ps
 from pytensor.compile.builders import OpFromGraph
 from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import toposort, variable_depends_on
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc, ExtractDiag, Join, MakeVector, Split, TensorFromScalar
 from pytensor.tensor.blockwise import Blockwise
@@ -23,10 +23,11 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from leapjet.backend.upstream.pytensor import LINALG_PACKAGE
 from leapjet.lowering import host
-from leapjet.model.conditions import VIEWS, operation
+from leapjet.model.conditions import VIEWS
 from leapjet.model.discrete.facts import READS, SHAPES, WRITES, Facts, Unproven, indices_by_axis
 from leapjet.model.discrete.sets import Sets, Tags
-from leapjet.model.discrete.terms import depends, is_soft_check
+from leapjet.model.discrete.terms import is_soft_check
+from leapjet.model.patterns import operation
 
 
 class Dependence:
@@ -56,7 +57,7 @@ class Dependence:
         """Tag each entry of the outputs with its set of sites, or raise `Unproven`."""
         for node in toposort(outputs, self._tags):
             # A branch that is not taken does not raise, so penalties cannot stand for its checks.
-            if isinstance(node.op, IfElse) and depends(node.outputs[0], self._sources):
+            if isinstance(node.op, IfElse) and variable_depends_on(node.outputs[0], self._sources):
                 raise Unproven
             if isinstance(node.op, SHAPES) or not any(v in self._tags for v in node.inputs):
                 continue

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import variable_depends_on
 
 from leapjet.backend.precision import Precision
 from leapjet.lowering.program import BoundFunction
@@ -92,7 +93,7 @@ class _Planner:
         graphs = self._graphs
         parts = tuple(map(graphs.discrete.index, moving))
         bounds = tuple(self._bounds[value] for value in moving)
-        sums = [total for total in self._totals.values() if terms.depends(total, set(moving))]
+        sums = [total for total in self._totals.values() if variable_depends_on(total, moving)]
         unit = ties.group if ties else np.arange(self._sizes[moving[0]])
         if unit.max() > 0:
             with contextlib.suppress(Unproven):

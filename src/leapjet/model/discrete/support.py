@@ -8,8 +8,9 @@ import pytensor.scalar.basic as ps
 from pytensor.graph.basic import Variable
 from pytensor.tensor.basic import Alloc, Join, MakeVector
 
-from leapjet.model.conditions import VIEWS, necessary, operation, viewed
+from leapjet.model.conditions import VIEWS, necessary, viewed
 from leapjet.model.discrete.facts import READS, Facts, Unproven
+from leapjet.model.patterns import operation
 
 type Interval = tuple[float, float]
 

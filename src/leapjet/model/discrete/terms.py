@@ -8,19 +8,15 @@ import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.graph.traversal import ancestors, toposort
+from pytensor.graph.traversal import toposort, variable_depends_on
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 
-from leapjet.model.conditions import VIEWS, Condition, conjuncts, is_impossible, operation
+from leapjet.model.conditions import VIEWS, Condition, conjuncts, is_impossible
 from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
 from leapjet.model.graphs import ModelGraphs
-
-
-def depends(variable: Variable, sources: Collection[Variable]) -> bool:
-    """Tell whether the variable is computed from any of the sources."""
-    return any(ancestor in sources for ancestor in ancestors([variable]))
+from leapjet.model.patterns import is_real, op_and_inputs, operation, rebuild
 
 
 def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
@@ -32,7 +28,7 @@ def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
     terms = {
         owner: term.sum()
         for owner, term in graphs.terms().items()
-        if depends(term, set(graphs.discrete))
+        if variable_depends_on(term, graphs.discrete)
     }
     plain = rewrite_graph(
         graphs.fixed(list(terms.values())), ("lower_xtensor", "merge"), clone=True
@@ -53,13 +49,13 @@ def pieces(
         bare, guards = _without_checks(term, check_bounds)
         found += [*_summands(bare, moving), *guards]
     found += map(_penalty, dict.fromkeys(_faults(sums, moving, check_bounds)))
-    return [piece for piece in found if depends(piece, moving)]
+    return [piece for piece in found if variable_depends_on(piece, moving)]
 
 
 def _summands(term: Variable, moving: Collection[Variable]) -> list[Variable]:
-    if not depends(term, moving):
+    if not variable_depends_on(term, moving):
         return []
-    op, inputs = operation(term), term.owner.inputs if term.owner else []
+    op, *inputs = op_and_inputs(term)
     if isinstance(op, (*VIEWS, Sum)) and isinstance(inputs[0], pt.TensorVariable):
         return _summands(inputs[0], moving)
     # Arrays might be broadcast, and small integers might wrap around.
@@ -69,7 +65,7 @@ def _summands(term: Variable, moving: Collection[Variable]) -> list[Variable]:
         if isinstance(op, ps.Sub | ps.Neg):
             *added, taken = (_summands(part, moving) for part in inputs)
             return [*(added[0] if added else []), *(-piece for piece in taken)]
-        varying = [i for i, part in enumerate(inputs) if depends(part, moving)]
+        varying = [i for i, part in enumerate(inputs) if variable_depends_on(part, moving)]
         if isinstance(op, ps.Mul) and len(varying) == 1:
             factors = [part for i, part in enumerate(inputs) if i not in varying]
             return [pt.mul(piece, *factors) for piece in _summands(inputs[varying[0]], moving)]
@@ -97,14 +93,12 @@ def _without_checks(term: Variable, check_bounds: bool) -> tuple[Variable, list[
     fatal = _fatal(term)
     copies: dict[Variable, Variable] = {}
     for node in toposort([term]):
-        inputs = [copies.get(variable, variable) for variable in node.inputs]
         if isinstance(node.op, CheckParameterValue) and (
             not check_bounds or (is_soft_check(node.op) and not set(_tests(node.out)) - set(fatal))
         ):
-            copies[node.out] = inputs[0]
-        elif inputs != node.inputs:
-            copy = node.clone_with_new_inputs(inputs, strict=False)
-            copies.update(zip(node.outputs, copy.outputs, strict=True))
+            copies[node.out] = copies.get(node.inputs[0], node.inputs[0])
+        else:
+            rebuild(node, copies)
     bare = copies.get(term, term)
     penalties = [_penalty(Condition(copies.get(test, test), truth)) for test, truth in fatal]
     # A term without entries has none to spoil.
@@ -117,7 +111,7 @@ def _fatal(term: Variable) -> list[Condition]:
     for node in toposort([term]):
         output = node.outputs[0]
         op, behind = operation(output), [found.get(variable, []) for variable in node.inputs]
-        if not str(getattr(output.type, "dtype", "")).startswith("float"):
+        if not is_real(output):
             continue
         if is_soft_check(op):
             tests = behind[0] + _tests(output)
@@ -145,6 +139,6 @@ def _faults(
         elif isinstance(node.op, READS + WRITES):
             for axis, index in indices_by_axis(node, node.inputs):
                 integral = not isinstance(index, slice) and index.type.dtype != "bool"
-                if integral and depends(index, moving):
+                if integral and variable_depends_on(index, moving):
                     length, index = node.inputs[0].shape[axis], pt.as_tensor(index)
                     yield Condition((-length <= index) & (index < length), True)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.scalar.basic as ps
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, variable_depends_on
 from pytensor.tensor.math import Sum
 
 from leapjet.errors import ModelError, quoted
-from leapjet.model.conditions import necessary, operation, viewed
+from leapjet.model.conditions import necessary, viewed
 from leapjet.model.discrete.dependence import Dependence
 from leapjet.model.discrete.facts import Facts, Unproven
-from leapjet.model.discrete.terms import depends
+from leapjet.model.patterns import operation
 
 
 class Ties(NamedTuple):
@@ -39,7 +39,7 @@ def has_fixed_sum(value: Variable, term: Variable) -> bool:
     return any(
         isinstance(operation(own), Sum)
         and viewed(own.owner.inputs[0]) is value
-        and not depends(other, {value})
+        and not variable_depends_on(other, value)
         for sides in equations(term)
         for own, other in (map(viewed, sides), map(viewed, reversed(sides)))
     )
@@ -69,7 +69,7 @@ def find_ties(
             ties.group[sites] = next(numbers)
 
     for sides in (sides for total in sums for sides in equations(total)):
-        involved = [i for i, value in enumerate(values) if any(depends(s, {value}) for s in sides)]
+        involved = [i for i, value in enumerate(values) if value in ancestors(sides)]
         candidates = np.flatnonzero(np.isin(source, involved))
         try:
             found = list(groups(sides)) if len(candidates) > 1 else []
@@ -84,7 +84,7 @@ def find_ties(
             ties.side[sites] = np.where(np.isin(sites, first), 1, -1)
     for variable in ancestors(sums):
         counts = isinstance(operation(variable), Sum) and "int" in variable.type.dtype
-        if counts and depends(variable, set(values)):
+        if counts and variable_depends_on(variable, values):
             with contextlib.suppress(Unproven):
                 for sites, _ in groups([variable]):
                     tie(sites)

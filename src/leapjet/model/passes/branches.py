@@ -8,7 +8,7 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.elemwise import Elemwise
 
 from leapjet.model.passes.links import Affine, limits, peeled
-from leapjet.model.passes.patterns import is_elementwise, number
+from leapjet.model.patterns import is_elementwise, number
 
 
 @node_rewriter([pt.le, pt.ge])

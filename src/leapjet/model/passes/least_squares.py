@@ -23,8 +23,8 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
 from leapjet.errors import DataError
-from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real, is_real, is_single
-from leapjet.model.passes.patterns import is_elementwise, number
+from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real, is_single
+from leapjet.model.patterns import is_elementwise, is_real, number
 
 type Shapes = Callable[[Sequence[Variable]], list[tuple[int, ...]]]
 

@@ -17,7 +17,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from leapjet.model.passes.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise, is_real, op_and_inputs, operation
 
 
 class Term(NamedTuple):
@@ -35,11 +35,6 @@ class NotLinear(Exception):
 def is_single(variable: Variable) -> bool:
     """Tell whether the variable is declared to have exactly one entry."""
     return all(variable.type.broadcastable)
-
-
-def is_real(variable: Variable) -> bool:
-    """Tell whether the variable holds floats."""
-    return variable.type.dtype.startswith("float")
 
 
 def as_real(variable: Variable) -> Variable:
@@ -72,9 +67,7 @@ class Reader:
             return [Term(_column(vector), _ONE)]
         if is_single(vector):
             return [Term(_ONE, _column(vector))]
-        if vector.owner is None:
-            raise NotLinear
-        op, inputs = vector.owner.op, vector.owner.inputs
+        op, *inputs = op_and_inputs(vector)
         if isinstance(op, SpecifyShape):
             return self.terms(inputs[0])
         if isinstance(op, Subtensor | AdvancedSubtensor):
@@ -110,7 +103,7 @@ class Reader:
         return terms
 
     def _matrix_product(self, product: Variable, row_axis: int) -> Term:
-        if product.owner is None or not isinstance(product.owner.op, Dot):
+        if not isinstance(operation(product), Dot):
             raise NotLinear
         left, right = product.owner.inputs
         design, weights = (left, right.T) if row_axis == 0 else (right.T, left)
@@ -131,7 +124,7 @@ class Reader:
 
     def _gathered(self, rows: Variable) -> tuple[Variable, Variable]:
         """Find `table` and `index`, where `rows` is `table[index]` and the index is data."""
-        op = rows.owner and rows.owner.op
+        op = operation(rows)
         if not isinstance(op, Subtensor | AdvancedSubtensor):
             raise NotLinear
         source, *flat = rows.owner.inputs

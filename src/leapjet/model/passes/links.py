@@ -14,15 +14,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
-from pytensor.graph.traversal import graph_inputs
-from pytensor.tensor.basic import Alloc, Join, MakeVector
-from pytensor.tensor.elemwise import DimShuffle
+from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.math import variadic_add, variadic_mul
-from pytensor.tensor.shape import SpecifyShape
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.tensor.subtensor import Subtensor, unflatten_index_variables
 
 from leapjet.lowering.rules.normal_tail import log_half_erfc
-from leapjet.model.passes.patterns import is_data, is_elementwise, number
+from leapjet.model.patterns import REARRANGING, is_elementwise, is_real, number, operation
 
 # The search for a link gives up this many steps below the log.
 DEEPEST = 12
@@ -30,8 +28,6 @@ DEEPEST = 12
 CERTAIN_LOGIT = 40
 # What each link tends to, far to the left and far to the right.
 ENDS = {ps.Sigmoid: (0, 1), ps.Erf: (-1, 1), ps.Erfc: (2, 0)}
-
-_MOVES_ENTRIES = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
 
 
 class Affine(NamedTuple):
@@ -71,7 +67,7 @@ def peeled(value: Affine) -> Affine:
         inputs = core.owner.inputs if core.owner else []
         numbers = [n for n in map(number, inputs) if n is not None]
         others = [x for x in inputs if number(x) is None]
-        if len(others) != 1 or not core.type.dtype.startswith("float"):
+        if len(others) != 1 or not is_real(core):
             return value
         if (entry := _stacked_entry(core)) is not None:
             value = Affine(entry, offset, scale)
@@ -103,8 +99,7 @@ def _stacked_entry(variable: Variable) -> Variable | None:
     stack, *flat = variable.owner.inputs
     *leading, last = unflatten_index_variables(flat, variable.owner.op.idx_list)
     if not (
-        stack.owner
-        and isinstance(stack.owner.op, Join)
+        isinstance(operation(stack), Join)
         and leading == [slice(None)] * stack.owner.op.axis
         and isinstance(last, Variable)
         and all(part.type.shape[len(leading)] == 1 for part in stack.owner.inputs)
@@ -121,7 +116,7 @@ def _factored(value: Affine, depth: int) -> Product | None:
         return None
     if ends := limits(value):
         return _link(value.core, *ends)
-    if isinstance(node.op, _MOVES_ENTRIES):
+    if isinstance(node.op, REARRANGING):
         inner = _factored(value._replace(core=node.inputs[0]), depth - 1)
         return inner and _moved(inner, lambda x: node.op(x, *node.inputs[1:]))
     if isinstance(node.op, Join | MakeVector):
@@ -139,7 +134,7 @@ def _factored(value: Affine, depth: int) -> Product | None:
 def _masked(value: Affine) -> Product | None:
     """Factor `1 - mask * probit` where the mask is 1. The mask is made of data and integers."""
     factors = value.core.owner.inputs
-    moving = [factor for factor in factors if _has_gradient(factor)]
+    moving = [factor for factor in factors if any(map(is_real, explicit_graph_inputs(factor)))]
     if len(moving) != 1:
         return None
     link = peeled(Affine(moving[0]))
@@ -155,12 +150,6 @@ def _masked(value: Affine) -> Product | None:
     scale = pt.switch(is_full, 0, np.float64(value.scale))
     rest = pt.switch(is_full, 1, np.float64(value.offset)) + scale * value.core
     return Product(pt.switch(is_full, product.log, 0), rest)
-
-
-def _has_gradient(variable: Variable) -> bool:
-    """Tell whether it depends on a continuous unknown."""
-    unknowns = (root for root in graph_inputs([variable]) if not is_data(root))
-    return any(root.type.dtype.startswith("float") for root in unknowns)
 
 
 def _link(core: Variable, left: float, right: float) -> Product | None:

@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter
 from pytensor.graph.traversal import ancestors
 
 from leapjet.model.passes import links, zero_weights
-from leapjet.model.passes.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise
 
 
 def stabilised(logp: Variable) -> Variable:

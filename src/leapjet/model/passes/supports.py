@@ -12,7 +12,7 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import toposort
 
 from leapjet.backend.upstream.pymc import LKJCholeskyCovRV
-from leapjet.model.passes.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise, operation
 
 # These take the log of a Cholesky factor's diagonal, without a check that it is positive.
 _MATRICES = (LKJCorrRV, WishartRV, LKJCholeskyCovRV)
@@ -22,7 +22,7 @@ def with_closed_supports(terms: Sequence[Variable], owners: Sequence[Variable]) 
     """Rewrite the terms of `owners`, as PyMC derives them."""
     terms = [
         pt.switch(pt.isnan(term), -np.inf, term)
-        if owner.owner and isinstance(owner.owner.op, _MATRICES)
+        if isinstance(operation(owner), _MATRICES)
         else term
         for term, owner in zip(terms, owners, strict=True)
     ]

@@ -25,7 +25,7 @@ from leapjet.lowering.rules.reductions import summed
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 from leapjet.model.passes.linear import is_single, varying_in
-from leapjet.model.passes.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise, is_real
 
 _LEADING_BITS = np.uint32(0xFFFFF000)
 """This mask keeps 12 significant bits. The product of two such numbers is exact."""
@@ -66,7 +66,7 @@ def _parts(x: Variable, weight: Variable, varying: set[Variable]) -> Iterator[tu
     op, inputs = (x.owner.op, x.owner.inputs) if x.owner and x in varying else (None, [])
     moving = [part for part in inputs if part in varying or not _is_number(part)]
     nothing = pt.constant(0.0, dtype="float64")
-    if op is None or not x.type.dtype.startswith("float"):
+    if op is None or not is_real(x):
         yield weight, x
     elif isinstance(op, Sum | DimShuffle | MakeVector | Join) or is_elementwise(x, ps.Cast):
         for part in inputs:

@@ -16,7 +16,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.special import LogAddExp, LogSumExp
 
-from leapjet.model.passes.patterns import addends, is_data, is_elementwise
+from leapjet.model.patterns import addends, is_data, is_elementwise, operation
 
 # The derivative at a weight of 0 is the ratio of its component's density to the mixture's. Its
 # log is capped here, so that a sum of such derivatives is finite in float32 too.
@@ -44,7 +44,7 @@ def weights_outside_logs(graph: FunctionGraph, node: Apply) -> list[Variable] | 
 
 def _weight_and_rest(term: Variable) -> tuple[Variable | None, Variable]:
     """Find `w` and `x` in `log(w) + x`, where `w` depends on the unknowns."""
-    if term.owner and isinstance(term.owner.op, Alloc):
+    if isinstance(operation(term), Alloc):
         repeated, *shape = term.owner.inputs
         weight, rest = _weight_and_rest(repeated)
         return weight, pt.alloc(rest, *shape)
@@ -57,7 +57,7 @@ def _weight_and_rest(term: Variable) -> tuple[Variable | None, Variable]:
 
 
 def _argument_of_log(variable: Variable) -> Variable | None:
-    if variable.owner and isinstance(variable.owner.op, DimShuffle):
+    if isinstance(operation(variable), DimShuffle):
         inner = _argument_of_log(variable.owner.inputs[0])
         return None if inner is None else variable.owner.op(inner)
     if is_elementwise(variable, ps.Log):

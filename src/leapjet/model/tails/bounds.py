@@ -7,7 +7,8 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from leapjet.model.conditions import is_impossible, operation, viewed
+from leapjet.model.conditions import is_impossible, viewed
+from leapjet.model.patterns import is_real, operation
 
 
 def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
@@ -23,7 +24,7 @@ def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
         if not (isinstance(operation(test), ps.LT) and is_impossible(outside)):
             continue
         value, lower = map(viewed, test.owner.inputs)
-        if not lower.type.dtype.startswith("float"):
+        if not is_real(lower):
             continue
         for filled in ancestors([inside], blockers=[value, lower]):
             if isinstance(operation(filled), ps.Second):

@@ -5,21 +5,15 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor.basic import Alloc
-from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.shape import SpecifyShape
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from leapjet.backend.upstream.pymc import PROBABILITIES_CHECK
-from leapjet.model.conditions import conjuncts, operation
+from leapjet.model.conditions import conjuncts
+from leapjet.model.patterns import REARRANGING, operation
 from leapjet.model.tails.families import Sides, at, between
 from leapjet.model.tails.formula import applied
 from leapjet.model.tails.ordered import Intervals, Stable, intervals_of
 from leapjet.numerics.special.standard_tails import logistic, logistic_between
-
-REARRANGING = (AdvancedSubtensor, Alloc, DimShuffle, SpecifyShape, Subtensor)
-"""Every entry that these Ops give is an entry of their first input."""
 
 
 def log_of(probability: Variable, stable: Stable) -> Sides | None:

@@ -16,6 +16,8 @@ from pytensor.tensor.basic import ARange
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import All
 
+from leapjet.model.patterns import operation
+
 type Builder = Callable[..., Variable]
 
 
@@ -85,8 +87,6 @@ def _rank(variable: Variable) -> int:
 
 def unpadded(variable: Variable) -> Variable:
     """Drop the leading axes of length 1 that broadcasting has added."""
-    while (node := variable.owner) and isinstance(node.op, DimShuffle):
-        if not node.op.is_left_expand_dims:
-            break
-        variable = node.inputs[0]
+    while isinstance(op := operation(variable), DimShuffle) and op.is_left_expand_dims:
+        variable = variable.owner.inputs[0]
     return variable

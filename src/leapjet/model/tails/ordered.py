@@ -16,7 +16,7 @@ from pytensor.tensor.basic import Join, get_underlying_scalar_constant_value
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import Subtensor
 
-from leapjet.model.conditions import operation
+from leapjet.model.patterns import op_and_inputs, operation
 from leapjet.model.tails.matching import unpadded
 from leapjet.numerics.special import standard_tails
 from leapjet.numerics.special.distribution_tails import Family
@@ -45,7 +45,7 @@ def intervals_of(p: Variable, stable: Stable) -> Intervals | None:
     shift = None
     if (cuts := _logistic_cutpoints(p)) is not None:
         family = standard_tails.logistic
-        match _parts(cuts):
+        match op_and_inputs(cuts):
             case ps.Sub(), shared, eta if eta.type.broadcastable[-1]:
                 cuts, shift = shared, stable(eta)
         starts = ends = [stable(cuts)]
@@ -62,11 +62,10 @@ def intervals_of(p: Variable, stable: Stable) -> Intervals | None:
 
 def _logistic_cutpoints(p: Variable) -> Variable | None:
     """Return z if `p` is the differences of [0, sigmoid(z), 1] along its last axis."""
-    match _parts(unpadded(p)):
-        case ps.Sub(), left, right:
-            later, earlier = unpadded(left), unpadded(right)
-        case _:
-            return None
+    op, *sides = op_and_inputs(unpadded(p))
+    if not isinstance(op, ps.Sub):
+        return None
+    later, earlier = map(unpadded, sides)
     if not (isinstance(operation(later), Subtensor) and later.ndim > 0):
         return None
     table = later.owner.inputs[0]
@@ -102,7 +101,7 @@ def _probit_cutpoints(p: Variable, stable: Stable) -> tuple[list[Variable], list
 
 def _normal_tail(log: Variable, stable: Stable) -> Variable | None:
     """Return z if this is PyMC's log P(Z > z), which is a switch between two uses of erfcx."""
-    match _parts(log):
+    match op_and_inputs(log):
         case DimShuffle() as op, inner:
             z = _normal_tail(inner, stable)
             return None if z is None else op(z)
@@ -115,39 +114,34 @@ def _normal_tail(log: Variable, stable: Stable) -> Variable | None:
 
 def _normal_difference(log: Variable) -> tuple[Variable, Variable] | None:
     """Return x and y if this is PyMC's log((erf(x) - erf(y)) / 2), which has three branches."""
-    match _parts(log):
+    match op_and_inputs(log):
         case ps.Add(), _, outer if isinstance(operation(outer), ps.Switch):
             above, _, inner = outer.owner.inputs
         case _:
             return None
-    match _parts(inner):
+    match op_and_inputs(inner):
         case ps.Switch(), below, _, central if _reaches(central, (ps.Log, ps.Sub, ps.Erf)):
             x, y = _compared_with_zero(below, ps.LT), _compared_with_zero(above, ps.GT)
             return None if x is None or y is None else (x, y)
     return None
 
 
-def _parts(variable: Variable) -> tuple:
-    """Give the Op that computes a variable, followed by its inputs."""
-    return operation(variable), *(variable.owner.inputs if variable.owner else [])
-
-
 def _reaches(variable: Variable, kinds: tuple) -> bool:
     """Tell whether Ops of these kinds lead, one after the other, down from the variable."""
     if not kinds:
         return True
-    op, *inputs = _parts(variable)
+    op, *inputs = op_and_inputs(variable)
     return isinstance(op, kinds[0]) and any(_reaches(x, kinds[1:]) for x in inputs)
 
 
 def _compared_with_zero(test: Variable, kind: type) -> Variable | None:
-    op, *inputs = _parts(test)
+    op, *inputs = op_and_inputs(test)
     return inputs[0] if isinstance(op, kind) and _is(inputs[1], 0) else None
 
 
 def _columns(table: Variable) -> list[Variable]:
     """Give the arrays that were joined along the last axis, or none if it was made otherwise."""
-    op, *inputs = _parts(table)
+    op, *inputs = op_and_inputs(table)
     return inputs if isinstance(op, Join) and op.axis == table.ndim - 1 else []
 
 

@@ -13,7 +13,7 @@ from pytensor.scalar.math import Log1mexp
 from pytensor.tensor.basic import Join, MakeVector
 
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
-from leapjet.model.conditions import operation
+from leapjet.model.patterns import REARRANGING, operation, rebuild
 from leapjet.model.tails import categories, families
 from leapjet.model.tails.bounds import cuts_below_counts
 from leapjet.model.tails.families import Sides, above, at, between
@@ -45,7 +45,7 @@ class Rewrite:
         self._intervals: dict[Variable, tuple[Sides, Sides]] = {}
         self._cuts = cuts_below_counts(terms)
         for node in toposort(terms):
-            self._rebuild(node)
+            rebuild(node, self._stable)
             if len(node.outputs) == 1 and isinstance(node.outputs[0], pt.TensorVariable):
                 self._visit(node, node.outputs[0])
 
@@ -57,11 +57,6 @@ class Rewrite:
         own = self.stable(variable)
         is_known = variable in self._opposite
         return Sides(own, self._opposite[variable] if is_known else pt.log1mexp(own))
-
-    def _rebuild(self, node: Apply) -> None:
-        if any(variable in self._stable for variable in node.inputs):
-            copy = node.clone_with_new_inputs([*map(self.stable, node.inputs)], strict=False)
-            self._stable.update(zip(node.outputs, copy.outputs, strict=True))
 
     def _set(self, variable: Variable, own: Variable, opposite: Variable | None = None) -> None:
         self._stable[variable] = _like(variable, own)
@@ -86,7 +81,7 @@ class Rewrite:
             self._normal_difference(out)
         elif isinstance(op, ps.Sub):
             self._ratio(node, out)
-        elif isinstance(op, categories.REARRANGING):
+        elif isinstance(op, REARRANGING):
             self._carry(node, [0])
         elif isinstance(op, Join | MakeVector):
             self._carry(node, range(len(node.inputs)))
