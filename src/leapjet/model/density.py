@@ -1,6 +1,7 @@
 """The graphs of a model's log density and of its gradient."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import pytensor
@@ -39,22 +40,18 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
 
 def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None) -> Variable:
     """Return a cheaper form of a density. Without `data`, it is one that takes traced data too."""
+    shapes = None if data is None else partial(_shapes, graphs, data)
+    key = ("optimised", plain, data is None)
+    return graphs.cached(key, lambda: passes.optimised_logp(plain, graphs.value_vars, shapes))
 
-    def shapes(variables: Sequence[Variable]) -> list[tuple[int, ...]]:
-        assert data is not None
-        lengths = [variable.shape for variable in variables]
-        inputs = [*graphs.value_vars, *shared_inputs(lengths)]
-        graph = FunctionGraph(inputs, lengths, copy_inputs=False)
-        point = default_point(graphs, data)
-        return [tuple(shape.tolist()) for shape in data.evaluate(graph, point.values())]
 
-    if data is None:
-        return graphs.cached(
-            ("optimised", plain), lambda: passes.optimised_logp(plain, graphs.value_vars)
-        )
-    return graphs.cached(
-        ("summarised", plain), lambda: passes.optimised_logp(plain, graphs.value_vars, shapes)
-    )
+def _shapes(
+    graphs: ModelGraphs, data: ModelData, variables: Sequence[Variable]
+) -> list[tuple[int, ...]]:
+    lengths = [variable.shape for variable in variables]
+    graph = FunctionGraph([*graphs.value_vars, *shared_inputs(lengths)], lengths, copy_inputs=False)
+    point = default_point(graphs, data)
+    return [tuple(shape.tolist()) for shape in data.evaluate(graph, point.values())]
 
 
 def density_graph(

@@ -20,7 +20,7 @@ from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.discrete.support import Interval, support
 from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.passes.stability import with_stable_links
+from leapjet.model.passes import with_stable_links
 from leapjet.model.starts import Point
 
 

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import dfs_rewriter
+from pytensor.graph.rewriting.basic import NodeRewriter, dfs_rewriter
+from pytensor.graph.traversal import ancestors
 
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.turns import GRAPH_WORK
-from leapjet.model.passes import branches
+from leapjet.model.passes import branches, links, zero_weights
 from leapjet.model.passes.least_squares import Shapes, summarised
-from leapjet.model.passes.stability import stabilised
+from leapjet.model.patterns import is_elementwise
 
 
 def plain_logp(
@@ -23,11 +24,30 @@ def plain_logp(
 ) -> Variable:
     """Apply the plain passes: fixed shapes, PyTensor's canonical form, and stability."""
     with GRAPH_WORK:
-        (logp,) = with_fixed_shapes([logp], value_vars, differentiated=differentiated)
-        # PyMC rewrites in place, and the terms must stay as they were derived.
-        (copy,) = FunctionGraph(outputs=[logp], copy_inputs=False).outputs
-        logp = rewrite_pregrad(copy)
+        (logp,) = _canonical(with_fixed_shapes([logp], value_vars, differentiated=differentiated))
         return stabilised(logp)
+
+
+def stabilised(logp: Variable) -> Variable:
+    """Rewrite a log density that is in PyTensor's canonical form, before its gradient is taken.
+
+    Without these rewrites, the density or its gradient would be wrong or not finite.
+    """
+    graph = FunctionGraph(outputs=[logp], copy_inputs=False)
+    dfs_rewriter(links.log_of_link).rewrite(graph)
+    guards = zero_weights.weights_outside_logs, zero_weights.guard_logs, zero_weights.guard_powers
+    dfs_rewriter(*guards).rewrite(graph)
+    return graph.outputs[0]
+
+
+def with_stable_links(outputs: Sequence[Variable]) -> list[Variable]:
+    """Give parts of a density, as PyMC wrote them, the values that `stabilised` gives the whole.
+
+    Its other rewrites only guard the gradient. Parts in which no link is found stay as they are.
+    """
+    if not any(is_elementwise(variable, tuple(links.ENDS)) for variable in ancestors(outputs)):
+        return list(outputs)
+    return _changed(_canonical(outputs), links.log_of_link) or list(outputs)
 
 
 def optimised_logp(
@@ -45,7 +65,18 @@ def optimised_logp(
 
 
 def _with_cheaper_branches(logp: Variable) -> Variable:
-    graph = FunctionGraph(outputs=[logp], copy_inputs=False)
+    changed = _changed([logp], branches.sigmoid_is_bounded, branches.switch_arguments)
+    return changed[0] if changed else logp
+
+
+def _canonical(outputs: Sequence[Variable]) -> list[Variable]:
+    # PyMC rewrites in place, and the terms must stay as they were derived.
+    return rewrite_pregrad(FunctionGraph(outputs=list(outputs), copy_inputs=False).outputs)
+
+
+def _changed(outputs: list[Variable], *rewriters: NodeRewriter) -> list[Variable] | None:
+    """Rewrite a copy of the outputs. Return None if no rewriter applies."""
+    graph = FunctionGraph(outputs=outputs, copy_inputs=False)
     before = set(graph.apply_nodes)
-    dfs_rewriter(branches.sigmoid_is_bounded, branches.switch_arguments).rewrite(graph)
-    return logp if graph.apply_nodes == before else graph.outputs[0]
+    dfs_rewriter(*rewriters).rewrite(graph)
+    return None if graph.apply_nodes == before else list(graph.outputs)
