@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from pymc.model.core import BaseModel
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import graph_inputs
 
@@ -23,7 +23,7 @@ from leapjet.lowering.walk import Walk
 
 @dataclass(frozen=True, eq=False)
 class ModelData:
-    """The value of each shared variable: that in `overrides`, or else the one that it holds."""
+    """Each shared variable or constant has the value in `overrides`, or else its own."""
 
     overrides: Mapping[Variable, Any] = field(default_factory=dict)
 
@@ -32,7 +32,9 @@ class ModelData:
         """Check new values for some of a model's `pm.Data`, which are given by name."""
         return cls() if data is None else cls(_overrides(model, data))
 
-    def __getitem__(self, variable: SharedVariable) -> Any:
+    def __getitem__(self, variable: SharedVariable | Constant) -> Any:
+        if isinstance(variable, Constant):
+            return variable.data
         if variable in self.overrides:
             value = self.overrides[variable]
         elif is_rng(variable):

@@ -110,21 +110,17 @@ def count_sources(graphs: ModelGraphs) -> dict[Variable, str]:
 def refuse_fractions(counts: dict[Variable, str], data: ModelData) -> None:
     """Raise a `DataError` if any of `count_sources` is not whole."""
     for variable, owner in counts.items():
-        _refuse_fractions(variable, owner, data)
-
-
-def _refuse_fractions(variable: Variable, owner: str, data: ModelData) -> None:
-    (value,) = data.evaluate(rewrite_with_checks([], [variable], True, thorough=False))
-    # The cast rounds towards zero, so 2.9999999999 is no more harmless than 2.5.
-    with np.errstate(invalid="ignore"):
-        lost = np.abs(value - np.trunc(value)) > ROUNDING * np.maximum(np.abs(value), 1)
-    if lost.any():
-        names = source_names([variable])
-        raise DataError(
-            f"'{owner}' takes whole numbers, but {quoted(names) if names else 'its data'} gives it "
-            f"{value[lost].flat[0].item()!r}, which would be rounded down.\nRound the data, with "
-            "np.round or pt.floor, or choose a continuous distribution."
-        )
+        (value,) = data.evaluate(rewrite_with_checks([], [variable], True, thorough=False))
+        # The cast rounds towards zero, so 2.9999999999 is no more harmless than 2.5.
+        with np.errstate(invalid="ignore"):
+            lost = np.abs(value - np.trunc(value)) > ROUNDING * np.maximum(np.abs(value), 1)
+        if lost.any():
+            names = source_names([variable])
+            raise DataError(
+                f"'{owner}' takes whole numbers, but {quoted(names) if names else 'its data'} "
+                f"gives it {value[lost].flat[0].item()!r}, which would be rounded down.\nRound the "
+                "data, with np.round or pt.floor, or choose a continuous distribution."
+            )
 
 
 def _is_compared(variable: Variable, terms: Sequence[Variable]) -> bool:

@@ -21,7 +21,7 @@ from leapjet.lowering.program import Program
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.integer_counts import with_integer_counts
-from leapjet.model.terms import as_tensor, model_terms, split_value_vars
+from leapjet.model.terms import as_tensor, model_terms
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
 KEPT_GRAPHS = 48
@@ -85,7 +85,8 @@ class ModelGraphs:
             if cache is None or list(map(id, contents)) != list(map(id, cache.contents)):
                 cache = _CACHES[model] = _Cache(contents)
         self._cache = cache
-        self.continuous, self.discrete = split_value_vars(model)
+        self.continuous: list[Variable] = model.continuous_value_vars
+        self.discrete: list[Variable] = model.discrete_value_vars
         self.value_vars = self.continuous + self.discrete
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:

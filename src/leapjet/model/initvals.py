@@ -39,10 +39,8 @@ def _read(graphs: ModelGraphs, data: ModelData, initvals: Any) -> dict[Variable,
         )
     model = graphs.model
     given = {}
-    by_name = {rv.name: (rv, False) for rv in model.free_RVs}
-    by_name = {
-        value.name: (model.values_to_rvs[value], True) for value in graphs.value_vars
-    } | by_name
+    by_name = {value.name: model.values_to_rvs[value] for value in graphs.value_vars}
+    by_name |= {rv.name: rv for rv in model.free_RVs}
     for key, value in initvals.items():
         name: Any = getattr(key, "name", key)
         if name not in by_name:
@@ -50,7 +48,8 @@ def _read(graphs: ModelGraphs, data: ModelData, initvals: Any) -> dict[Variable,
                 f"initvals names '{name}', which is not a free variable of the model. "
                 f"Those are {quoted(rv.name for rv in model.free_RVs)}."
             )
-        rv, transformed = by_name[name]
+        rv = by_name[name]
+        transformed = name != rv.name
         if isinstance(value, str) and value not in ("prior", "support_point"):
             raise ArgumentError(
                 f"initvals['{name}'] is {value!r}. Use numbers, 'prior' or 'support_point'."

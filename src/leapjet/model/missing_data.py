@@ -32,17 +32,10 @@ def arrays_with_gaps(
 ) -> Iterator[tuple[Variable, np.ndarray]]:
     """Yield each array of data behind the outputs that holds NaN or an infinity."""
     for variable in ancestors(outputs):
-        if isinstance(variable, SharedVariable):
-            value = data[variable]
-        elif isinstance(variable, Constant) and (variable.name or np.size(variable.data) > 1):
-            value = variable.data
-        else:
-            continue
-        if (
-            isinstance(value, np.ndarray)
-            and value.dtype.kind == "f"
-            and not np.isfinite(value).all()
-        ):
+        is_array = isinstance(variable, Constant) and (variable.name or np.size(variable.data) > 1)
+        value: Any = data[variable] if is_array or isinstance(variable, SharedVariable) else None
+        is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if is_real and not np.isfinite(value).all():
             yield variable, value
 
 
@@ -80,9 +73,8 @@ def infinite_predictors(model: BaseModel, data: ModelData) -> list[str]:
         kinds = (ps.Mul, Dot, ps.Add) if np.isposinf(value).any() else (ps.Mul, Dot)
         random, derived = set(model.free_RVs), {variable}
         for node in toposort(owners) if np.isinf(value).any() else ():
-            is_random, is_derived = (
-                not group.isdisjoint(node.inputs) for group in (random, derived)
-            )
+            is_random = not random.isdisjoint(node.inputs)
+            is_derived = not derived.isdisjoint(node.inputs)
             if is_random and is_derived and isinstance(scalar_op(node), kinds):
                 found.append(described(variable, value))
                 break

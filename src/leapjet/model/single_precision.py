@@ -43,8 +43,7 @@ def large_data(model: BaseModel, data: ModelData, bound: BoundFunction) -> Preci
         for variable in ancestors(roots, set(model.basic_RVs) - {owner}):
             if variable.owner or (variable.name and variable.name not in names):
                 continue
-            value: Any = variable.data if isinstance(variable, Constant) else None
-            value = data[variable] if isinstance(variable, SharedVariable) else value
+            value: Any = data[variable] if isinstance(variable, Constant | SharedVariable) else None
             if (size := _largest(value)) > LARGEST_WHOLE and (variable.name or value.size > 1):
                 name = f"'{variable.name}'" if variable.name else f"The data of '{owner.name}'"
                 return PrecisionError(

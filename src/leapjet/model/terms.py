@@ -19,11 +19,6 @@ def as_tensor(variable: Variable) -> Variable:
     return pt.as_tensor(variable, allow_xtensor_conversion=True)
 
 
-def split_value_vars(model: BaseModel) -> tuple[list[Variable], list[Variable]]:
-    """Return the model's continuous value variables, and its discrete ones."""
-    return list(model.continuous_value_vars), list(model.discrete_value_vars)
-
-
 def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Variable]:
     """Derive each variable's and potential's part of the log density, not yet summed.
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, Eye, Nonzero, Split
 from pytensor.tensor.extra_ops import Repeat, Unique
@@ -68,8 +68,7 @@ class Facts:
 def _root(variable: Variable, data: ModelData) -> Fact:
     if isinstance(variable.type, RandomType):
         return Fact(variable.get_value(), varies=True)
-    value = variable.data if isinstance(variable, Constant) else data[variable]
-    return Fact(as_host(variable, value))
+    return Fact(as_host(variable, data[variable]))
 
 
 def _shaping(node: Apply) -> list[Variable]:

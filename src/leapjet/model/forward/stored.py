@@ -67,9 +67,7 @@ def check_dims(model: BaseModel, data: ModelData, name: str, shape: tuple[int, .
 
 
 def _length(variable: Variable | None, data: ModelData) -> int | None:
-    if isinstance(variable, SharedVariable):
-        return int(data[variable])
-    return int(variable.data) if isinstance(variable, Constant) else None
+    return int(data[variable]) if isinstance(variable, SharedVariable | Constant) else None
 
 
 def group_of(draws: object, group: str | None, defaults: Sequence[str]) -> xr.Dataset | xr.DataTree:
