@@ -4,10 +4,8 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 import xarray as xr
 from pymc.model.core import BaseModel
@@ -100,7 +98,7 @@ def sample_prior_predictive(
     >>> prior.prior_predictive["y"].shape
     (1, 200, 3)
     """
-    call = _Call.of(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
+    call = _Call(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
     model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
     options = arguments.idata_kwargs(idata_kwargs, groups.PRIOR_KEYS)
     outputs = _variables(model, "var_names", var_names)
@@ -194,7 +192,7 @@ def sample_posterior_predictive(
     (4, 1000, 3)
     """
     theme = progressbar_theme
-    call = _Call.of(
+    call = _Call(
         model, device, precision, compile_kwargs, random_seed, _POSTERIOR, progressbar, theme
     )
     model, dims = call.graphs.model, _dims(sample_dims)
@@ -287,7 +285,7 @@ def compute_log_likelihood(
     >>> fit.log_likelihood["y"].shape
     (4, 1000, 3)
     """
-    call = _Call.of(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
+    call = _Call(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
     if extend_inferencedata and not (isinstance(idata, xr.DataTree) and idata.children):
         raise ArgumentError(
             "Only a whole DataTree can take the log likelihood as a group. Pass one, or set "
@@ -379,8 +377,8 @@ def compute_deterministics(
     if merge_dataset:
         message = "`merge_dataset` is deprecated in PyMC. Use `extend_dataset=True`."
         warnings.warn(message, FutureWarning, stacklevel=3)
-    call = _Call.of(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
-    call = call.in_float64()
+    call = _Call(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
+    call.device, call.precision = with_float64(call.device, call.precision)
     model, source = call.graphs.model, group_of(dataset, group, ["posterior", "prior"])
     stored = from_group(source, _dims(sample_dims), model)
     outputs = _variables(model, "var_names", var_names, model.deterministics)
@@ -396,19 +394,11 @@ def compute_deterministics(
     return new
 
 
-@dataclass(frozen=True)
 class _Call:
-    """The arguments that all these calls have, checked."""
+    """The arguments that all these calls have are checked here."""
 
-    graphs: ModelGraphs
-    device: jax.Device
-    precision: Precision
-    seed: np.random.SeedSequence
-    console: Console | None
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: Any,
         device: DeviceLike,
         precision: str | Precision,
@@ -417,20 +407,14 @@ class _Call:
         stream: int,
         progressbar: bool,
         theme: Theme | None = default_progress_theme,
-    ) -> "_Call":
+    ) -> None:
         extras = arguments.known_keys("compile_kwargs", compile_kwargs, _COMPILE_KEYS)
         random_seed = extras.get("random_seed") if random_seed is None else random_seed
-        return cls(
-            ModelGraphs(resolve_model(model)),
-            resolve_device(device),
-            resolve_precision(precision, resolve_device(device).platform),
-            arguments.seed_sequence(random_seed).spawn(stream + 1)[stream],
-            Console(theme=theme) if progressbar else None,
-        )
-
-    def in_float64(self) -> "_Call":
-        device, precision = with_float64(self.device, self.precision)
-        return replace(self, device=device, precision=precision)
+        self.graphs = ModelGraphs(resolve_model(model))
+        self.device = resolve_device(device)
+        self.precision = resolve_precision(precision, self.device.platform)
+        self.seed = arguments.seed_sequence(random_seed).spawn(stream + 1)[stream]
+        self.console = Console(theme=theme) if progressbar else None
 
     def run(
         self,

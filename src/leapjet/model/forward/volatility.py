@@ -1,7 +1,7 @@
 """Decide by PyMC's own analysis what a posterior predictive call returns, redraws and keeps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,14 +15,6 @@ from leapjet.errors import ArgumentError, quoted
 from leapjet.model.forward.stored import PosteriorDraws, group_of
 
 
-class Selection(NamedTuple):
-    """A selection lists the variables to return, and those that are not drawn again."""
-
-    outputs: list[Variable]
-    kept: set[Variable]
-    """These variables take their values from the stored draws."""
-
-
 def plan(
     model: BaseModel,
     trace: object,
@@ -31,9 +23,10 @@ def plan(
     wanted: list[Variable] | None,
     resampled: list[Variable] | None,
     frozen: list[Variable],
-) -> Selection:
+) -> tuple[list[Variable], set[Variable]]:
     """Select the outputs and the kept variables as `pm.sample_posterior_predictive` would.
 
+    The kept variables are not drawn again, but take their values from the stored draws.
     `wanted`, `resampled` and `frozen` are its `var_names`, `sample_vars` and `freeze_vars`.
     """
     outputs = resampled if wanted is None else wanted
@@ -43,7 +36,7 @@ def plan(
     _check_choices(present, volatile, frozen)
     implicit = [v for v in present if v in rvs and v not in volatile and v not in frozen]
     if not outputs:
-        return Selection([], set())
+        return [], set()
     data, coords = _fitted_to(trace)
     coords = {dim: _comparable(labels, model.coords.get(dim)) for dim, labels in coords.items()}
     constants = upstream.build_constant_data(data, coords, model)
@@ -65,7 +58,7 @@ def plan(
         model=model,
         trace_coords=coords,
     )
-    return Selection(outputs, set(present) - changing)
+    return outputs, set(present) - changing
 
 
 def _check_choices(
