@@ -4,10 +4,10 @@ import numpy as np
 import pymc as pm
 import pytest
 from scipy import special, stats
-from tests.model.test_discrete import assert_sound, colours, planned
 
 import leapjet as lj
 from leapjet.backend.precision import FLOAT64
+from tests.model.discrete.test_plan import assert_sound, colours, planned
 
 X = np.array([12.0, 45.0])
 # The outcome, and the log likelihood of each row's X and z.
