@@ -1,6 +1,7 @@
 """Every program that leapjet would compile for a model, lowered for any platform."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -50,24 +51,21 @@ def forward(
         bound = data.bind(program, Coordinates.of(graphs, point, precision).forms)
         return Batches(bound, device).lowered(platform)
 
-    def lower(build: Callable[[], recipes.Recipe]) -> Lower:
-        def lowered(platform: str) -> Lowered:
-            values = data.evaluate(graphs.constrained(names), point.values())
-            shapes = dict(zip(names, map(np.shape, values), strict=True))
-            recipe = build()
-            bound = evaluator.bind(recipe, [shapes[variable.name] for variable in recipe.given])
-            return Batches(bound, device).lowered(platform)
-
-        return lowered
+    def lower(build: Callable[[], recipes.Recipe], platform: str) -> Lowered:
+        values = data.evaluate(graphs.constrained(names), point.values())
+        shapes = dict(zip(names, map(np.shape, values), strict=True))
+        recipe = build()
+        bound = evaluator.bind(recipe, [shapes[variable.name] for variable in recipe.given])
+        return Batches(bound, device).lowered(platform)
 
     everything, observed = model.basic_RVs + model.deterministics, model.observed_RVs
-    programs: dict[str, Lower] = {"constrain": constrain} if computed else {}
-    programs["prior_predictive"] = lower(lambda: recipes.drawing(graphs, everything, set()))
+    builds = {"prior_predictive": lambda: recipes.drawing(graphs, everything, set())}
     if observed:
         kept = set(model.free_RVs)
-        programs["posterior_predictive"] = lower(lambda: recipes.drawing(graphs, observed, kept))
-        programs["log_likelihood"] = lower(lambda: recipes.densities(graphs, observed))
-    return programs
+        builds["posterior_predictive"] = lambda: recipes.drawing(graphs, observed, kept)
+        builds["log_likelihood"] = lambda: recipes.densities(graphs, observed)
+    programs: dict[str, Lower] = {"constrain": constrain} if computed else {}
+    return programs | {name: partial(lower, build) for name, build in builds.items()}
 
 
 def owners(graphs: ModelGraphs, has: Callable[[FunctionGraph], bool]) -> list[str]:
