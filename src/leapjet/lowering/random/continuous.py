@@ -7,10 +7,10 @@ from jax import Array
 from pymc.distributions import continuous as pm
 from pytensor.tensor.random import basic as pt
 
-from leapjet.lowering.random.quantile import polynomial
 from leapjet.lowering.random.registry import sampler
 from leapjet.lowering.random.rejection import rejection_sample
 from leapjet.lowering.random.stream import Shape, Stream
+from leapjet.numerics.special.numerics import polynomial
 
 _SCALE = "the scale must be 0 or more"
 # Exact to rounding up to a right angle. XLA's own sine keeps a loop from being vectorised.
@@ -83,7 +83,7 @@ def student_t(stream: Stream, shape: Shape, df: Array, loc: Array, scale: Array)
     power = stream.exponential(shape) / df
     radius = jnp.exp(power) * jnp.sqrt(-df * jnp.expm1(-2 * power))
     angle = math.pi * (stream.uniform(shape) - 0.5)
-    return loc + scale * radius * angle * polynomial(angle * angle, _SINE)
+    return loc + scale * radius * angle * polynomial(_SINE, angle * angle)
 
 
 @sampler(pm.MoyalRV, _SCALE, lambda _, scale: scale >= 0)

@@ -11,10 +11,10 @@ from pymc.distributions.multivariate import StickBreakingWeightsRV
 from pytensor.tensor.random import basic as pt
 from pytensor.tensor.random.op import RandomVariable
 
-from leapjet.lowering.random.quantile import polynomial
 from leapjet.lowering.random.registry import as_real, sampler
 from leapjet.lowering.random.rejection import rejection_sample
 from leapjet.lowering.random.stream import Shape, Stream
+from leapjet.numerics.special.numerics import polynomial
 
 
 def log_gamma_over_mean(stream: Stream, shape: Shape, a: Array) -> Array:
@@ -25,7 +25,7 @@ def log_gamma_over_mean(stream: Stream, shape: Shape, a: Array) -> Array:
 def _propose_log_ratio(u: Array, v: Array, a: Array) -> tuple[Array, Array]:
     """Make Cheng's (1977) logistic proposal for the density `exp(-a * (exp(x) - 1 - x))`."""
     x = jnp.log(u / (1 - u)) / jnp.where(a < 1, a, jnp.sqrt(2 * a - 1))
-    series = x * x * polynomial(x, [1 / math.factorial(k) for k in range(2, 10)])
+    series = x * x * polynomial([1 / math.factorial(k) for k in range(2, 10)], x)
     excess = jnp.where(jnp.abs(x) < 0.1, series, jnp.exp(x) - 1 - x)
     return x, 4 * u * (1 - u) * v > jnp.exp(-a * excess)
 

@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from leapjet.numerics.special.numerics import polynomial
+
 # Below this mean, inversion is faster than rejection.
 SMALL_MEAN = 10
 # A count of mean 10 or less exceeds 46 with a probability below 1e-16.
 _TERMS = 46
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 
 
 def invert(u: Array, at_zero: Array, ratio: Callable[[int], Array]) -> Array:
@@ -52,7 +55,7 @@ def log_factorial_excess(count: Array, offset: Array) -> Array:
     log_ratio = jnp.log(y / x)
     # With s = offset / (x + y), log(y / x) = 2 (s + s**3 / 3 + ...) and 2 y s - offset = offset s.
     s = offset / (x + y)
-    tail = s**3 * _even_polynomial(s, [2 / k for k in range(3, 17, 2)])
+    tail = s**3 * polynomial([2 / k for k in range(3, 17, 2)], s * s)
     near = (offset - 1) * s + (y - 0.5) * tail
     leading = jnp.where(jnp.abs(s) < 0.1, near, (y - 0.5) * log_ratio - offset)
     return jnp.where(y > 0, leading + _stirling_error(y) - _stirling_error(x), np.inf)
@@ -61,15 +64,8 @@ def log_factorial_excess(count: Array, offset: Array) -> Array:
 def _stirling_error(x: Array) -> Array:
     """Compute `lgamma(x)` less Stirling's formula, to 2e-13, for whole `x` of 1 or more."""
     inverse = 1 / x
-    error = inverse * _even_polynomial(inverse, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])
+    error = inverse * polynomial(_STIRLING, inverse * inverse)
     for k in range(1, 8):
         exact = math.lgamma(k) - (k - 0.5) * math.log(k) + k - 0.5 * math.log(2 * math.pi)
         error = jnp.where(x == k, exact, error)
     return error
-
-
-def _even_polynomial(x: Array, coefficients: list[float]) -> Array:
-    total, square = jnp.zeros_like(x), x * x
-    for coefficient in reversed(coefficients):
-        total = total * square + coefficient
-    return total

@@ -3,11 +3,11 @@
 XLA's `erf_inv` takes twice as long to run and, as it splits into many kernels, to compile.
 """
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from leapjet.numerics.special.numerics import polynomial
 
 # A least-squares fit for 1 - x**2 down to exp(-45), which is below what 64 random bits reach. Its
 # relative error is under 3e-11, and all terms are positive, so float32 loses no digits to it.
@@ -36,16 +36,8 @@ _DENOMINATOR = (
 )
 
 
-def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """Evaluate a polynomial by Horner's rule. The coefficients are in order of rising powers."""
-    total = jnp.full_like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
-    return total
-
-
 @jax.jit
 def normal_quantile(x: Array, gap: Array) -> Array:
     """Compute `sqrt(2) * erfinv(x)`. The caller gives `gap = 1 - x**2`, free of cancellation."""
     t = jnp.sqrt(9 - jnp.log(gap)) - 3
-    return x * polynomial(t, _NUMERATOR) / polynomial(t, _DENOMINATOR)
+    return x * polynomial(_NUMERATOR, t) / polynomial(_DENOMINATOR, t)
