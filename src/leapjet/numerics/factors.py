@@ -1,8 +1,13 @@
-"""Compute products, diagonals and Cholesky factors in ways that serve on any device."""
+"""Prepare, multiply and factorise matrices in ways that serve on any device."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+
+def inexact(*arrays: Array) -> list[Array]:
+    """Convert the arrays to a common floating-point or complex dtype."""
+    return [jnp.asarray(array, jnp.result_type(*arrays, float)) for array in arrays]
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -15,6 +20,12 @@ def diagonal(a: Array, offset: int = 0) -> Array:
     rows, columns = a.shape[-2:]
     i = np.arange(max(-offset, 0), min(rows, columns - offset), dtype=np.int32)
     return jnp.asarray(a)[..., i, i + offset]
+
+
+def mirrored(a: Array, lower: bool, conjugate: bool = True) -> Array:
+    """Build the symmetric or Hermitian matrix that one triangle of `a` stands for."""
+    kept = jnp.tri(len(a), dtype=bool)
+    return jnp.where(kept if lower else kept.T, a, a.conj().T if conjugate else a.T)
 
 
 def cholesky(a: Array) -> Array:

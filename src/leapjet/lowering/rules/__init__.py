@@ -7,7 +7,6 @@ from leapjet.lowering.rules import (  # noqa: F401
     draws,
     elementwise,
     indexing,
-    linalg,
     matrix_functions,
     optimize,
     products,

@@ -1,4 +1,4 @@
-"""These rules lower the factorisations other than Cholesky's, with LAPACK's conventions."""
+"""These rules lower the factorisations of matrices, with LAPACK's conventions."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.scipy.linalg as jsl
 import numpy as np
 from jax import Array, lax
 from pytensor.graph.basic import Apply
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
 from pytensor.tensor.linalg.decomposition.eigen import Eig, Eigh, Eigvalsh
 from pytensor.tensor.linalg.decomposition.lu import LU, LUFactor, PivotToPermutations
 from pytensor.tensor.linalg.decomposition.qr import QR
@@ -15,16 +16,17 @@ from pytensor.tensor.linalg.decomposition.svd import SVD
 
 from leapjet.lowering import callbacks
 from leapjet.lowering.registry import rule, traced_rule
-from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value
 from leapjet.lowering.walk import Walk
-from leapjet.numerics import factors
+from leapjet.numerics.factors import cholesky, diagonal, inexact, mirrored
 
 
-def mirrored(a: Array, lower: bool, conjugate: bool = True) -> Array:
-    """Build the symmetric or Hermitian matrix that one triangle of `a` stands for."""
-    kept = jnp.tri(len(a), dtype=bool)
-    return jnp.where(kept if lower else kept.T, a, a.conj().T if conjugate else a.T)
+@rule(Cholesky)
+def cholesky_factor(node: Apply, a: Array) -> Array:
+    """Factorise from one triangle, as LAPACK does. It gives NaN unless `a` is positive definite."""
+    (a,) = inexact(a)
+    factor = cholesky(a if node.op.lower else a.conj().T)
+    return factor if node.op.lower else factor.conj().T
 
 
 @rule(Eigh, Eigvalsh)
@@ -33,7 +35,7 @@ def symmetric_eigen(node: Apply, *matrices: Array) -> Any:
     a, *metric = (mirrored(matrix, node.op.lower) for matrix in inexact(*matrices))
     if metric:
         # With B = L L', the problem A v = w B v is an ordinary one for L^-1 A L^-T.
-        factor = factors.cholesky(metric[0])
+        factor = cholesky(metric[0])
         half = jsl.solve_triangular(factor, a, lower=True)
         a = jsl.solve_triangular(factor, half.conj().T, lower=True)
     values, vectors = jnp.linalg.eigh(a)
@@ -76,7 +78,7 @@ def _inverse_permutation(order: Array) -> Array:
 def lu_factor(node: Apply, a: Array) -> Any:
     """Give the packed LU factors and their pivots. The factors of a singular matrix are NaN."""
     packed, pivots, _ = lax.linalg.lu(*inexact(a))
-    return jnp.where(jnp.all(factors.diagonal(packed) != 0), packed, np.nan), pivots
+    return jnp.where(jnp.all(diagonal(packed) != 0), packed, np.nan), pivots
 
 
 @rule(PivotToPermutations)

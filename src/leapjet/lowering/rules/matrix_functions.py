@@ -12,10 +12,9 @@ from pytensor.tensor.linalg import products
 from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
 
 from leapjet.lowering.registry import optional, raw_rule, rule, traced_rule
-from leapjet.lowering.rules.linalg import inexact
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
-from leapjet.numerics.factors import matmul
+from leapjet.numerics.factors import inexact, matmul
 
 # Up to this many unknowns, one dense system is cheaper than two Schur forms.
 MOST_DIRECT_UNKNOWNS = 144

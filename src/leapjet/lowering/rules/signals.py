@@ -14,7 +14,7 @@ from pytensor.tensor.fourier import Fourier
 from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 
 from leapjet.lowering.registry import rule
-from leapjet.lowering.rules.linalg import inexact
+from leapjet.numerics.factors import inexact
 
 # A sum of shifted copies fuses into one loop, where XLA's convolution is a slow call when batched.
 MOST_SHIFTS = 16

@@ -1,4 +1,4 @@
-"""These rules lower general linear systems, inverses and determinants."""
+"""These rules lower linear systems, inverses and determinants."""
 
 import math
 from typing import Any
@@ -11,12 +11,12 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.linalg.inverse import MatrixInverse, MatrixPinv, TensorInv
 from pytensor.tensor.linalg.solvers.general import Solve
 from pytensor.tensor.linalg.solvers.lstsq import Lstsq, TensorSolve
+from pytensor.tensor.linalg.solvers.psd import CholeskySolve
+from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.linalg.summary import Det, SLogDet
 
 from leapjet.lowering.registry import host_rule, rule
-from leapjet.lowering.rules.decompositions import mirrored
-from leapjet.lowering.rules.linalg import inexact
-from leapjet.numerics import factors
+from leapjet.numerics.factors import cholesky, diagonal, inexact, mirrored
 
 
 @rule(Solve)
@@ -25,15 +25,29 @@ def solve(node: Apply, a: Array, b: Array) -> Array:
     a, b = inexact(a, b)
     structure = node.op.assume_a
     if structure == "tridiagonal" and len(a) > 2:
-        below, on, above = (factors.diagonal(a, offset) for offset in (-1, 0, 1))
+        below, on, above = (diagonal(a, offset) for offset in (-1, 0, 1))
         below, above = jnp.pad(below, (1, 0)), jnp.pad(above, (0, 1))
         columns = b.reshape(len(b), math.prod(b.shape[1:]))
         return lax.linalg.tridiagonal_solve(below, on, above, columns).reshape(b.shape)
     if structure in ("sym", "her", "pos"):
         a = mirrored(a, node.op.lower, conjugate=structure != "sym")
     if structure == "pos":
-        return jsl.cho_solve((factors.cholesky(a), True), b)
+        return jsl.cho_solve((cholesky(a), True), b)
     return jnp.linalg.solve(a, b)
+
+
+@rule(SolveTriangular)
+def solve_triangular(node: Apply, a: Array, b: Array) -> Array:
+    """Solve `a x = b` by substitution."""
+    a, b = inexact(a, b)
+    return jsl.solve_triangular(a, b, lower=node.op.lower, unit_diagonal=node.op.unit_diagonal)
+
+
+@rule(CholeskySolve)
+def cholesky_solve(node: Apply, factor: Array, b: Array) -> Array:
+    """Solve `A x = b`, given a Cholesky factor of `A`."""
+    factor, b = inexact(factor, b)
+    return jsl.cho_solve((factor, node.op.lower), b)
 
 
 @rule(MatrixInverse)
