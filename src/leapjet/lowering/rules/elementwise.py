@@ -20,7 +20,6 @@ from leapjet.backend.precision import widened
 from leapjet.errors import DataError, quoted
 from leapjet.lowering import callbacks, host
 from leapjet.lowering.registry import foreign_rule, host_rule, inherited, raw_rule
-from leapjet.lowering.rules import normal_tail
 from leapjet.lowering.rules.scalars import FUNCTIONS
 from leapjet.lowering.values import Datum, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
@@ -41,7 +40,6 @@ _ON_HOST: dict[type, Callable[..., Any]] = {
     Softplus: lambda x: np.logaddexp(0, x),
     Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
     TriGamma: lambda x: scipy.special.polygamma(1, x),
-    **normal_tail.ON_HOST,
 }
 
 

@@ -5,7 +5,6 @@ tails and their derivatives.
 """
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,9 +25,16 @@ class LogHalfErfc(ps.BinaryScalarOp):
     name = "log_half_erfc"
     resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
-    def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
-        """Compute the log on the host."""
+    def on_device(self, x: Array, sign: Array) -> Array:
+        """Compute the log on JAX arrays."""
+        smaller, mass = _tail(x, sign)
+        return jnp.log(mass) - jnp.where(smaller, x * x, 0)
+
+    def on_host(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        """Compute the log on NumPy arrays."""
         return scipy.special.log_ndtr(-math.sqrt(2) * sign * x)
+
+    impl = on_host
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]
@@ -46,9 +52,16 @@ class LogHalfErfcDerivative(ps.BinaryScalarOp):
     name = "log_half_erfc_derivative"
     resolve_dtypes = ps.ArcTan2.resolve_dtypes
 
-    def impl(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
-        """Compute the derivative on the host."""
+    def on_device(self, x: Array, sign: Array) -> Array:
+        """Compute the derivative on JAX arrays."""
+        smaller, mass = _tail(x, sign)
+        return -sign / _ROOT_PI * jnp.where(smaller, 1, jnp.exp(-x * x)) / mass
+
+    def on_host(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
+        """Compute the derivative on NumPy arrays."""
         return -2 / _ROOT_PI * sign / scipy.special.erfcx(sign * x)
+
+    impl = on_host
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]
@@ -69,20 +82,3 @@ def _tail(x: Array, sign: Array) -> tuple[Array, Array]:
     smaller = sign * x > 0
     scaled = erfcx(jnp.abs(x)) / 2
     return smaller, jnp.where(smaller, scaled, 1 - scaled * jnp.exp(-x * x))
-
-
-def _log(x: Array, sign: Array) -> Array:
-    smaller, mass = _tail(x, sign)
-    return jnp.log(mass) - jnp.where(smaller, x * x, 0)
-
-
-def _derivative(x: Array, sign: Array) -> Array:
-    smaller, mass = _tail(x, sign)
-    return -sign / _ROOT_PI * jnp.where(smaller, 1, jnp.exp(-x * x)) / mass
-
-
-ON_DEVICE: dict[type, Callable[..., Array]] = {
-    LogHalfErfc: _log,
-    LogHalfErfcDerivative: _derivative,
-}
-ON_HOST = {kind: kind().impl for kind in ON_DEVICE}

@@ -11,7 +11,6 @@ from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.math import MulWithoutZeros
 
 from leapjet.lowering import special_functions
-from leapjet.lowering.rules import normal_tail
 
 
 def _variadic(
@@ -106,6 +105,5 @@ FUNCTIONS: dict[type, Callable[..., Any]] = {
     ps.Complex: lax.complex,
     Sigmoid: _sigmoid,
     Softplus: _softplus,
-    **normal_tail.ON_DEVICE,
     **special_functions.FUNCTIONS,
 }
