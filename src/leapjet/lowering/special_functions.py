@@ -1,8 +1,8 @@
-"""List which function of `numerics.special` stands for each scalar Op of PyTensor and PyMC."""
+"""List the JAX function of each special function that PyTensor and PyMC have a scalar Op for."""
 
 from collections.abc import Callable
 
-from jax import Array
+from jax import Array, lax
 from pymc.distributions import dist_math
 from pytensor.scalar import math as ops
 
@@ -18,7 +18,7 @@ from leapjet.numerics.special import (
 )
 
 FUNCTIONS: dict[type, Callable[..., Array]] = {
-    ops.Erf: error.erf,
+    ops.Erf: lax.erf,
     ops.Erfc: error.erfc,
     ops.Erfcx: error.erfcx,
     ops.Erfinv: error.erfinv,
@@ -45,6 +45,6 @@ FUNCTIONS: dict[type, Callable[..., Array]] = {
     ops.I1: modified_bessel.i1,
     ops.Ive: modified_bessel.ive,
     ops.Kve: modified_bessel.kve,
-    dist_math.I0e: modified_bessel.i0e,
-    dist_math.I1e: modified_bessel.i1e,
+    dist_math.I0e: lax.bessel_i0e,
+    dist_math.I1e: lax.bessel_i1e,
 }

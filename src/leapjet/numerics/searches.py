@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from leapjet.numerics.special.numerics import eps
+
 MOST_EVALUATIONS = 500
 
 
 def _negligible(step: Array, x: Array, power: float = 0.6) -> Array:
     """Tell whether a step is so small that, under quadratic convergence, the next is rounding."""
-    eps = float(jnp.finfo(x.dtype).eps)
-    return jnp.all(jnp.abs(step) <= eps**power * jnp.abs(x) + eps ** (power + 0.3))
+    return jnp.all(jnp.abs(step) <= eps(x) ** power * jnp.abs(x) + eps(x) ** (power + 0.3))
 
 
 class _Descent(NamedTuple):
@@ -34,14 +35,13 @@ def descend(
     assess: Callable[[Array], tuple[Array, Array]], start: Array, low: Any = None, high: Any = None
 ) -> tuple[Array, Array]:
     """Follow the steps that `assess` proposes, halving each until the merit does not rise."""
-    eps = float(jnp.finfo(start.dtype).eps)
 
     def attempt(state: _Descent) -> _Descent:
         x = jnp.clip(state.x + state.share * state.step, low, high)
         merit, step = assess(x)
         first = state.count == 0
         # Next to a minimum the merit is flat to within rounding.
-        better = first | (merit <= state.merit + 16 * eps * jnp.abs(state.merit))
+        better = first | (merit <= state.merit + 16 * eps(start) * jnp.abs(state.merit))
         better &= jnp.all(jnp.isfinite(step))
         done = jnp.where(first, ~better, _negligible(state.share * state.step, state.x))
         taken = _Descent(x, merit, step, jnp.minimum(4 * state.share, 1), state.count + 1, done)
@@ -105,18 +105,17 @@ def bracketed(f: Callable[[Array], Array], a: Array, b: Array) -> tuple[Array, A
 
     The root is NaN unless `f` changes sign between `a` and `b`.
     """
-    eps = float(jnp.finfo(a.dtype).eps)
 
     def is_open(state: tuple[Any, ...]) -> Array:
         a, f_a, b, f_b, count = state
-        wide = jnp.abs(a - b) > 4 * eps * jnp.abs(b) + eps**2
+        wide = jnp.abs(a - b) > 4 * eps(b) * jnp.abs(b) + eps(b) ** 2
         return wide & (jnp.sign(f_a) * jnp.sign(f_b) < 0) & (count < MOST_EVALUATIONS)
 
     def narrow(state: tuple[Any, ...]) -> tuple[Any, ...]:
         a, f_a, b, f_b, count = state
         share = f_b / (f_b - f_a)
         # A step of at least the tolerance closes the bracket once `b` has converged.
-        least = (2 * eps * jnp.abs(b) + eps**2 / 2) / jnp.abs(a - b)
+        least = (2 * eps(b) * jnp.abs(b) + eps(b) ** 2 / 2) / jnp.abs(a - b)
         share = jnp.where((count % 4 == 3) | ~(share < 1), 0.5, jnp.maximum(share, least))
         x = b + share * (a - b)
         f_x = f(x)

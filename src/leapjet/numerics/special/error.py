@@ -1,4 +1,4 @@
-"""Compute the error function, its complements and inverses, and Owen's T."""
+"""Compute the error function's complements and inverses, and Owen's T."""
 
 import math
 
@@ -43,12 +43,6 @@ def _erfcx_positive(x: Array) -> Array:
     capped = jnp.minimum(x, cap)
     ratio = polynomial(_ERFCX_TOP, capped) / polynomial(_ERFCX_BOTTOM, capped)
     return jnp.where(x > cap, (1 / math.sqrt(math.pi)) / x, ratio)
-
-
-@elementwise
-def erf(x: Array) -> Array:
-    """Compute 2 / sqrt(pi) times the integral of exp(-t^2) from 0 to x."""
-    return lax.erf(x)
 
 
 @elementwise

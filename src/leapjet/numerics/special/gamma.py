@@ -10,7 +10,6 @@ from leapjet.numerics.special.numerics import (
     elementwise,
     first_of,
     is_integer,
-    nearest_integer,
     parity,
     polynomial,
     reduced_sinpi,
@@ -95,7 +94,7 @@ def gammaln(x: Array) -> Array:
     log_size = jnp.log(size)
     large = (size - 0.5) * (log_size - 1) + (_stirling_series(size) + (HALF_LOG_2PI - 0.5))
     right = jnp.where(size < _LARGE, _log_gamma_small(size, log_size), large)
-    sine = reduced_sinpi(jnp.abs(x - nearest_integer(x)))
+    sine = reduced_sinpi(jnp.abs(x - jnp.rint(x)))
     left = -jnp.log(sine * (1 / math.pi)) - log_size - right
     return first_of((size == np.inf, x), (x < 0, left), otherwise=right)
 
@@ -110,7 +109,7 @@ def gamma(x: Array) -> Array:
     """Compute gamma(x), which is (x - 1)! at the positive integers."""
     value = gamma_sign(x) * jnp.exp(gammaln(x))
     # Rounding makes the small factorials exact.
-    whole = first_of((x < 0, np.nan), (x == 0, 1 / x), otherwise=nearest_integer(value))
+    whole = first_of((x < 0, np.nan), (x == 0, 1 / x), otherwise=jnp.rint(value))
     return jnp.where(is_integer(x), whole, value)
 
 
@@ -130,7 +129,7 @@ def digamma(x: Array) -> Array:
     shift = (2 * right + 7) * ((2 * u + 12) * inner + (2 * u + 16) * outer) / (outer * inner)
     value -= jnp.where(small, shift, 0)
 
-    r = x - nearest_integer(x)
+    r = x - jnp.rint(x)
     left = value - math.pi * reduced_sinpi(0.5 - jnp.abs(r)) / reduced_sinpi(r)
     return jnp.where(x < 0, jnp.where(r == 0, np.nan, left), value)
 
@@ -143,7 +142,7 @@ def trigamma(x: Array) -> Array:
     value = inverse * (1 + inverse * (0.5 + inverse * polynomial(_BERNOULLI, inverse * inverse)))
     for k in reversed(range(10)):
         value += 1 / (right + k) ** 2
-    left = (math.pi / reduced_sinpi(x - nearest_integer(x))) ** 2 - value
+    left = (math.pi / reduced_sinpi(x - jnp.rint(x))) ** 2 - value
     return first_of((x == -np.inf, np.inf), (x < 0, left), otherwise=value)
 
 

@@ -98,10 +98,8 @@ def _continued(a: Array, b: Array, c: Array, end: Array, gap: Array, active: Arr
         part = jnp.minimum(left, longest)
         moves = active & (end > reach) & (part > 0)
         moved = _taylor(a, b, drift, w, y, part, (value, derivative), moves)
-        value, derivative = (
-            jnp.where(moves, moved[0], value),
-            jnp.where(moves, moved[1], derivative),
-        )
+        value = jnp.where(moves, moved[0], value)
+        derivative = jnp.where(moves, moved[1], derivative)
 
         size = jnp.abs(value) + jnp.abs(derivative)
         shift = first_of((size > 2.0**16, 16), (size < 2.0**-16, -16), otherwise=0 * size)

@@ -128,18 +128,6 @@ def kve(v: Array, x: Array) -> Array:
 
 
 @elementwise
-def i0e(x: Array) -> Array:
-    """Compute exp(-|x|) I(0, x)."""
-    return lax.bessel_i0e(x)
-
-
-@elementwise
-def i1e(x: Array) -> Array:
-    """Compute exp(-|x|) I(1, x)."""
-    return lax.bessel_i1e(x)
-
-
-@elementwise
 def i0(x: Array) -> Array:
     """Compute I(0, x)."""
     return jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x)

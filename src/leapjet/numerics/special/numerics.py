@@ -76,11 +76,6 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return total
 
 
-def nearest_integer(x: Array) -> Array:
-    """Round to the nearest whole number, and a tie to the even one."""
-    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
-
-
 def reduced_sinpi(r: Array) -> Array:
     """Compute sin(pi r) for |r| <= 1/2."""
     return r * polynomial(_SINPI, r * r)
@@ -88,13 +83,13 @@ def reduced_sinpi(r: Array) -> Array:
 
 def sinpi(x: Array) -> Array:
     """Compute sin(pi x), which is exactly zero at the integers."""
-    n = nearest_integer(x)
+    n = jnp.rint(x)
     return parity(n) * reduced_sinpi(x - n)
 
 
 def cospi(x: Array) -> Array:
     """Compute cos(pi x), which is exactly zero halfway between the integers."""
-    n = nearest_integer(x)
+    n = jnp.rint(x)
     return parity(n) * reduced_sinpi(0.5 - jnp.abs(x - n))
 
 
