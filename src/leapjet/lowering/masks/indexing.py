@@ -17,6 +17,7 @@ from leapjet.lowering.masks.ragged import (
     length_of,
     padded,
     true_positions,
+    with_rank,
 )
 
 _IN_RANGE = CheckAndRaise(
@@ -60,8 +61,7 @@ def _sliced(x: Variable, axis: int, length: Variable, span: slice) -> Ragged:
         end = span.stop if _is_natural(span.stop) else None
         return Ragged(x[along(axis, slice(span.start, end, span.step))], axis, count)
     positions = pt.clip(start + step * pt.arange(x.shape[axis]), 0, x.shape[axis] - 1)
-    taken = Ragged(x[along(axis, positions)], axis, count)
-    return taken._replace(padded=taken.guard(taken.padded))
+    return Ragged(x[along(axis, positions)], axis, count).guarded()
 
 
 def _is_natural(bound: Variable | None) -> bool:
@@ -116,8 +116,7 @@ def _gathered(x: Form, indices: list[Any], loose: set[int]) -> Form:
         return Ragged(part.padded[*indices], place + (rank if group <= place else 0), part.length)
     if layout is None:
         return array[*indices]
-    result = Ragged(array[*indices], group, layout.length)
-    return result._replace(padded=result.guard(result.padded))
+    return Ragged(array[*indices], group, layout.length).guarded()
 
 
 def write(op: Op, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[bool]) -> Form:
@@ -128,11 +127,7 @@ def write(op: Op, x: Form, y: Form, indices: Sequence[Any], moving: Sequence[boo
     array = padded(x)
     labels = pt.arange(array.size).reshape(array.shape, ndim=array.ndim)
     targets = read(x._replace(padded=labels) if isinstance(x, Ragged) else labels, indices, moving)
-    extra = padded(targets).ndim - padded(y).ndim
-    update = pt.shape_padleft(padded(y), extra)
-    (positions, update), layout = aligned(
-        [targets, Ragged(update, y.axis + extra, y.length) if isinstance(y, Ragged) else update]
-    )
+    (positions, update), layout = aligned([targets, with_rank(y, padded(targets).ndim)])
     if layout:
         positions = pt.switch(layout.valid, positions, array.size)
     flat = pt.concatenate([array.ravel(), pt.zeros(1, array.dtype)])

@@ -29,6 +29,7 @@ from leapjet.lowering.masks.ragged import (
     length_of,
     padded,
     true_positions,
+    with_rank,
 )
 from leapjet.lowering.registry import registering
 
@@ -160,8 +161,8 @@ def join(node: Apply, *parts: Form) -> Form | None:
         return None
     valid = [pt.arange(padded(part).shape[axis]) < length_of(part, axis) for part in parts]
     kept = true_positions(pt.concatenate(valid))
-    result = Ragged(node.op(*map(padded, parts))[along(axis, kept.padded)], axis, kept.length)
-    return result._replace(padded=result.guard(result.padded))
+    entries = node.op(*map(padded, parts))[along(axis, kept.padded)]
+    return Ragged(entries, axis, kept.length).guarded()
 
 
 @_on_ragged(Reshape)
@@ -193,10 +194,7 @@ def alloc(node: Apply, *forms: Form) -> Form | None:
     if not entries:
         return result
     (x,) = entries
-    extra = rank - padded(x).ndim
-    array = pt.shape_padleft(padded(x), extra)
-    x = Ragged(array, x.axis + extra, x.length) if isinstance(x, Ragged) else array
-    return elementwise(pt.second(result.padded, result.padded).owner, result, x)
+    return elementwise(pt.second(result.padded, result.padded).owner, result, with_rank(x, rank))
 
 
 @_on(ARange)

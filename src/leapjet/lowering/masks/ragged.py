@@ -44,6 +44,10 @@ class Ragged(NamedTuple):
         """Return `x` with no gradient from the padding, where it could be 0 times NaN."""
         return pt.switch(self.valid, x, zero_grad(x)) if x.dtype.startswith("float") else x
 
+    def guarded(self) -> "Ragged":
+        """Return the same array with no gradient from its padding."""
+        return self._replace(padded=self.guard(self.padded))
+
 
 class Bounded(NamedTuple):
     """This pairs integers computed from varying lengths with their values for full arrays."""
@@ -64,6 +68,13 @@ def length_of(form: Form, axis: int) -> Variable:
     """Return the true length of an axis, without its padding."""
     varies = isinstance(form, Ragged) and form.axis == axis
     return form[2] if varies else padded(form).shape[axis]  # type: ignore[misc]
+
+
+def with_rank(form: Form, rank: int) -> Form:
+    """Put axes of length 1 in front of a form, until it has `rank` axes."""
+    extra = rank - padded(form).ndim
+    array = pt.shape_padleft(padded(form), extra)
+    return Ragged(array, form.axis + extra, form.length) if isinstance(form, Ragged) else array
 
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:

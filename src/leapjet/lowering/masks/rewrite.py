@@ -51,8 +51,7 @@ def with_fixed_shapes(
     if not _may_vary(outputs):
         return outputs
     rewrite = _Padding(dict.fromkeys(varying, _Change.ON_DEVICE), differentiated)
-    rewrite.run(outputs, varying)
-    return [rewrite.plain.get(output, output) for output in outputs]
+    return rewrite.run(outputs, varying)
 
 
 def _may_vary(outputs: Sequence[Variable]) -> bool:
@@ -92,7 +91,8 @@ class _Padding:
     def form(self, variable: Variable) -> Form:
         return self.forms.get(variable) or self.plain.get(variable, variable)
 
-    def run(self, outputs: Sequence[Variable], inputs: Collection[Variable]) -> None:
+    def run(self, outputs: Sequence[Variable], inputs: Collection[Variable]) -> list[Variable]:
+        """Visit the nodes between `inputs` and `outputs`, and return the outputs' replacements."""
         nodes = list(toposort(outputs, inputs))
         self.clients = {output: [None] for output in outputs}
         for node in nodes:
@@ -100,6 +100,7 @@ class _Padding:
                 self.clients.setdefault(variable, []).append(node)
         for node in nodes:
             self._visit(node)
+        return [self.plain.get(output, output) for output in outputs]
 
     def _visit(self, node: Apply) -> None:
         change = max(map(self.change, self._values_read(node)), default=_Change.WITH_DATA)
@@ -144,11 +145,10 @@ class _Padding:
             moving = [*map(self._moves, indices_of(node, node.inputs))]
             if ragged or any(moving):
                 arrays = [f if isinstance(f, Ragged) else padded(f) for f in forms]
+                indices = indices_of(node, arrays)
                 if isinstance(op, WRITES):
-                    return indexing.write(
-                        op, arrays[0], arrays[1], indices_of(node, arrays), moving
-                    )
-                return indexing.read(arrays[0], indices_of(node, arrays), moving)
+                    return indexing.write(op, arrays[0], arrays[1], indices, moving)
+                return indexing.read(arrays[0], indices, moving)
         if not ragged and isinstance(op, _ARITHMETIC):
             return self._bounded(node, forms)
         function = inherited(PADDED, op)
@@ -213,9 +213,7 @@ class _Padding:
         stops = op.info.as_while and (differentiated or not all(only_last))
         if (stops or isinstance(forms[0], Bounded)) and (full := scans.full_length(op, forms)):
             return full
-        if op is node.op:
-            return None
-        return op.make_node(*inputs).outputs
+        return None if op is node.op else op.make_node(*inputs).outputs
 
     def _with_fixed_body(self, node: Apply) -> Scan:
         op = node.op
@@ -229,8 +227,7 @@ class _Padding:
         constants = zip(op.inner_non_seqs(body.inputs), op.outer_non_seqs(node.inputs), strict=True)
         changes.update((inner, self.change(outer)) for inner, outer in constants)
         rewrite = _Padding(changes, self.differentiated)
-        rewrite.run(body.outputs, body.inputs)
-        outputs = [rewrite.plain.get(output, output) for output in body.outputs]
+        outputs = rewrite.run(body.outputs, body.inputs)
         return scans.like(op, body.inputs, outputs, op.info) if rewrite.acted else op
 
     def _only_last_is_used(self, trace: Variable) -> bool:
