@@ -37,6 +37,7 @@ MASKED = {
     "set_scalar": lambda x, s: (x[x < 0].set(s) * DATA).sum(),
     "set_vector": lambda x, s: (x[x > 0].set(pt.log(x[x > 0])) * x[x < 0].inc(s * x[x < 0])).sum(),
     "joined": lambda x, s: pt.sort(pt.concatenate([x[x > 0], s[None], -x[x < 0]]))[1],
+    "sorted": lambda x, s: (s * pt.log(pt.sort(x[x > 0])).cumsum() * DATA[x > 0]).sum(),
     "own_length": lambda x, s: (
         x[x > 0] * pt.arange(x[x > 0].shape[0]) + pt.ones(x[x > 0].shape)
     ).sum(),
@@ -49,6 +50,14 @@ MASKED = {
 @pytest.mark.parametrize("name", MASKED)
 def test_masked_density_and_gradient_match(name):
     assert_matches(potential(MASKED[name], x=START, s=1.3))
+
+
+def test_a_selected_nan_sorts_before_the_padding():
+    x, keep = pt.dvector("x"), pt.dvector("keep")
+    last = lj.function([x, keep], [pt.sort(x[keep > 0])[-1], pt.argsort(x[keep > 0])[-1]])
+    with jax.enable_x64(True):
+        value, position = jax.jit(last)(np.array([1, np.nan, 2, 3]), np.array([1.0, 1, 0, 1]))
+    assert np.isnan(value) and position == 1
 
 
 def halving(x, s):

@@ -120,8 +120,9 @@ def reduction(node: Apply, x: Ragged) -> Form | None:
 @_on_ragged(CumOp, SortOp, ArgSortOp)
 def in_order(node: Apply, x: Ragged) -> Form:
     """Accumulate or sort, with padding that stays at the end."""
-    last = 1 if isinstance(node.op, CumOp) else _extreme(x.padded.dtype, largest=True)
-    return x._replace(padded=node.op(x.filled(last)))
+    # NaN sorts after infinity.
+    last = np.nan if x.padded.dtype.startswith("float") else _extreme(x.padded.dtype, largest=True)
+    return x._replace(padded=node.op(x.filled(1 if isinstance(node.op, CumOp) else last)))
 
 
 @_on(Dot, Blockwise)
