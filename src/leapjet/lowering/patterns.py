@@ -63,11 +63,6 @@ def intersection(a: Matrix, b: Matrix) -> Matrix:
     return numbered(a).multiply(numbered(b)).asformat(a.format)
 
 
-def moved(node: Apply, *values: Any) -> Any:
-    """Apply a node that only moves entries to `numbered` matrices."""
-    return host.evaluate(node, *values)[0]
-
-
 def located(source: Matrix, target: Matrix) -> np.ndarray:
     """Find for each entry of `target` the number of the same position in `source`, or else 0."""
     if source.shape != target.shape:

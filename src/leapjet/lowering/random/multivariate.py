@@ -1,7 +1,5 @@
 """Draw normal vectors and matrices."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -53,16 +51,15 @@ def matrix_normal(stream: Stream, shape: Shape, mean: Array, rows: Array, column
     return mean + jnp.einsum("...ij,...jk,...lk->...il", rows, noise, columns, precision=_EXACT)
 
 
-def _car_factor(adjacency: Any, alpha: Array, tau: Array) -> Array:
+def _car_factor(adjacency: Array, alpha: Array, tau: Array) -> Array:
     """Compute the Cholesky factor of the precision `tau * (D - alpha * W)`."""
-    w = as_real(adjacency.todense() if hasattr(adjacency, "todense") else adjacency)
-    w = w.reshape(w.shape[-2:])
+    w = as_real(adjacency).reshape(adjacency.shape[-2:])
     degrees = jnp.diag(w.sum(axis=0))
     return cholesky(as_real(tau).reshape(()) * (degrees - as_real(alpha).reshape(()) * w))
 
 
 def _valid_car(
-    _: RandomVariable, mean: Array, adjacency: Any, alpha: Array, tau: Array, symmetric: Array
+    _: RandomVariable, mean: Array, adjacency: Array, alpha: Array, tau: Array, symmetric: Array
 ) -> Array:
     definite = jnp.isfinite(_car_factor(adjacency, alpha, tau)).all()
     return jnp.all(symmetric) & (jnp.abs(as_real(alpha)) < 1) & definite
@@ -79,7 +76,7 @@ def conditional_autoregression(
     shape: Shape,
     _: RandomVariable,
     mean: Array,
-    adjacency: Any,
+    adjacency: Array,
     alpha: Array,
     tau: Array,
     symmetric: Array,

@@ -25,6 +25,7 @@ from leapjet.lowering.walk import Walk
 
 READS = (Subtensor, AdvancedSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor)
+_BASIC = (Subtensor, IncSubtensor)
 
 
 def indices_of(node: Apply, items: Sequence[Any]) -> tuple[Any, ...]:
@@ -110,14 +111,18 @@ def _window_table(length: int, start: Any, stop: Any, step: Any) -> np.ndarray:
     return np.array(spans, np.int32).reshape(len(spans), -1)
 
 
-def _positions(walk: Walk, index: slice, length: int) -> range | Array:
+def _positions(walk: Walk, node: Apply, index: slice, length: int) -> range | Array:
     """Find what a slice selects: a range, or traced positions if it moves with a scan."""
     bounds = (index.start, index.stop, index.step)
     moving = [bound.step for bound in bounds if isinstance(bound, Stepwise)]
     if not moving:
         return range(length)[slice(*(b if b is None else int(walk.known(b)) for b in bounds))]
     on_device = any(isinstance(bound, jax.Array) for bound in bounds)
-    if on_device or any(step is not moving[0] for step in moving):
+    if (
+        on_device
+        or not isinstance(node.op, _BASIC)
+        or any(step is not moving[0] for step in moving)
+    ):
         raise NeedsValue
     series = [bound.series if isinstance(bound, Stepwise) else bound for bound in bounds]
     table = walk.derive(_window_table, length, *series)
@@ -132,33 +137,27 @@ def _as_slice(span: range) -> slice:
     )
 
 
-def _resolved(walk: Walk, x: Value, indices: Sequence[Any]) -> list[Any]:
+def _resolved(walk: Walk, node: Apply, x: Value, indices: Sequence[Any]) -> list[Any]:
     """Turn each index into a range, a Python integer or an array."""
-    return [
-        _positions(walk, index, length)
-        if isinstance(index, slice)
-        else int(index)
-        if isinstance(index, np.ndarray) and index.ndim == 0
-        else walk.array(index)
-        for index, length in zip(indices, shape_of(x), strict=True)
-    ]
+    resolved = list[Any]()
+    for index, length in zip(indices, shape_of(x), strict=True):
+        if isinstance(index, slice):
+            resolved.append(_positions(walk, node, index, length))
+        elif isinstance(index, np.ndarray) and index.ndim == 0:
+            resolved.append(int(index))
+        else:
+            resolved.append(walk.array(index))
+    return resolved
 
 
 def _jax_index(node: Apply, resolved: Sequence[Any]) -> tuple[Any, ...]:
     has_arrays = any(getattr(index, "ndim", 0) for index in resolved)
-    if has_arrays and isinstance(node.op, Subtensor | IncSubtensor):
+    if has_arrays and isinstance(node.op, _BASIC):
         # A moving window: every slice becomes an axis of an open grid, which keeps their order.
         spans = [np.array(i, np.int32) if isinstance(i, range) else i for i in resolved]
         grid = iter(jnp.ix_(*(span for span in spans if np.ndim(span))))
         return tuple(next(grid) if np.ndim(span) else span for span in spans)
     return tuple(_as_slice(index) if isinstance(index, range) else index for index in resolved)
-
-
-def _slices_only(node: Apply, indices: Sequence[Any]) -> None:
-    spans = [index for index in indices if isinstance(index, slice)]
-    moving = any(isinstance(b, Stepwise) for s in spans for b in (s.start, s.stop, s.step))
-    if moving and not isinstance(node.op, Subtensor | IncSubtensor):
-        raise NeedsValue
 
 
 @raw_rule(*READS)
@@ -167,8 +166,7 @@ def read(walk: Walk, node: Apply, x: Value, *flat: Value) -> Value:
     indices = _indices(walk, node, x, flat)
     if not any(map(is_traced, (x, *flat))):
         return walk.on_host(node, [x, *flat])
-    _slices_only(node, indices)
-    index = _jax_index(node, _resolved(walk, x, indices))
+    index = _jax_index(node, _resolved(walk, node, x, indices))
     array = jnp.asarray(walk.array(x))
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -185,8 +183,7 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
     indices = _indices(walk, node, x, flat)
     if not any(map(is_traced, (x, y, *flat))):
         return walk.on_host(node, [x, y, *flat])
-    _slices_only(node, indices)
-    resolved = _resolved(walk, x, indices)
+    resolved = _resolved(walk, node, x, indices)
     array = jnp.asarray(walk.array(x))
     update = jnp.asarray(walk.array(y), array.dtype)
     if isinstance(op, IncSubtensor) and not any(getattr(i, "ndim", 0) for i in resolved):

@@ -177,7 +177,7 @@ def _rearranged(walk: Walk, node: Apply, matrices: list[Any], indices: list[Valu
         sparse = _patterned(walk, matrix, variable.type.format)
         sources.append(walk.derive(patterns.numbered, sparse.pattern, sum(map(len, entries))))
         entries.append(sparse.entries)
-    result = walk.derive(patterns.moved, node, *sources, *indices)
+    (result,) = walk.on_host(node, [*sources, *indices])
     gathered = jnp.concatenate(entries)[walk.array(walk.derive(patterns.numbers, result))]
     if not isinstance(node.outputs[0].type, SparseTensorType):
         return gathered
