@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.lowering import tiles
@@ -102,6 +103,11 @@ def test_a_models_density_is_the_same_in_tiles(case, request):
     assert tiled_text != whole_text or case not in TILED
     for ours, whole in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, whole, rtol=1e-8, atol=1e-9 * np.abs(whole).max(initial=1))
+
+
+def test_the_operations_that_may_be_tiled_have_jaxs_names():
+    known = {value.name for value in vars(lax).values() if isinstance(value, Primitive)}
+    assert {*tiles._ELEMENTWISE, *tiles._COMBINED_BY, *tiles._SHAPE_PARAMETER} <= known
 
 
 def test_tiles_that_change_the_density_are_dropped_with_a_warning(short_tiles, monkeypatch):

@@ -101,4 +101,9 @@ class Linker(Backend):
 
 
 MODE = Mode(Linker(), rewrites().register((_FixShapes(), -1)))
-"""Pass this mode as `pytensor.function(..., mode=MODE)` or `compile_kwargs={"mode": MODE}`."""
+"""This PyTensor mode runs a graph on the default JAX device, through leapjet's lowering.
+
+Pass it as `pytensor.function(..., mode=MODE)`, or to PyMC as `compile_kwargs={"mode": MODE}`.
+Results are NumPy arrays, and updates behave as on the default back end, though the random numbers
+differ. A function whose shapes depend on the values of a real input runs in NumPy, with a warning.
+"""
