@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -70,8 +69,8 @@ def first_of(*cases: tuple[Array, Array | float], otherwise: Array) -> Array:
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     """Evaluate a polynomial by Horner's rule. The constant term comes first."""
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+    *others, total = np.asarray(coefficients, jnp.result_type(x, float))
+    for coefficient in reversed(others):
         total = lax.add(lax.mul(total, x), coefficient)
     return total
 
