@@ -14,8 +14,9 @@ from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
 from leapjet.errors import ModelError
+from leapjet.lowering.copying import rebuild
 from leapjet.lowering.turns import GRAPH_WORK
-from leapjet.model.patterns import is_real, rebuild
+from leapjet.model.patterns import is_real
 
 
 class _Twin(NamedTuple):

@@ -1,9 +1,9 @@
-"""The passes and the checks share these ways to read a graph, and to copy it with changes."""
+"""The passes and the checks share these ways to read a graph."""
 
 from typing import Any
 
 import pytensor.scalar as ps
-from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -52,10 +52,3 @@ def addends(variable: Variable) -> list[Variable]:
     if not (is_elementwise(variable, ps.Add) and is_real(variable)):
         return [variable]
     return [addend for part in variable.owner.inputs for addend in addends(part)]
-
-
-def rebuild(node: Apply, replaced: dict[Variable, Variable], strict: bool = False) -> None:
-    """If an input of the node has been `replaced`, replace its outputs by those of a copy."""
-    if any(variable in replaced for variable in node.inputs):
-        copy = node.clone_with_new_inputs([replaced.get(v, v) for v in node.inputs], strict=strict)
-        replaced.update(zip(node.outputs, copy.outputs, strict=True))

@@ -20,6 +20,7 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.subtensor import Subtensor
 
+from leapjet.lowering.copying import rebuild
 from leapjet.lowering.masks import indexing, scans
 from leapjet.lowering.masks.operations import PADDED
 from leapjet.lowering.masks.ragged import Bounded, Form, NoFixedForm, Ragged, padded
@@ -105,12 +106,10 @@ class _Padding:
     def _visit(self, node: Apply) -> None:
         change = max(map(self.change, self._values_read(node)), default=_Change.WITH_DATA)
         self.changes.update(dict.fromkeys(node.outputs, change))
-        inputs = [self.plain.get(variable, variable) for variable in node.inputs]
-        if any(variable in self.plain for variable in node.inputs):
-            twin = node.clone_with_new_inputs(inputs, strict=False)
-            self.plain.update(zip(node.outputs, twin.outputs, strict=True))
+        rebuild(node, self.plain)
         if not change:
             return
+        inputs = [self.plain.get(variable, variable) for variable in node.inputs]
         try:
             results = self._padded(node, [*map(self.form, node.inputs)], inputs)
         except NoFixedForm:

@@ -13,10 +13,11 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 
+from leapjet.lowering.copying import rebuild
 from leapjet.model.conditions import VIEWS, Condition, conjuncts, is_impossible
 from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.patterns import is_real, op_and_inputs, operation, rebuild
+from leapjet.model.patterns import is_real, op_and_inputs, operation
 
 
 def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:

@@ -13,7 +13,8 @@ from pytensor.scalar.math import Log1mexp
 from pytensor.tensor.basic import Join, MakeVector
 
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
-from leapjet.model.patterns import REARRANGING, operation, rebuild
+from leapjet.lowering.copying import rebuild
+from leapjet.model.patterns import REARRANGING, operation
 from leapjet.model.tails import categories, families
 from leapjet.model.tails.bounds import cuts_below_counts
 from leapjet.model.tails.families import Sides, above, at, between
