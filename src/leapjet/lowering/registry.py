@@ -71,11 +71,6 @@ def host_rule[F: Callable[..., Any]](*ops: type) -> Callable[[F], F]:
     return registering(HOST_RULES, ops)
 
 
-def optional(module: object, name: str) -> type:
-    """Get an Op class that only some supported versions have, or else a class without instances."""
-    return getattr(module, name, None) or type(name, (), {})
-
-
 def inherited[T](table: dict[type, T], op: object) -> T | None:
     """Find the table's entry for the Op's class, or for its nearest base.
 

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply
 from pytensor.tensor.linalg import products
 from pytensor.tensor.linalg.solvers.linear_control import TRSYL, SolveDiscreteARE, SolveSylvester
 
-from leapjet.lowering.registry import optional, raw_rule, rule, traced_rule
+from leapjet.lowering.registry import raw_rule, rule, traced_rule
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 from leapjet.numerics.factors import inexact, matmul
@@ -48,7 +48,7 @@ def exponential(node: Apply, a: Array) -> Array:
     return jnp.where(finite, result, np.nan)
 
 
-@traced_rule(optional(products, "Sqrtm"))
+@traced_rule(products.Sqrtm)
 def square_root(walk: Walk, node: Apply, value: Value) -> Any:
     """Compute the principal square root of a matrix, or NaN if it has none of its dtype."""
     (a,) = inexact(walk.array(value))
