@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick
+.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -83,3 +83,7 @@ bench: setup
 MODELS := schools kalman
 bench-quick: setup
 	$(BIN)/python -m benchmarks.run --seeds 1 --models $(MODELS)
+
+# Other people's models at the defaults, which takes about 20 minutes on 2 cores.
+catalogue: setup
+	$(BIN)/python -m benchmarks.catalogue
