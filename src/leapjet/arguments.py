@@ -49,6 +49,13 @@ def count(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Check an argument that is either true or false."""
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} takes True or False, not {value!r}.")
+    return bool(value)
+
+
 def probability(name: str, value: Any) -> float:
     """Check that the argument `name` lies strictly between 0 and 1."""
     if not (isinstance(value, numbers.Real) and 0 < float(value) < 1):

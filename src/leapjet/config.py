@@ -46,6 +46,7 @@ class SampleConfig:
     target_accept: float = TARGET_ACCEPT
     max_treedepth: int = MAX_TREEDEPTH
     metric: str = "auto"
+    reparameterize: bool = True
     vectorised: bool = False
     """Whether all chains run in one program under masks, or each on its own with real branches."""
     threads: int = 1
@@ -86,6 +87,7 @@ class SampleConfig:
         device: DeviceLike = None,
         precision: str | Precision = "auto",
         metric: str = "auto",
+        reparameterize: Any = True,
         engine: str = "leapjet",
         chain_method: str | None = None,
         store: Any = None,
@@ -117,6 +119,7 @@ class SampleConfig:
             chains=chains,
             **_checked_nuts(**nuts),
             metric="low_rank" if pymc.full_mass_matrix and metric == "auto" else metric,
+            reparameterize=arguments.flag("reparameterize", reparameterize),
             vectorised=method == "vectorized" or len(devices) > 1,
             threads=1 if method == "sequential" else threads,
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),
@@ -150,6 +153,7 @@ class SampleConfig:
         target_accept: Any,
         max_treedepth: Any,
         metric: Any = "auto",
+        reparameterize: Any = True,
         chain_method: Any = None,
     ) -> Self:
         """Check the arguments of the traced sampler, whose whole run is one JAX program."""
@@ -161,6 +165,7 @@ class SampleConfig:
             chains=arguments.count("chains", chains, 1),
             **_checked_nuts(target_accept, max_treedepth),
             metric=arguments.choice("metric", metric, ["auto", "diag"]),
+            reparameterize=arguments.flag("reparameterize", reparameterize),
             vectorised=method == "vectorized",
             precision=precision,
         )

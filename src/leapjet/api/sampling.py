@@ -41,6 +41,7 @@ def sample(
     device: DeviceLike = None,
     precision: str = "auto",
     metric: str = "auto",
+    reparameterize: bool = True,
     engine: str = "leapjet",
     chain_method: str | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -97,6 +98,11 @@ def sample(
         The form of the mass matrix. "diag" learns a scale for each coordinate, and "low_rank"
         also corrects the strongest correlations. "auto" corrects those that save more gradients
         than they cost.
+    reparameterize
+        Whether the warm-up learns coordinates in which a hierarchical model has no funnel, be it
+        written centred or not. The posterior is the same, and so are the variables of the result,
+        whose attr "reparameterized" names those that were sampled in other coordinates. Only
+        leapjet's own engine does this.
     engine
         "leapjet" is this library's sampler. "numpyro" and "blackjax" run that library's NUTS on
         leapjet's density, with its own warm-up of 1,000 draws by default.

@@ -7,6 +7,7 @@ stop a chain after any number of steps without changing its draws.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,16 +18,17 @@ from jax import Array, lax
 from leapjet.inference import noise, nuts
 from leapjet.inference.arrays import AnyArray, Namespace, select
 from leapjet.inference.draws import Draws, SampleStats, blank_draws, write_draw
-from leapjet.inference.integrators import Integrator, IntegratorState, Proposal, leapfrog
+from leapjet.inference.integrators import Integrator, IntegratorState, ModelPoint, Proposal, leapfrog
 from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.noise import Choices
 from leapjet.inference.nuts import Trajectory, UTurnState
+from leapjet.inference.refinement import Refinement, Trial
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.step_size import StepSize
 
 # What a chain does next: draw a momentum, integrate, join a subtree to the tree, record the draw,
-# or update the discrete variables.
-BEGIN, LEAP, MERGE, FINISH, UPDATE = map(np.int32, range(5))
+# update the discrete variables, or go on with a step that is being refined.
+BEGIN, LEAP, MERGE, FINISH, UPDATE, REFINE = map(np.int32, range(6))
 
 # Under masks a discrete update costs as much when no chain is due, so it is offered this seldom.
 STEPS_BETWEEN_UPDATES = 8
@@ -43,11 +45,17 @@ class ChainState(NamedTuple):
     tree: Trajectory
     step_size: StepSize
     discrete: DiscreteState
+    refinement: Refinement
 
     @property
     def point(self) -> Proposal:
         """Where the chain is. Between trajectories, nothing else of the tree matters."""
         return self.tree.sample
+
+    def moved_to(self, position: AnyArray, xp: Namespace = np) -> "ChainState":
+        """Put a chain that rests at another position, where it will evaluate the density."""
+        point = self.point._replace(position=xp.asarray(position, self.point.position.dtype))
+        return self._replace(tree=self.tree._replace(sample=point), stale=xp.ones_like(self.stale))
 
     def has_work(self, until: AnyArray, xp: Namespace = jnp) -> AnyArray:
         """Tell whether anything is left to do before the chain can rest after `until` draws."""
@@ -62,6 +70,8 @@ class NutsKernel:
     largest_depth: int
     """The deepest tree that the state has room for."""
     integrator: Integrator = leapfrog
+    has_hierarchy: bool = False
+    """Whether the target has one, so that its coordinates may be learnt."""
 
     def new_chain(
         self, key: AnyArray, position: AnyArray, discrete: DiscreteState, xp: Namespace = np
@@ -72,14 +82,16 @@ class NutsKernel:
         zero = xp.zeros((), position.dtype)
         none = xp.zeros((), np.int32)
         no = xp.zeros((), bool)
-        point = Proposal(position, vector, zero, zero, zero)
-        end = IntegratorState(position, vector, vector)
+        model = ModelPoint(position, vector) if self.has_hierarchy else None
+        point = Proposal(position, vector, zero, zero, zero, model)
+        end = IntegratorState(position, vector, vector, zero, zero)
         tree = Trajectory(*[zero] * len(Trajectory._fields))._replace(
             front=end,
             back=end,
             momentum_sum=vector,
             u_turn=UTurnState(rows, rows, rows),
             steps=none,
+            gradients=none,
             depth=none,
             sample=point,
             proposal=point,
@@ -89,7 +101,8 @@ class NutsKernel:
             rejected=no,
         )
         step = StepSize(zero + step_size.initial(len(position)), zero, ~no)
-        return ChainState(key, none, none + BEGIN, ~no, tree, step, discrete)
+        refinement = Refinement(end, end, Trial.whole(xp))
+        return ChainState(key, none, none + BEGIN, ~no, tree, step, discrete, refinement)
 
     def advance(
         self,
@@ -130,16 +143,36 @@ class _Phases(NamedTuple):
         return chain._replace(tree=tree, phase=phase)
 
     def leap(self, chain: ChainState) -> ChainState:
-        tree = chain.tree
+        tree, trial = chain.tree, chain.refinement.trial
+        origin = select(trial.is_whole, tree.front, chain.refinement.origin)
+        refinement = chain.refinement._replace(origin=origin)
         front, point = self.integrator(
-            lambda position: self.target.density(position, chain.discrete.values),
+            partial(self.target.evaluate, self.settings.stand_ins, chain.discrete.values),
             self.settings.inverse_mass_matrix,
             tree.front,
-            tree.step,
+            trial.length(tree.step),
         )
+        is_complete = chain.stale | refinement.is_complete(front, self.settings.halvings)
         choices = noise.choices(chain.key, chain.draws, tree.steps + 1, point.logp.dtype)
-        tree = nuts.extend(tree, front, point, choices, branching=not self.masked)
-        return chain._replace(tree=tree, phase=jnp.where(nuts.subtree_is_over(tree), MERGE, LEAP))
+        tree = tree._replace(front=origin, gradients=tree.gradients + 1)
+        longer = nuts.extend(tree, front, point, choices, branching=not self.masked)
+        # A step that needs refining counts as refused, so that the step size suits most places.
+        longer = longer._replace(
+            acceptance_sum=select(trial.is_whole, longer.acceptance_sum, tree.acceptance_sum),
+            rejected=longer.rejected | trial.irreversible,
+        )
+        # What a part of a step leaves in the U-turn state is overwritten when the step ends.
+        tree = select(is_complete, longer, tree._replace(front=front, u_turn=longer.u_turn))
+        return chain._replace(
+            tree=tree,
+            refinement=refinement._replace(trial=select(is_complete, Trial.whole(jnp), trial)),
+            phase=jnp.where(is_complete, jnp.where(nuts.subtree_is_over(tree), MERGE, LEAP), REFINE),
+        )
+
+    def refine(self, chain: ChainState) -> ChainState:
+        refinement, front = chain.refinement.advanced(chain.tree.front, self.settings.halvings)
+        tree = chain.tree._replace(front=front)
+        return chain._replace(tree=tree, refinement=refinement, phase=LEAP)
 
     def merge(self, chain: ChainState) -> ChainState:
         tree, done = nuts.merge(chain.tree, self.settings.depth_limit)
@@ -162,7 +195,7 @@ class _Phases(NamedTuple):
         assert self.target.update is not None
         key = noise.discrete_key(chain.key, chain.draws)
         adapting = self.settings.adapting
-        discrete = self.target.update(key, chain.point.position, chain.discrete, adapting)
+        discrete = self.target.update(key, chain.point.in_model.position, chain.discrete, adapting)
         return chain._replace(discrete=discrete, phase=BEGIN, stale=jnp.ones((), bool))
 
 
@@ -170,19 +203,21 @@ def _latest_draw(chain: ChainState) -> Draws:
     tree, point = chain.tree, chain.point
     stats = SampleStats(
         lp=point.logp,
-        energy=point.kinetic_energy - point.logp,
+        energy=point.rest - point.logp,
         step_size=chain.step_size.value,
         acceptance_rate=tree.acceptance_sum / tree.steps,
-        n_steps=tree.steps,
+        n_steps=tree.gradients,
         tree_depth=tree.depth,
         diverging=tree.diverged,
         reached_max_treedepth=~(tree.rejected | tree.turned),
+        energy_error=tree.energy_error(point),
     )
     if not len(point.position):
         stats = stats._replace(
             acceptance_rate=1, n_steps=0, tree_depth=0, diverging=0, reached_max_treedepth=0
         )
-    return Draws(point.position, point.gradient, chain.discrete.values, stats.packed())
+    learnt = point.position if point.model else None
+    return Draws(*point.in_model, chain.discrete.values, stats.packed(), learnt)
 
 
 def _branching_loop(
@@ -212,6 +247,7 @@ def _branching_loop(
             lambda inner: (phases.leap(inner[0]), inner[1] - 1),
             (chain, left),
         )
+        chain = during(REFINE, phases.refine, chain)
         chain = during(MERGE, phases.merge, chain)
         chain, draws = lax.while_loop(
             lambda inner: inner[0].phase == FINISH, record, (chain, draws)
@@ -246,6 +282,7 @@ def _masked_loop(
         )
         moved = phases.leap(chain._replace(tree=tree))
         chain = moved._replace(phase=jnp.where(active, moved.phase, chain.phase))
+        chain = select(chain.phase == REFINE, phases.refine(chain), chain)
         chain = select(chain.phase == MERGE, phases.merge(chain), chain)
         # The row is written at every step, and is left behind once its draw is final.
         draws = write_draw(draws, _latest_draw(chain), chain.draws - first)

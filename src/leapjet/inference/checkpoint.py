@@ -23,21 +23,25 @@ class Checkpoint(NamedTuple):
     draws: int
     """The number of draws of each chain, warm-up included."""
     position: np.ndarray
+    """In the model's own coordinates."""
     lp: np.ndarray
     step_size: StepSize
     discrete: DiscreteState
     updated: bool
     """Whether the discrete variables have had the update that follows the latest draw."""
     warmup: WarmupState
+    learnt_position: np.ndarray | None = None
+    """The sampler's position, if the model has latent variables."""
 
     @classmethod
     def of(cls, chains: Sequence[ChainState], warmup: WarmupState) -> Self:
         """Record chains that rest after the same number of draws."""
+        points = [chain.point for chain in chains]
         return cls(
             key=np.array([chain.key for chain in chains]),
             draws=int(chains[0].draws),
-            position=np.array([chain.point.position for chain in chains]),
-            lp=np.array([chain.point.logp for chain in chains]),
+            position=np.array([point.in_model.position for point in points]),
+            lp=np.array([point.logp for point in points]),
             step_size=StepSize(*_stacked([chain.step_size for chain in chains])),
             discrete=DiscreteState(
                 _stacked([chain.discrete.values for chain in chains]),
@@ -45,6 +49,7 @@ class Checkpoint(NamedTuple):
             ),
             updated=True,
             warmup=warmup,
+            learnt_position=np.array([p.position for p in points]) if points[0].model else None,
         )
 
     def after(self, draws: Draws, count: int) -> Self:
@@ -52,7 +57,9 @@ class Checkpoint(NamedTuple):
 
         A draw is recorded before the update of the discrete variables that follows it.
         """
+        learnt = draws.learnt_position
         return self._replace(
+            learnt_position=None if learnt is None else learnt[:, -1].copy(),
             draws=self.warmup.progress.draws + count,
             position=draws.position[:, -1].copy(),
             lp=draws.stats.lp[:, -1].copy(),
@@ -62,13 +69,14 @@ class Checkpoint(NamedTuple):
 
     def chains(self, kernel: NutsKernel) -> list[ChainState]:
         """Restore the chains, which must evaluate the density before they take up `phase`."""
+        positions = self.position if self.learnt_position is None else self.learnt_position
 
         def restored(number: int) -> ChainState:
             def own(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
                 return tuple(array[number, ...] for array in arrays)
 
             discrete = DiscreteState(*map(own, self.discrete))
-            chain = kernel.new_chain(self.key[number], self.position[number], discrete)
+            chain = kernel.new_chain(self.key[number], positions[number], discrete)
             step_size = StepSize(*own(self.step_size))
             return chain._replace(draws=np.int32(self.draws), step_size=step_size)
 
@@ -81,8 +89,9 @@ class Checkpoint(NamedTuple):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the state under the names that it has on disk."""
-        chains = len(self.key)
+        chains, learnt = len(self.key), self.learnt_position
         return {
+            **({} if learnt is None else {"learnt_position": learnt}),
             "key": self.key,
             "draws": np.full(chains, self.draws, np.int32),
             "position": self.position,
@@ -114,6 +123,7 @@ class Checkpoint(NamedTuple):
             discrete=DiscreteState(numbered("discrete"), numbered("discrete_tuning")),
             updated=bool(arrays["updated"][0]),
             warmup=WarmupState.from_arrays(warmup),
+            learnt_position=arrays.get("learnt_position"),
         )
 
 

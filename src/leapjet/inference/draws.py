@@ -21,6 +21,7 @@ class SampleStats(NamedTuple):
     tree_depth: AnyArray
     diverging: AnyArray
     reached_max_treedepth: AnyArray
+    energy_error: AnyArray
 
     def packed(self) -> jax.Array:
         """Join the statistics of one draw into a row of floats, which a loop writes in one step."""
@@ -32,17 +33,20 @@ class SampleStats(NamedTuple):
         return {name: values.astype(kind) for name, values, kind in rows}
 
 
-STAT_TYPES = SampleStats(float, float, float, float, int, int, bool, bool)
+STAT_TYPES = SampleStats(float, float, float, float, int, int, bool, bool, float)
 
 
 class Draws(NamedTuple):
     """Consecutive draws. The leading axes are (draw,) for one chain, and else (chain, draw)."""
 
     position: AnyArray
+    """In the model's own coordinates, like the gradient."""
     gradient: AnyArray | None
     """Only the warm-up keeps the gradients."""
     discrete: tuple[AnyArray, ...]
     packed_stats: AnyArray
+    learnt_position: AnyArray | None = None
+    """The sampler's position, if its coordinates may be learnt ones."""
 
     @property
     def stats(self) -> SampleStats:

@@ -10,13 +10,23 @@ from leapjet.inference import metrics
 from leapjet.inference.metrics import InverseMassMatrix
 
 
+class ModelPoint(NamedTuple):
+    """A position and the density's gradient in the model's own coordinates."""
+
+    position: Array
+    gradient: Array
+
+
 class Evaluation(NamedTuple):
     """The log density and its gradient at one position."""
 
     logp: Array
     gradient: Array
     compensation: Array | None = None
-    """What `logp` has lost to rounding, which in float32 can be as much as a step's error."""
+    """The rest of the log density: the log Jacobian of learnt coordinates, and what the model's
+    `logp` has lost to rounding, which in float32 can be as much as a step's error."""
+    model: ModelPoint | None = None
+    """It is given if the coordinates may be learnt ones."""
 
 
 class IntegratorState(NamedTuple):
@@ -25,6 +35,9 @@ class IntegratorState(NamedTuple):
     position: Array
     momentum: Array
     whitened_gradient: Array
+    logp: Array
+    rest: Array
+    """The energy is `rest - logp`. Kept apart, the large logp cancels before it can round."""
 
 
 class Proposal(NamedTuple):
@@ -35,6 +48,17 @@ class Proposal(NamedTuple):
     logp: Array
     compensation: Array
     kinetic_energy: Array
+    model: ModelPoint | None = None
+
+    @property
+    def in_model(self) -> ModelPoint:
+        """The position and the gradient in the model's own coordinates."""
+        return self.model or ModelPoint(self.position, self.gradient)
+
+    @property
+    def rest(self) -> Array:
+        """The energy plus `logp`."""
+        return self.kinetic_energy - self.compensation
 
 
 type Integrator = Callable[
@@ -49,6 +73,11 @@ def kinetic_energy(momentum: Array) -> Array:
     return 0.5 * jnp.sum(momentum * momentum)
 
 
+def energy_change(first: IntegratorState, second: IntegratorState) -> Array:
+    """Compute how much the energy has risen from the first state to the second."""
+    return (first.logp - second.logp) + (second.rest - first.rest)
+
+
 def leapfrog(
     density: Callable[[Array], Evaluation],
     matrix: InverseMassMatrix,
@@ -61,10 +90,10 @@ def leapfrog(
     """
     halfway = state.momentum + 0.5 * step_size * state.whitened_gradient
     position = state.position + step_size * metrics.velocity(matrix, halfway)
-    logp, gradient, compensation = density(position)
+    logp, gradient, compensation, model = density(position)
     whitened_gradient = metrics.whiten_gradient(matrix, gradient)
     momentum = halfway + 0.5 * step_size * whitened_gradient
     if compensation is None:
         compensation = jnp.zeros_like(logp)
-    proposal = Proposal(position, gradient, logp, compensation, kinetic_energy(momentum))
-    return IntegratorState(position, momentum, whitened_gradient), proposal
+    proposal = Proposal(position, gradient, logp, compensation, kinetic_energy(momentum), model)
+    return IntegratorState(position, momentum, whitened_gradient, logp, proposal.rest), proposal

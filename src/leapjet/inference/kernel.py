@@ -1,7 +1,7 @@
 """What the drivers ask of a transition kernel, be it leapjet's NUTS or another library's."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
@@ -9,6 +9,7 @@ from leapjet.inference.arrays import AnyArray, Namespace
 from leapjet.inference.draws import Draws
 from leapjet.inference.integrators import Evaluation, Proposal
 from leapjet.inference.metrics import InverseMassMatrix
+from leapjet.inference.reparameterization.hierarchy import Hierarchy, StandIn
 
 
 class DiscreteState(NamedTuple):
@@ -26,8 +27,17 @@ class TargetFunctions(NamedTuple):
     """The target as a kernel sees it inside a program, with the data already supplied."""
 
     density: Callable[[Array, tuple[Array, ...]], Evaluation]
-    """Evaluates the target at a position and the discrete values."""
+    """Evaluates the model at a position in its own coordinates, and the discrete values."""
     update: DiscreteUpdate | None = None
+    hierarchy: Hierarchy | None = None
+
+    def evaluate(
+        self, stand_ins: Sequence[StandIn], discrete: tuple[Array, ...], position: Array
+    ) -> Evaluation:
+        """Evaluate the target at a position in the coordinates that the stand-ins give."""
+        if self.hierarchy is None:
+            return self.density(position, discrete)
+        return self.hierarchy.evaluate(lambda x: self.density(x, discrete), stand_ins, position)
 
 
 class KernelSettings(NamedTuple):
@@ -39,9 +49,13 @@ class KernelSettings(NamedTuple):
     adapting: AnyArray
     until: AnyArray
     """The chain rests once it has made this many draws in all."""
+    halvings: AnyArray
+    """How often a step may be halved where it is too long."""
+    stand_ins: Any
+    """The `StandIn` of each latent variable."""
 
 
-SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), None, None, None, None)
+SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 6)
 """Under a `vmap` over chains, the axis of each setting, or None for those that chains share."""
 
 

@@ -49,10 +49,11 @@ class Trajectory(NamedTuple):
     step: Array
     """Negative while the tree grows backwards in time."""
     steps: Array
+    gradients: Array
+    """It exceeds `steps` if some of those were refined."""
     depth: Array
     start_logp: Array
     start_rest: Array
-    """The rest of the first energy. Kept apart, the large logp cancels before it can round."""
     sample: Proposal
     log_weight: Array
     proposal: Proposal
@@ -65,15 +66,20 @@ class Trajectory(NamedTuple):
     turned: Array
     """Whether the whole tree, or a part of the subtree, has made a U-turn."""
     rejected: Array
-    """Whether the subtree has diverged or turned within itself, and so gives no sample."""
+    """Whether the subtree gives no sample: it has diverged, turned, or cannot be retraced."""
+
+    def energy_error(self, point: Proposal) -> Array:
+        """Compute how much the energy has risen from the start of the trajectory to a point."""
+        return (self.start_logp - point.logp) + (point.rest - self.start_rest)
 
 
 def begin(
     point: Proposal, momentum: Array, step: Array, matrix: InverseMassMatrix, u_turn: UTurnState
 ) -> Trajectory:
     """Start a trajectory at `point`. It first grows forwards: the momentum's sign is random."""
-    end = IntegratorState(point.position, momentum, metrics.whiten_gradient(matrix, point.gradient))
     point = point._replace(kinetic_energy=kinetic_energy(momentum))
+    force = metrics.whiten_gradient(matrix, point.gradient)
+    end = IntegratorState(point.position, momentum, force, point.logp, point.rest)
     zero = jnp.zeros_like(point.logp)
     none = jnp.zeros((), np.int32)
     no = jnp.zeros((), bool)
@@ -84,9 +90,10 @@ def begin(
         u_turn=u_turn,
         step=step,
         steps=none,
+        gradients=none,
         depth=none + 1,
         start_logp=point.logp,
-        start_rest=point.kinetic_energy - point.compensation,
+        start_rest=point.rest,
         sample=point,
         log_weight=zero,
         proposal=point,
@@ -104,9 +111,7 @@ def extend(
 ) -> Trajectory:
     """Add the next point to the subtree."""
     number = tree.steps + 1
-    error = (tree.start_logp - point.logp) + (
-        point.kinetic_energy - point.compensation - tree.start_rest
-    )
+    error = tree.energy_error(point)
     diverged = ~jnp.isfinite(error) | (error > LARGEST_ENERGY_ERROR)
     log_weight = jnp.where(diverged, -np.inf, -error)
     subtree_log_weight = jnp.logaddexp(tree.subtree_log_weight, log_weight)

@@ -45,6 +45,7 @@ def _attrs(storage: Storage) -> dict[str, object]:
         "device": ", ".join(map(str, config.devices)),
         "precision": config.precision.name,
         "metric_rank": len(warmup.parameters.low_rank.variances) if warmup else 0,
+        "reparameterized": warmup.parameters.reparameterized if warmup else [],
         "tuning_steps": status.tuning_steps,
         "tuning_gradients": status.tuning_gradients,
         "graph_time": storage.layout.graph_time,

@@ -67,6 +67,8 @@ class BlackjaxNuts:
             state.mass.inverse_mass_matrix,
             self._depth,
         )
+        kinetic = (state.mass.inverse_mass_matrix * info.momentum**2).sum() / 2
+        first_energy = kinetic - state.point.logdensity
         stopped = info.is_turning | info.is_divergent
         stats = SampleStats(
             lp=point.logdensity,
@@ -77,6 +79,7 @@ class BlackjaxNuts:
             tree_depth=info.num_trajectory_expansions,
             diverging=info.is_divergent,
             reached_max_treedepth=~stopped,
+            energy_error=info.energy - first_energy,
         )
         state = state._replace(point=point)
         if self._tune:

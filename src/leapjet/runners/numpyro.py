@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
@@ -50,5 +51,6 @@ class NumpyroNuts:
             tree_depth=jnp.iinfo(steps.dtype).bits - lax.clz(steps),
             diverging=new.diverging,
             reached_max_treedepth=full,
+            energy_error=np.nan,
         )
         return new, new.z, stats

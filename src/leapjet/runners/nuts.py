@@ -1,17 +1,24 @@
 """A run of leapjet's own NUTS, whose chains meet after each window of the warm-up."""
 
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from leapjet.config import MAX_TREEDEPTH, SampleConfig
 from leapjet.errors import StoreError
 from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.checkpoint import Checkpoint
+from leapjet.inference.reparameterization.hierarchy import StandIn
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.adaptation import WindowAdaptation
+from leapjet.inference.warmup.coordinates import CoordinateAdaptation
+from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.parameters import BLOCK_WIDTH, AdaptedParameters, WarmStart
 from leapjet.inference.warmup.schedule import Schedule
 from leapjet.runners.run import Plan, Run
 from leapjet.target.target import Target
+from leapjet.target.transport import Transport
 
 LARGEST_RANK = 128
 LARGEST_MATRIX_ENTRIES = 2**22
@@ -29,7 +36,8 @@ class NutsRun(Run):
         self, target: Target, config: SampleConfig, start: Checkpoint | WarmStart | None
     ) -> None:
         # Room for the default depth at least, so that a lower limit compiles nothing.
-        kernel = NutsKernel(max(config.max_treedepth, MAX_TREEDEPTH))
+        depth = max(config.max_treedepth, MAX_TREEDEPTH)
+        kernel = NutsKernel(depth, has_hierarchy=target.code.latents is not None)
         self._adaptation = _adaptation(target, config)
         super().__init__(target, config, kernel, self._adaptation.largest_rank)
         self._resumed = start if isinstance(start, Checkpoint) else None
@@ -37,6 +45,13 @@ class NutsRun(Run):
 
     def begin(self) -> Plan[None]:
         """Restore the chains from the checkpoint, or else find a start for each."""
+        # XLA compiles on one core, so the transport compiles beside the kernel.
+        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
+            if self.target.code.latents:
+                pool.submit(Transport(self.target).compiled)
+            yield from self._start()
+
+    def _start(self) -> Plan[None]:
         if self._resumed:
             yield from self._resume(self._resumed)
             return
@@ -52,15 +67,18 @@ class NutsRun(Run):
         else:
             gradients = np.array([chain.point.gradient for chain in self.chains], float)
             state = self._adaptation.init(gradients, self._warm.parameters if self._warm else None)
+            yield from self._change_coordinates({}, state.parameters)
         while window := state.window:
             expected = self._adaptation.schedule.expected_length(state.progress, window)
             self.status = self.status._replace(total=expected + self.config.draws)
             self._restart_step_sizes(state.parameters)
             draws = yield from self.window(state.parameters, window.length, window.depth_limit)
             step_sizes = np.array([chain.step_size.value for chain in self.chains], float)
+            before = state.parameters.stand_ins
             state, moves = self._adaptation.update(state, draws, step_sizes)
             for number, source in moves.items():
                 self.chains[number] = self.chains[source]._replace(key=self.chains[number].key)
+            yield from self._change_coordinates(before, state.parameters)
             checkpoint = Checkpoint.of(self.chains, state) if self.config.resumable else None
             yield self.end_window(draws, state.window is None, checkpoint)
         self._restart_step_sizes(state.parameters)
@@ -70,9 +88,22 @@ class NutsRun(Run):
             self.checkpoint = Checkpoint.of(self.chains, state)
         return state.parameters
 
+    def _change_coordinates(
+        self, before: Mapping[str, StandIn], parameters: AdaptedParameters
+    ) -> Plan[None]:
+        """Carry each chain's position over to new coordinates, through the model's own."""
+        stand_ins = parameters.stand_ins
+        if stand_ins is before or not any(s.used for s in (*before.values(), *stand_ins.values())):
+            return
+        points = np.array([chain.point.in_model for chain in self.chains], float)
+        draws = WindowDraws(points[:, :1], points[:, 1:], np.zeros((len(points), 1)))
+        positions = self._adaptation.coordinates.transported(draws, stand_ins).position[:, 0]
+        self.chains = [c.moved_to(x) for c, x in zip(self.chains, positions, strict=True)]
+        yield self.evaluation(parameters)
+
     def _resume(self, checkpoint: Checkpoint) -> Plan[None]:
         self.chains = checkpoint.chains(self.kernel)
-        yield self.evaluation()
+        yield self.evaluation(checkpoint.warmup.parameters)
         logps = np.array([chain.point.logp for chain in self.chains], float)
         # Another version of PyMC may round a constant of the density to float32.
         tolerance = 1e-6 if self.target.precision.is_full else 1e-4
@@ -104,12 +135,15 @@ def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
     takes_all = config.metric == "low_rank" or config.vectorised
     # With discrete variables, no bound on the mass of a region holds.
     unplaced = [i for i, starts in enumerate(target.starts) if not starts.is_placed]
+    code = target.code.latents
+    learning = (code.latents.learner, Transport(target)) if code else ()
     return WindowAdaptation(
         schedule=Schedule(config.tune, config.max_treedepth, config.chains * size),
         largest_rank=largest_rank,
         step_cost=None if takes_all else target.cost + COORDINATE_COST * size + STEP_COST,
         cautious=config.metric == "auto",
         movable=frozenset(() if target.graphs.discrete else unplaced),
+        coordinates=CoordinateAdaptation(*learning),
     )
 
 

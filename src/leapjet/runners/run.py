@@ -111,10 +111,13 @@ class Run(ABC):
         key = self._generators[number].integers(2**32, size=2, dtype=np.uint32)
         return self.kernel.new_chain(key, *self.target.chain_start(point))
 
-    def evaluation(self) -> Segment:
-        """Make the segment in which new chains evaluate the density, and make no draw."""
+    def evaluation(self, parameters: AdaptedParameters | None = None) -> Segment:
+        """Make the segment in which chains evaluate the density, and make no draw.
+
+        Their positions are in the coordinates of `parameters`, or else in the model's own.
+        """
         unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
-        return Segment(self.chains, self._settings(unit, 0), lambda number, draws: None)
+        return Segment(self.chains, self._settings(parameters or unit, 0), lambda *_: None)
 
     def find_starts(self) -> Plan[None]:
         """Replace each chain until its position, density and gradient are all finite, and climb."""
@@ -192,9 +195,9 @@ class Run(ABC):
             self._needs_check = False
 
     def _sample(self, parameters: AdaptedParameters) -> Plan[None]:
-        entries = sum(form.size for form in self.target.coordinates.forms) + len(
-            SampleStats._fields
-        )
+        coordinates = self.target.coordinates
+        entries = sum(form.size for form in coordinates.forms) + len(SampleStats._fields)
+        entries += coordinates.size if self.target.code.latents else 0
         most = max(BUFFER_BYTES // (8 * self.config.chains * entries), 1)
         while (first := self._passed_on) < self.config.draws:
             limit = min(most, CHECKED_DRAWS) if self._needs_check else most
@@ -208,13 +211,15 @@ class Run(ABC):
     def _settings(
         self, parameters: AdaptedParameters, until: int, tuning_depth: int | None = None
     ) -> Sequence[KernelSettings]:
-        real = self.target.precision.real
+        real, code = self.target.precision.real, self.target.code.latents
         settings = partial(
             KernelSettings,
             target_accept=real.type(self.config.target_accept),
             depth_limit=np.int32(tuning_depth or self.config.max_treedepth),
             adapting=np.bool_(tuning_depth is not None),
             until=np.int32(until),
+            halvings=np.int32(parameters.halvings),
+            stand_ins=code.latents.learner.listed(parameters.stand_ins, real) if code else (),
         )
         return [
             *map(settings, parameters.matrices(self.largest_rank, self.config.vectorised, real))
@@ -229,7 +234,8 @@ class Run(ABC):
         position = np.zeros(self.target.coordinates.size, self.target.precision.real)
         gradient = position if tuning_depth else None
         stats = np.zeros(len(SampleStats._fields))
-        row = Draws(position, gradient, self.target.coordinates.discrete_forms, stats)
+        learnt = position if self.target.code.latents else None
+        row = Draws(position, gradient, self.target.coordinates.discrete_forms, stats, learnt)
         lead = (self.config.chains, length)
         draws = jax.tree.map(lambda form: np.empty(lead + form.shape, form.dtype), row)
         wholes = jax.tree.leaves(draws)

@@ -17,6 +17,7 @@ from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import build_density
 from leapjet.target.discrete import discrete_updates
+from leapjet.target.hierarchy import bind_latents
 from leapjet.target.target import Target, TargetArguments, TargetCode
 
 # Tiles change the order of a sum, whose rounding in float32 is this large at most.
@@ -68,6 +69,8 @@ def build_target(
         target = _in_tiles(target, point)
     if graphs.discrete:
         target = _with_discrete_updates(target, point)
+    if config.reparameterize and config.engine == "leapjet":
+        target = _with_latents(target)
     return replace(target, graph_time=time.perf_counter() - started)
 
 
@@ -87,6 +90,14 @@ def _in_tiles(whole: Target, point: Point) -> Target:
         return tiled
     guard.warn_of_mismatch()
     return whole
+
+
+def _with_latents(target: Target) -> Target:
+    code, placed = bind_latents(
+        target.graphs, target.data, target.coordinates, target.precision, target.device
+    )
+    arguments = target.arguments._replace(latents=placed)
+    return replace(target, code=replace(target.code, latents=code), arguments=arguments)
 
 
 def _with_discrete_updates(target: Target, point: Point) -> Target:

@@ -24,6 +24,7 @@ from leapjet.model.starts import Point, Starts
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation
 from leapjet.target.discrete import DiscreteUpdates, Sweep
+from leapjet.target.hierarchy import LatentCode
 
 
 class TargetArguments(NamedTuple):
@@ -31,6 +32,7 @@ class TargetArguments(NamedTuple):
 
     density: tiles.Data
     discrete: Any = ()
+    latents: Any = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class TargetCode:
     """For each argument of the trace, its place among the distinct arrays."""
     tiled: bool = False
     sweep: Sweep | None = None
+    latents: LatentCode | None = None
 
     def functions(self, arguments: TargetArguments) -> TargetFunctions:
         """Supply the data, inside a program."""
@@ -51,12 +54,13 @@ class TargetCode:
         else:
             density = partial(self._evaluate, arguments.density.arrays)
         update = partial(self.sweep, arguments.discrete) if self.sweep else None
-        return TargetFunctions(density, update)
+        hierarchy = self.latents.hierarchy(arguments.latents) if self.latents else None
+        return TargetFunctions(density, update, hierarchy)
 
     @property
     def key(self) -> Hashable:
         """What tells this code from other code of the same trace."""
-        return self.uses, self.tiled, self.sweep
+        return self.uses, self.tiled, self.sweep, self.latents
 
     def _evaluate(
         self, arrays: Sequence[Array], position: Array, discrete: Sequence[Array]

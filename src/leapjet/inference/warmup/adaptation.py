@@ -6,8 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from leapjet.inference.draws import Draws
+from leapjet.inference import refinement
+from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.warmup import agreement, mass_matrix, step_size
+from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
 from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Window
@@ -31,6 +33,7 @@ class WarmupState(NamedTuple):
     gradients: int = 0
     divergences: int = 0
     previous: WindowDraws | None = None
+    """The draws of the latest window, in the model's own coordinates."""
     moved: tuple[int, ...] = ()
     """The chains that have been moved out of a region of negligible mass."""
 
@@ -83,6 +86,7 @@ class WindowAdaptation:
     """Whether a rough posterior gets only a part of the low-rank update."""
     movable: frozenset[int] = frozenset()
     """The chains that may be moved out of a region of negligible mass."""
+    coordinates: CoordinateAdaptation = CoordinateAdaptation()
 
     def init(self, gradients: np.ndarray, earlier: AdaptedParameters | None = None) -> WarmupState:
         """Begin from an earlier fit's parameters, or else from the gradients at the starts."""
@@ -94,8 +98,9 @@ class WindowAdaptation:
             low_rank = LowRankUpdate(*(part[: self.largest_rank] for part in earlier.low_rank))
             parameters = earlier.of_chains(np.arange(chains) % len(earlier.scales))
             parameters = parameters._replace(low_rank=low_rank)
+        parameters = parameters._replace(stand_ins=self.coordinates.init(parameters.stand_ins))
         progress = Progress(inherited=earlier is not None)
-        return WarmupState(parameters, progress, self.schedule.next_window(progress))
+        return self._before(self.schedule.next_window(progress), WarmupState(parameters, progress, None))
 
     # Chains that are still far away can overflow the estimates, which then count for nothing.
     @np.errstate(all="ignore")
@@ -117,42 +122,57 @@ class WindowAdaptation:
             # The mass matrix is to change, so the step size must settle again.
             final = final and has_length
         if progress.inherited and not final:
-            progress = progress._replace(inherited=agreement.still_serves(draws, state.parameters))
+            seen = self.coordinates.transported(draws, state.parameters.stand_ins)
+            progress = progress._replace(inherited=agreement.still_serves(seen, state.parameters))
             final = progress.inherited and not has_length
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:
-            return self._settle(state, np.column_stack([made.stats.step_size, step_sizes])), {}
+            return self._settle(state, made.stats, step_sizes), {}
         state = state._replace(parameters=state.parameters._replace(step_sizes=step_sizes))
         if progress.inherited:
-            return state._replace(window=self.schedule.next_window(progress)), {}
+            return self._before(self.schedule.next_window(progress), state), {}
         return self._adapt(state, draws)
 
-    def _settle(self, state: WarmupState, used: np.ndarray) -> WarmupState:
+    def _before(self, window: Window | None, state: WarmupState) -> WarmupState:
+        """Steps are refined once the mass matrix is final. Until then that would hide its faults."""
+        is_final = window is None or window.final
+        halvings = state.parameters.halvings if state.progress.inherited else 0
+        halvings = refinement.HALVINGS if is_final and not state.progress.inherited else halvings
+        return state._replace(window=window, parameters=state.parameters._replace(halvings=halvings))
+
+    def _settle(self, state: WarmupState, stats: SampleStats, last: np.ndarray) -> WarmupState:
         """End a window in which only the step size adapted."""
-        step_sizes = step_size.final(used, used.shape[1], state.parameters.pooled, np)
-        if state.progress.rough:
-            step_sizes = step_sizes * step_size.ROUGH_FACTOR
+        parameters = state.parameters
+        used = np.column_stack([stats.step_size, last])
+        step_sizes = step_size.final(used, used.shape[1], parameters.pooled, np)
+        halvings = parameters.halvings * bool(refinement.is_affordable(stats, stats.lp.shape[1], np))
         return state._replace(
-            parameters=state.parameters._replace(step_sizes=step_sizes),
+            parameters=parameters._replace(step_sizes=step_sizes, halvings=halvings),
             window=self.schedule.remainder(state.progress),
             previous=None,
         )
 
     def _adapt(self, state: WarmupState, draws: WindowDraws) -> tuple[WarmupState, Moves]:
         """End a window by estimating the mass matrix anew."""
+        before = state.parameters
         recent = agreement.with_previous(draws, state.previous)
-        parameters = self._estimate(recent, state)
+        learnt = before._replace(stand_ins=self.coordinates.learnt(recent, before.stand_ins))
+        is_changed = learnt.reparameterized != before.reparameterized
+        if is_changed:
+            # What diverged in other coordinates says nothing of these.
+            state = state._replace(divergences=0, progress=state.progress._replace(rough=False))
+        recent = self.coordinates.transported(recent, learnt.stand_ins)
+        parameters = self._estimate(recent, state._replace(parameters=learnt))
         moves = self._moves(recent, parameters) if state.progress.draws >= SHORTEST else {}
-        settled = not moves and agreement.has_settled(recent, state.parameters, parameters)
+        settled = not (moves or is_changed) and agreement.has_settled(recent, before, parameters)
         sources = [moves.get(chain, chain) for chain in range(len(parameters.scales))]
         state = state._replace(
             parameters=parameters.of_chains(np.array(sources)),
-            window=self.schedule.next_window(state.progress, settled),
             previous=None if moves else draws,
             moved=tuple(sorted({*state.moved, *moves})),
         )
-        return state, moves
+        return self._before(self.schedule.next_window(state.progress, settled), state), moves
 
     def _estimate(self, draws: WindowDraws, state: WarmupState) -> AdaptedParameters:
         _, length, size = draws.position.shape
@@ -166,7 +186,7 @@ class WindowAdaptation:
             low_rank = low_rank._replace(variances=low_rank.variances**ROUGH_POWER)
         if self.step_cost is not None:
             low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
-        return AdaptedParameters(found.scales, low_rank, found.pooled, state.parameters.step_sizes)
+        return state.parameters._replace(scales=found.scales, low_rank=low_rank, pooled=found.pooled)
 
     def _moves(self, draws: WindowDraws, parameters: AdaptedParameters) -> Moves:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()

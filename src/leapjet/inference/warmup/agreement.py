@@ -65,7 +65,7 @@ def negligible(draws: WindowDraws, parameters: AdaptedParameters) -> np.ndarray:
     minus that sum for the gradients (Stam 1959; Hadamard's inequality). Both bounds hold for any
     shape and any correlation. A chain's upper bound must fall short of the majority's lower one.
     """
-    scales, low_rank, pooled, _ = parameters
+    scales, low_rank, pooled, *_ = parameters
     if pooled.all() or 2 * pooled.sum() <= len(pooled):
         return np.zeros_like(pooled)
     # The bounds hold in any linear coordinates, and the majority's own make its bound tight.

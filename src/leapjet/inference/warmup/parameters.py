@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.metrics import InverseMassMatrix
+from leapjet.inference.reparameterization.hierarchy import StandIn
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate
 
@@ -15,19 +16,28 @@ BLOCK_WIDTH = 8
 
 
 class AdaptedParameters(NamedTuple):
-    """An inverse mass matrix and a step size for each chain."""
+    """An inverse mass matrix and a step size for each chain, and the coordinates of all."""
 
     scales: np.ndarray
     low_rank: LowRankUpdate
     pooled: np.ndarray
     """The chains that share a mass matrix. Any other has a diagonal one of its own."""
     step_sizes: np.ndarray
+    halvings: int = 0
+    """How often a step may be halved where it is too long."""
+    stand_ins: Mapping[str, StandIn] = {}
+    """By name, those of the latent variables whose coordinates are being learnt."""
 
     @classmethod
     def unit(cls, chains: int, size: int) -> Self:
         """Return the parameters that suit a standard normal."""
         steps = np.full(chains, step_size.initial(size))
         return cls(np.ones((chains, size)), LowRankUpdate.none(size), np.ones(chains, bool), steps)
+
+    @property
+    def reparameterized(self) -> list[str]:
+        """The names of the variables that are sampled in learnt coordinates."""
+        return [name for name, stand_in in self.stand_ins.items() if stand_in.used]
 
     def of_chains(self, rows: np.ndarray) -> Self:
         """Return the parameters of the chains with these numbers."""
@@ -60,13 +70,25 @@ class AdaptedParameters(NamedTuple):
             "step_sizes": self.step_sizes,
             "directions": self.low_rank.directions,
             "variances": self.low_rank.variances,
+            "halvings": np.array(self.halvings),
+            "latents": np.array(list(self.stand_ins), str),
+            **{
+                f"latent_{number}_{field}": np.asarray(part)
+                for number, stand_in in enumerate(self.stand_ins.values())
+                for field, part in stand_in._asdict().items()
+            },
         }
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """Read what `arrays` gave."""
         low_rank = LowRankUpdate(arrays["directions"], arrays["variances"])
-        return cls(arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"])
+        stand_ins = {
+            str(name): StandIn(*(arrays[f"latent_{number}_{field}"] for field in StandIn._fields))
+            for number, name in enumerate(arrays.get("latents", ()))
+        }
+        own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
+        return cls(*own, int(arrays.get("halvings", 0)), stand_ins)
 
 
 class WarmStart(NamedTuple):

@@ -19,8 +19,6 @@ DECAY = 0.7
 LARGEST_FALL = 1.5
 # Beyond any posterior in whitened coordinates; an improper one must not overflow the step.
 LARGEST_STEP = 1e3
-# A step that suits the wide parts of a rough posterior is too long for its narrow ones.
-ROUGH_FACTOR = 0.5
 
 
 class StepSize(NamedTuple):

@@ -1,0 +1,170 @@
+"""Learn each latent variable's stand-in from a window's draws, and decide whether it helps.
+
+No density is evaluated: the draws and their gradients are all that is needed. The functions take
+`xp`, and so serve both the host and the traced sampler.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+from numpy.typing import DTypeLike
+
+from leapjet.inference.arrays import AnyArray, Namespace
+from leapjet.inference.reparameterization.hierarchy import Latent, StandIn, Transported
+from leapjet.inference.warmup.mass_matrix import centred
+
+# A map is taken up if it shrinks the other coordinates' gradients by this much, as a sum of logs.
+# The larger gain is asked of those that factorise a matrix or filter a series in each step.
+LEAST_GAIN = 0.15
+LEAST_COSTLY_GAIN = 0.5
+# The downstream terms count for nothing in an entry over whose spread they change by less.
+LEAST_INFLUENCE = 0.03
+RIDGE = 1e-6
+
+type StandIns = tuple[StandIn, ...]
+
+
+class Evidence(NamedTuple):
+    """A window's draws, and which of them count."""
+
+    transport: Callable[[StandIns], Transported]
+    """Gives all draws in the coordinates of some stand-ins, as (chain, draw, ...)."""
+    length: AnyArray
+    """The number of draws in each chain. Later rows are padding."""
+    chains: AnyArray
+    """Whether each chain is in the region of the others."""
+
+
+class Learner(NamedTuple):
+    """Learns the stand-ins of a model's latent variables."""
+
+    latents: tuple[Latent, ...]
+    entries: tuple[slice, ...]
+    """Where each latent variable lies in a position."""
+    size: int
+    """The length of a position."""
+    depth: int
+    """The longest line of latent variables of which each is the parent of the next."""
+
+    def listed(self, known: Mapping[str, StandIn], dtype: DTypeLike = float) -> StandIns:
+        """List the stand-ins in order. One that is not known, or does not fit, is left unused."""
+
+        def own(latent: Latent) -> StandIn:
+            unused = latent.unused()
+            found = known.get(latent.name, unused)
+            fits = (found.a.shape, found.b.shape) == (unused.a.shape, unused.b.shape)
+            return (found if fits else unused).astype(dtype)
+
+        return tuple(map(own, self.latents))
+
+    def named(self, stand_ins: StandIns) -> dict[str, StandIn]:
+        """Invert `listed`."""
+        return {latent.name: each for latent, each in zip(self.latents, stand_ins, strict=True)}
+
+    def learn(self, stand_ins: StandIns, evidence: Evidence, xp: Namespace) -> StandIns:
+        """Estimate all stand-ins anew, and use those that take a funnel out of the posterior.
+
+        A funnel shows in the gradient of the scale, whose variance is the scale's precision given
+        all other coordinates. That is least if they are independent of it. So a map helps as far as
+        it shrinks the gradients of the coordinates outside its own variable.
+        """
+        count = len(self.latents)
+        costly = np.array([latent.form != "independent" for latent in self.latents])
+        was_used = xp.stack([stand_in.used for stand_in in stand_ins])
+        # What is in use stays for half the gain, so that noise does not switch it to and fro.
+        needed = xp.where(costly, LEAST_COSTLY_GAIN, LEAST_GAIN) / xp.where(was_used, 2, 1)
+        starts, stops = xp.asarray([(part.start, part.stop) for part in self.entries]).T
+
+        def using(stand_ins: StandIns, used: AnyArray) -> StandIns:
+            return tuple(each._replace(used=used[i]) for i, each in enumerate(stand_ins))
+
+        # A parent's slope depends on its children's maps, so each round settles one more level.
+        def estimate(_: AnyArray, stand_ins: StandIns) -> StandIns:
+            found = evidence.transport(stand_ins)
+            pairs = zip(self.latents, found.x, found.slopes, strict=True)
+            return tuple(_fitted(*each, evidence, xp) for each in pairs)
+
+        stand_ins = _loop(self.depth, estimate, using(stand_ins, xp.ones(count, bool)), xp)
+
+        # The first round scores all maps together, and each later one tries to do without one.
+        def compare(round_: AnyArray, best: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
+            used, scores = best
+            number = round_ - 1
+            fewer = used & (xp.arange(count) != number)
+            trial = _scores(evidence.transport(using(stand_ins, fewer)), evidence, xp)
+            entry = xp.arange(len(trial))
+            is_own = (starts[number] <= entry) & (entry < stops[number])
+            gain = xp.where(is_own | (trial == scores), 0, trial - scores).sum()
+            is_finite = xp.where(is_own, scores < np.inf, True).all()
+            stays = (round_ > 0) & is_finite & (gain > needed[number])
+            return xp.where(stays, used, fewer), xp.where(stays, scores, trial)
+
+        known = xp.stack([stand_in.used for stand_in in stand_ins])
+        blank = xp.zeros(self.size, stand_ins[0].b.dtype)
+        used, scores = _loop(count + 1, compare, (known, blank), xp)
+        return using(stand_ins, used & (scores < np.inf).all())
+
+
+def _loop[T](count: int, body: Callable[[Any, T], T], state: T, xp: Namespace) -> T:
+    if xp is not np:
+        return lax.fori_loop(0, count, body, state)
+    for number in range(count):
+        state = body(number, state)
+    return state
+
+
+def _moments(rows: AnyArray, evidence: Evidence, xp: Namespace) -> tuple[AnyArray, AnyArray]:
+    """Give the mean of the draws that count, and their deviations from their own chain's mean."""
+    chains, draws, *shape = rows.shape
+    counts = evidence.chains[:, None, None] & (xp.arange(draws) < evidence.length)[:, None]
+    flat = xp.where(counts, rows.reshape(chains, draws, -1), 0)
+    mean = flat.sum(axis=(0, 1)) / counts.sum().astype(flat.dtype)
+    return mean.reshape(shape), centred(flat, evidence.length, xp).reshape(-1, *shape)
+
+
+def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
+    """Give the log of each gradient's spread, or infinity where any chain has no coordinate."""
+    spread = xp.abs(_moments(found.gradient, evidence, xp)[1]).sum(axis=0)
+    made = (xp.arange(found.position.shape[1]) < evidence.length)[:, None]
+    is_finite = xp.isfinite(found.position + found.gradient + found.log_jacobian[..., None])
+    return xp.where((is_finite | ~made).all(axis=(0, 1)), xp.log(spread), np.inf)
+
+
+def _fitted(latent: Latent, x: AnyArray, g: AnyArray, evidence: Evidence, xp: Namespace) -> StandIn:
+    """Regress the slope `g` of the downstream terms on `x`, as `g = b - a x`.
+
+    By Stein's lemma `a` is then their mean curvature. Where they are quadratic in `x` alone it is
+    exact from few draws, even of chains that have yet to mix.
+    """
+    (x_mean, x), (g_mean, g) = _moments(x, evidence, xp), _moments(g, evidence, xp)
+    rows = evidence.length * evidence.chains.sum()
+    x_norm, g_norm = (xp.sqrt((part * part).sum(axis=0)) for part in (x, g))
+    influence = x_norm * g_norm / rows.astype(x.dtype)
+    counts = xp.isfinite(influence) & (influence > latent.has_blocks * LEAST_INFLUENCE)
+    x_mean, g_mean = (xp.where(counts, part, 0) for part in (x_mean, g_mean))
+    x_norm = xp.where(counts, x_norm, np.inf)
+    x, g = xp.where(counts, x / x_norm, 0), xp.where(counts, g, 0)
+    if not latent.has_blocks:
+        a = xp.maximum(-(x * g).sum(axis=0) / x_norm, 0)
+        return StandIn(rows > 0, a, g_mean + a * x_mean)
+    a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp)
+    a = a / x_norm[..., :, None] / x_norm[..., None, :]
+    b = g_mean + (a * x_mean[..., None, :]).sum(axis=-1)
+    return StandIn(rows > 2 * x.shape[-1], a, b)
+
+
+def _curvatures(x: AnyArray, g: AnyArray, xp: Namespace) -> AnyArray:
+    """Regress within each block, and take the nearest matrix that is positive semi-definite.
+
+    Nearness is judged where the draws are uncorrelated, since there all entries err alike.
+    """
+    x, g = xp.moveaxis(x, 0, -1), xp.moveaxis(g, 0, -1)
+    variances, vectors = xp.linalg.eigh(x @ x.mT)
+    variances = xp.maximum(variances, 0)[..., None, :]
+    whitening = vectors * xp.sqrt(variances) / (variances + RIDGE)
+    slopes = -((vectors * xp.sqrt(variances)).mT @ g) @ (x.mT @ whitening)
+    values, axes = xp.linalg.eigh((slopes + slopes.mT) / 2)
+    root = whitening @ (axes * xp.sqrt(xp.maximum(values, 0))[..., None, :])
+    return root @ root.mT

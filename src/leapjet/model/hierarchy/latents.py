@@ -1,0 +1,158 @@
+"""The latent variables of a model in order, parents first, with the graphs of their priors."""
+
+import graphlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import pytensor
+import pytensor.tensor as pt
+from pymc.distributions.multivariate import ZeroSumNormalRV
+from pytensor.graph.basic import Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.basic import NormalRV
+
+from leapjet.inference.reparameterization.hierarchy import Form
+from leapjet.lowering.boundary import is_rng
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.hierarchy.priors import padded, prior_of
+from leapjet.model.hierarchy.uses import Clients, Use, clients_in, enters_a_product
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A value variable whose coordinates may be learnt."""
+
+    value: Variable
+    form: Form
+    axis: int
+    initial_steps: int
+    parts: dict[str, Variable]
+    """Graphs of the value variables: the `offset` and the fields of the `Normal` of its `Use`, and
+    the `own_location` and `own_scale` of a value whose entries are independent under the prior."""
+    parents: tuple[Variable, ...]
+    """The value variables that the parts depend on."""
+
+
+class CandidateGraphs(NamedTuple):
+    """The rewritten graphs of a candidate. The first inputs of each are the continuous values."""
+
+    parts: FunctionGraph
+    varying: tuple[str, ...]
+    """The parts that depend on the parents."""
+    pullback: FunctionGraph
+    """Also takes a gradient in each varying part, and gives one in each parent."""
+    prior_gradient: FunctionGraph
+
+
+def candidates(graphs: ModelGraphs) -> list[Candidate]:
+    """List the candidates so that each follows those which it depends on."""
+    return graphs.cached("candidates", lambda: _Search(graphs).in_order())
+
+
+def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
+    """Differentiate and rewrite a candidate's parts."""
+
+    def build() -> CandidateGraphs:
+        values, parts = graphs.continuous, candidate.parts
+        varying = {name: part for name, part in parts.items() if _among(values, [part])}
+        seeds = [part.type() for part in varying.values()]
+        total = pt.add(*((p * s).sum() for p, s in zip(varying.values(), seeds, strict=True)))
+        pulled = pytensor.grad(total, candidate.parents, disconnected_inputs="ignore")
+        rewrite = partial(graphs.rewrite, thorough=THOROUGH)
+        return CandidateGraphs(
+            rewrite(values, list(parts.values())),
+            tuple(varying),
+            rewrite([*values, *seeds], pulled),
+            graphs.rewrite(values, [_prior_gradient(graphs, candidate)], thorough=False),
+        )
+
+    return graphs.cached(("candidate", candidate), build)
+
+THOROUGH = False
+
+def _prior_gradient(graphs: ModelGraphs, candidate: Candidate) -> Variable:
+    value, parts = candidate.value, candidate.parts
+    rv = graphs.model.values_to_rvs[value]
+    if isinstance(rv.owner.op, NormalRV):
+        return (parts["own_location"] - value) / parts["own_scale"] ** 2
+    return pytensor.grad(graphs.terms()[rv].sum(), value)
+
+
+def _among(variables: Sequence[Variable], outputs: Iterable[Variable]) -> list[Variable]:
+    reached = set(ancestors(outputs))
+    return [variable for variable in variables if variable in reached]
+
+
+class _Search:
+    """Reads each free variable's prior and use, and lets no two maps depend on each other."""
+
+    def __init__(self, graphs: ModelGraphs) -> None:
+        self._graphs, self._model = graphs, graphs.model
+        self._clients: Clients = clients_in([*self._model.basic_RVs, *self._model.potentials])
+        self._discrete = {self._model.values_to_rvs[value] for value in graphs.discrete}
+        self._operands: dict[Variable, list[Variable]] = {}
+
+    def in_order(self) -> list[Candidate]:
+        found = filter(None, map(self._candidate, self._graphs.continuous))
+        by_value = {candidate.value: candidate for candidate in found}
+        order = graphlib.TopologicalSorter({v: c.parents for v, c in by_value.items()})
+        return [by_value[value] for value in order.static_order() if value in by_value]
+
+    def _candidate(self, value: Variable) -> Candidate | None:
+        model = self._model
+        rv = model.values_to_rvs[value]
+        transform = model.rvs_to_transforms[rv]
+        if (own := prior_of(rv, transform)) is None:
+            return None
+        is_plain = transform is None
+        use = Use(
+            own,
+            padded(pt.zeros(()), value.ndim),
+            list(range(rv.ndim)) if is_plain else [None] * rv.ndim,
+            may_shift=is_plain,
+            may_scale=own.form == "independent",
+            admits=partial(self._admits, rv),
+        )
+        # A zero sum's transform is linear, so a factor passes through it.
+        if value.ndim and (is_plain or isinstance(rv.owner.op, ZeroSumNormalRV)):
+            use.follow(rv, self._clients)
+        prior = use.prior
+        if not _among(model.free_RVs, [prior.scale]):
+            return None
+        parts = {"offset": use.offset, "location": prior.location, "scale": prior.scale}
+        if own.form == "independent":
+            parts |= {"own_location": own.location, "own_scale": own.scale}
+        if prior.coefficient is not None:
+            parts["coefficient"] = prior.coefficient
+        if prior.initial:
+            parts |= {"initial_location": prior.initial[0], "initial_scale": prior.initial[1]}
+        outputs = [part.astype("float64") for part in parts.values()]
+        outputs = self._graphs.fixed(model.replace_rvs_by_values(outputs))
+        parents = _among(self._graphs.value_vars, outputs)
+        # An update of a discrete variable would change the map under the position.
+        if not parents or any(v in self._graphs.discrete for v in parents):
+            return None
+        if value in parents or any(map(is_rng, ancestors(outputs))):
+            return None
+        self._operands[rv] = list(parts.values())
+        is_dense = prior.form == "independent" and enters_a_product(rv, self._clients)
+        return Candidate(
+            value,
+            "dense" if is_dense else prior.form,
+            prior.axis,
+            prior.initial_steps,
+            dict(zip(parts, outputs, strict=True)),
+            tuple(parents),
+        )
+
+    def _admits(self, rv: Variable, operand: Variable) -> bool:
+        """Tell whether an operand is free of `rv`, also by way of the maps found so far."""
+        reached: set[Variable] = set()
+        new = {operand}
+        while new:
+            reached.update(ancestors(new))
+            new = {part for v in reached for part in self._operands.get(v, ())} - reached
+        return rv not in reached and reached.isdisjoint(self._discrete)

@@ -1,0 +1,184 @@
+"""Follow a variable through the model, for as long as it is only shifted and scaled.
+
+That finds `m + s * z`, `m + L @ z` and `m + s * z.cumsum()` in a model that is written
+non-centred, and the intercept that is added to a group's effect in any model.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.distributions.multivariate import _LKJCholeskyCovRV
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
+from pytensor.tensor.basic import Join
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.extra_ops import CumOp
+from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
+from pytensor.tensor.subtensor import (
+    AdvancedIncSubtensor,
+    AdvancedSubtensor,
+    Subtensor,
+    unflatten_index_variables,
+)
+
+from leapjet.model.hierarchy.priors import Normal, padded
+from leapjet.model.patterns import addends, is_elementwise
+
+type Clients = Mapping[Variable, Sequence[Apply]]
+
+_SAME = (TypeCastingOp, SpecifyShape)
+
+
+def clients_in(outputs: Iterable[Variable]) -> Clients:
+    """List, for each variable, the nodes that read its values."""
+    clients = defaultdict(list)
+    for node in toposort(outputs):
+        for variable in () if isinstance(node.op, Shape | Shape_i) else node.inputs:
+            clients[variable].append(node)
+    return clients
+
+
+def enters_a_product(variable: Variable, clients: Clients) -> bool:
+    """Tell whether it enters a product of matrices, where the data couple its entries."""
+    reached = [variable]
+    for each in reached:
+        for node in clients.get(each, ()):
+            if isinstance(_core(node), Dot):
+                return True
+            passes = isinstance(node.op, (*_SAME, DimShuffle, Elemwise, Join, Reshape, Subtensor))
+            if passes and node.outputs[0] not in reached:
+                reached.append(node.outputs[0])
+    return False
+
+
+@dataclass
+class Use:
+    """What a value variable has become so far: `offset` plus a variable with this `prior`."""
+
+    prior: Normal
+    offset: Variable
+    axes: list[int | None]
+    """For each axis that it has now, the value variable's axis, if it is one of those."""
+    may_shift: bool
+    may_scale: bool
+    admits: Callable[[Variable], bool]
+    """Tells whether the map may depend on an operand."""
+
+    def follow(self, variable: Variable, clients: Clients) -> None:
+        """Take in each operation on the variable, until it has several uses or another kind."""
+        while len(nodes := clients.get(variable, ())) == 1 and self._take(nodes[0], variable):
+            variable = nodes[0].outputs[0]
+
+    def _take(self, node: Apply, variable: Variable) -> bool:
+        op, result = _core(node), node.outputs[0]
+        others = [operand for operand in node.inputs if operand is not variable]
+        is_first = node.inputs[0] is variable
+        if isinstance(op, Elemwise):
+            # Along an axis on which the variable is broadcast, it is no longer itself.
+            pairs = zip(variable.type.broadcastable, result.type.broadcastable, strict=True)
+            self.axes = [a if p[0] == p[1] else None for a, p in zip(self.axes, pairs, strict=True)]
+            return self._combine(op.scalar_op, others, is_first)
+        if isinstance(op, Dot):
+            self._multiply(*others, is_first, result)
+        elif not is_first:
+            return False
+        elif isinstance(op, DimShuffle):
+            self.axes = [None if old == "x" else self.axes[old] for old in op.new_order]
+        elif isinstance(op, Subtensor | AdvancedSubtensor):
+            _, *rest = unflatten_index_variables(others, op.idx_list)
+            keeps = not rest and all(index.type.dtype != "bool" for index in others)
+            kept = self.axes[1:] if keeps else []
+            self.axes = [None] * (result.ndim - len(kept)) + kept
+        elif isinstance(op, CumOp):
+            return op.mode == "add" and self._accumulate(self.axes[op.axis or 0])
+        else:
+            return isinstance(op, _SAME)
+        return True
+
+    def _combine(self, op: ps.ScalarOp, others: list[Variable], is_first: bool) -> bool:
+        if isinstance(op, ps.Neg) or (isinstance(op, ps.Sub) and not is_first):
+            self._scale(padded(pt.as_tensor(-1.0), len(self.axes)))
+        if isinstance(op, ps.Add | ps.Sub):
+            for addend in (part for other in others for part in addends(other)):
+                self._shift(-addend if isinstance(op, ps.Sub) and is_first else addend)
+        elif isinstance(op, ps.Mul) or (isinstance(op, ps.TrueDiv) and is_first):
+            for factor in others:
+                self._scale(factor if isinstance(op, ps.Mul) else 1 / factor)
+        else:
+            return isinstance(op, ps.Neg | ps.Identity)
+        return True
+
+    def _aligned(self, operand: Variable) -> Variable | None:
+        """Give an operand the axes of the value variable, if it varies along no others."""
+        pairs = zip(self.axes, operand.type.broadcastable, strict=True)
+        if not all(single or axis is not None for axis, single in pairs):
+            return None
+        order = [self.axes.index(i) if i in self.axes else "x" for i in range(self.offset.ndim)]
+        return operand.dimshuffle(order) if self.admits(operand) else None
+
+    def _shift(self, operand: Variable) -> None:
+        if self.may_shift and (addend := self._aligned(operand)) is not None:
+            self.offset = self.offset + addend
+        else:
+            self.may_scale = False
+
+    def _scale(self, operand: Variable) -> None:
+        prior = self.prior
+        is_steady = prior.form != "series" or all(operand.type.broadcastable)
+        if not (self.may_scale and is_steady) or (factor := self._aligned(operand)) is None:
+            self.may_shift = False
+            return
+        by_row = pt.moveaxis(factor, prior.axis, -1)[..., None] if prior.form == "rows" else factor
+        self.prior = prior._replace(location=prior.location * factor, scale=prior.scale * by_row)
+        self.offset = self.offset * factor
+
+    def _multiply(self, matrix: Variable, on_the_right: bool, result: Variable) -> None:
+        prior, axis = self.prior, self.axes[-1 if on_the_right else -2]
+        factor = matrix.mT if on_the_right else matrix
+        is_plain = self.may_scale and prior.form == "independent" and axis is not None
+        if not (is_plain and matrix.ndim == 2 and _is_lower(factor) and self.admits(factor)):
+            self.axes, self.may_shift = [None] * result.ndim, False
+            return
+        location, scale = (
+            pt.moveaxis(part, axis, -1)[..., None, :]
+            for part in (prior.location + self.offset, prior.scale)
+        )
+        location = pt.moveaxis((factor * location).sum(axis=-1), -1, axis)
+        self.prior, self.offset = Normal(location, factor * scale, "rows", axis), self._zero
+
+    def _accumulate(self, axis: int | None) -> bool:
+        prior = self.prior
+        if not (self.may_scale and prior.form == "independent" and axis is not None):
+            return False
+        self.prior = Normal(prior.location + self.offset, prior.scale, "series", axis, self._zero + 1)
+        self.offset = self._zero
+        return True
+
+    @property
+    def _zero(self) -> Variable:
+        return padded(pt.zeros(()), self.offset.ndim)
+
+
+def _core(node: Apply) -> object:
+    return getattr(node.op, "core_op", node.op)
+
+
+def _is_lower(matrix: Variable, transposed: bool = False) -> bool:
+    """Tell whether a matrix is, by the way it is made, a lower triangular factor."""
+    if (node := matrix.owner) is None:
+        return False
+    op = _core(node)
+    if isinstance(op, DimShuffle):
+        return op.new_order == (1, 0) and _is_lower(node.inputs[0], not transposed)
+    if isinstance(op, _SAME) or is_elementwise(matrix, ps.Mul):
+        return any(_is_lower(operand, transposed) for operand in node.inputs)
+    if isinstance(op, Cholesky):
+        return op.lower != transposed
+    packed = node.inputs[1].owner if isinstance(op, AdvancedIncSubtensor) else None
+    return not transposed and packed is not None and isinstance(packed.op, _LKJCholeskyCovRV)

@@ -1,0 +1,156 @@
+"""A model's latent variables, bound to one data set, for the kernel and for the warm-up."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.backend.cache import ExecutableCache
+from leapjet.backend.precision import Precision
+from leapjet.inference.reparameterization.hierarchy import Hierarchy, Latent, LatentFunctions
+from leapjet.inference.reparameterization.learning import Learner
+from leapjet.lowering.program import TracedFunction
+from leapjet.model.data import ModelData
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.hierarchy.latents import Candidate, CandidateGraphs, candidates, graphs_of
+from leapjet.target.coordinates import Coordinates
+
+# A block is factorised in every step, which beyond this size costs more than most funnels do.
+LARGEST_BLOCK = 128
+# Each map adds to the time of compiling.
+MOST_LATENTS = 24
+
+type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
+"""Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
+
+
+class Member(NamedTuple):
+    """A latent variable with its graphs, which hold no data."""
+
+    latent: Latent
+    names: tuple[str, ...]
+    """The names of its parts."""
+    parents: tuple[int, ...]
+    """The places of its parents among the value variables."""
+    graphs: CandidateGraphs
+
+    def functions(self, evaluate: Evaluate) -> LatentFunctions:
+        """Make its graphs into functions."""
+        graphs = self.graphs
+        return LatentFunctions(
+            self.latent,
+            self.parents,
+            graphs.varying,
+            lambda values: dict(zip(self.names, evaluate(graphs.parts, values), strict=True)),
+            lambda values, seeds: evaluate(graphs.pullback, [*values, *seeds]),
+            lambda values: evaluate(graphs.prior_gradient, values)[0],
+        )
+
+
+@dataclass(frozen=True)
+class Latents:
+    """The variables of a model whose coordinates may be learnt, parents first."""
+
+    members: tuple[Member, ...]
+    coordinates: Coordinates
+
+    @classmethod
+    def of(cls, found: Sequence[Member], coordinates: Coordinates) -> "Latents | None":
+        """Give the members the shapes that they have for one data set, and keep those that fit."""
+        sized = [_sized(member, coordinates) for member in found]
+        fitting = [member for member in sized if member]
+        largest = sorted(fitting, key=lambda m: -math.prod(m.latent.shape))[:MOST_LATENTS]
+        kept = tuple(member for member in fitting if member in largest)
+        return cls(kept, coordinates) if kept else None
+
+    def hierarchy(self, evaluate: Evaluate, precision: Precision) -> Hierarchy:
+        """Make the change of coordinates, inside a program."""
+        return Hierarchy(
+            [member.functions(evaluate) for member in self.members],
+            partial(self.coordinates.to_model, discrete=()),
+            parallel=precision.platform != "cpu",
+        )
+
+    @cached_property
+    def learner(self) -> Learner:
+        """What learns their stand-ins."""
+        forms, depths = self.coordinates.forms, dict[int, int]()
+        for member in self.members:
+            depths[member.latent.number] = 1 + max(depths.get(i, 0) for i in member.parents)
+        ends = np.cumsum([0, *(form.size for form in forms)]).tolist()
+        latents = tuple(member.latent for member in self.members)
+        entries = tuple(slice(*ends[latent.number : latent.number + 2]) for latent in latents)
+        return Learner(latents, entries, self.coordinates.size, max(depths.values()))
+
+
+def members(graphs: ModelGraphs) -> list[Member]:
+    """List the model's latent variables, as yet without shapes."""
+    places = {value: number for number, value in enumerate(graphs.continuous)}
+
+    def member(found: Candidate) -> Member:
+        name = graphs.model.values_to_rvs[found.value].name
+        latent = Latent(name, places[found.value], (), found.form, found.axis, found.initial_steps)
+        parents = tuple(places[parent] for parent in found.parents)
+        return Member(latent, tuple(found.parts), parents, graphs_of(graphs, found))
+
+    return [*map(member, candidates(graphs))]
+
+
+def _sized(member: Member, coordinates: Coordinates) -> Member | None:
+    latent = member.latent._replace(shape=coordinates.forms[member.latent.number].shape)
+    length = latent.arranged_shape[-1]
+    if not math.prod(latent.shape) or (latent.form == "rows" and length > LARGEST_BLOCK):
+        return None
+    if latent.form == "dense" and not 1 < length <= LARGEST_BLOCK:
+        latent = latent._replace(form="independent")
+    return member._replace(latent=latent)
+
+
+@dataclass(frozen=True)
+class LatentCode:
+    """The traces of the latent variables' graphs, which serve all data of the same shapes."""
+
+    latents: Latents
+    traces: tuple[tuple[FunctionGraph, TracedFunction], ...]
+    precision: Precision
+
+    def hierarchy(self, arguments: Sequence[Sequence[Array]]) -> Hierarchy:
+        """Supply the data of each trace, inside a program."""
+        calls = {
+            graph: partial(trace.call, own)
+            for (graph, trace), own in zip(self.traces, arguments, strict=True)
+        }
+        return self.latents.hierarchy(lambda graph, given: calls[graph](*given)[0], self.precision)
+
+    @property
+    def executables(self) -> ExecutableCache:
+        """Where programs without the density are kept, so that they can compile beside it."""
+        return self.traces[0][1].executables
+
+
+def bind_latents(
+    graphs: ModelGraphs,
+    data: ModelData,
+    coordinates: Coordinates,
+    precision: Precision,
+    device: jax.Device,
+) -> tuple[LatentCode | None, list[list[Array]]]:
+    """Trace the latent variables' graphs, and put their arguments on the device."""
+    if (latents := Latents.of(members(graphs), coordinates)) is None:
+        return None, []
+    forms = coordinates.forms[: coordinates.n_continuous]
+    bound = {}
+    for _, names, _, own in latents.members:
+        for graph in (own.parts, own.prior_gradient):
+            bound[graph] = data.bind(graphs.program(graph, precision), forms)
+        outputs = dict(zip(names, bound[own.parts].trace.outputs, strict=True))
+        seeds = [outputs[name] for name in own.varying]
+        bound[own.pullback] = data.bind(graphs.program(own.pullback, precision), [*forms, *seeds])
+    traces = tuple((graph, each.trace) for graph, each in bound.items())
+    return LatentCode(latents, traces, precision), [each.on(device) for each in bound.values()]

@@ -1,0 +1,81 @@
+"""Carry draws of the model, with their gradients, into learnt coordinates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.stages import Compiled, Lowered
+
+from leapjet.backend import executables
+from leapjet.backend.cache import ExecutableKey
+from leapjet.inference.reparameterization.hierarchy import StandIn, Transported
+from leapjet.target.target import Target
+
+BATCH_ENTRIES = 2**16
+LARGEST_BATCH = 128
+
+
+class Transport:
+    """Runs `Hierarchy.transport` from the host, a batch of draws at a time."""
+
+    def __init__(self, target: Target) -> None:
+        assert target.code.latents is not None
+        self._target, self._code = target, target.code.latents
+        self._rows = int(np.clip(BATCH_ENTRIES // target.coordinates.size, 1, LARGEST_BATCH))
+
+    def __call__(
+        self, positions: np.ndarray, gradients: np.ndarray, stand_ins: Sequence[StandIn]
+    ) -> Transported:
+        """Transport draws whose leading axes are (chain, draw). The results are in float64."""
+        target, program = self._target, self.compiled()
+        real = target.precision.real
+        *lead, size = positions.shape
+        count = positions.size // size
+        padded = np.zeros((2, -(-count // self._rows), self._rows, size), real)
+        for whole, rows in zip(padded, (positions, gradients), strict=True):
+            whole.reshape(-1, size)[:count] = rows.reshape(count, size)
+        given = target.arguments.latents, tuple(each.astype(real) for each in stand_ins)
+        with target.precision.scope():
+            batches = [
+                program(*given, x, g, np.int32(min(count - i * self._rows, self._rows)))
+                for i, (x, g) in enumerate(zip(*padded, strict=True))
+            ]
+
+        def joined(*parts: Array) -> np.ndarray:
+            return np.concatenate(parts, dtype=float)[:count].reshape(*lead, *parts[0].shape[1:])
+
+        return jax.tree.map(joined, *batches)
+
+    def compiled(self) -> Compiled:
+        """Compile the program, unless that has been done."""
+        key = ExecutableKey("transport", (self._target.device,), self._code)
+        with self._target.precision.scope():
+            return self._code.executables.get(key, self.lowered)
+
+    def lowered(self, platform: str | None = None) -> Lowered:
+        """Lower the program, for the target's device or for another platform."""
+        target, code, rows = self._target, self._code, self._rows
+
+        def batch(arguments: Any, stand_ins: Any, x: Array, g: Array, count: Array) -> Transported:
+            hierarchy = code.hierarchy(arguments)
+
+            def write(row: Array, found: Transported) -> Transported:
+                new = hierarchy.transport(stand_ins, x[row], g[row])
+                return jax.tree.map(
+                    lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, row, 0),
+                    found,
+                    new,
+                )
+
+            zeros = [jax.numpy.zeros((rows, *each.b.shape), x.dtype) for each in stand_ins]
+            blank = Transported(x, g, x[:, 0], tuple(zeros), tuple(zeros))
+            return lax.fori_loop(0, count, write, blank)
+
+        real = target.precision.real
+        draws = jax.ShapeDtypeStruct((rows, target.coordinates.size), real)
+        stand_ins = code.latents.learner.listed({}, real)
+        operands = (target.arguments.latents, stand_ins, draws, draws, np.int32(0))
+        with target.precision.scope():
+            return executables.lower(batch, operands, target.device, platform)
