@@ -235,6 +235,7 @@ class CompiledModel:
         target_accept: float = 0.8,
         max_treedepth: int = 10,
         metric: str = "auto",
+        reparameterize: bool = True,
         chain_method: str | None = None,
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         """Warm up and sample in one JAX program, which `jax.jit` and `jax.vmap` accept.
@@ -261,6 +262,8 @@ class CompiledModel:
         metric
             "diag" learns a scale for each coordinate. "auto" also corrects correlations, if there
             are at most 64 coordinates.
+        reparameterize
+            Whether the warm-up learns the coordinates, as in `leapjet.sample`.
         chain_method
             "sequential" runs the chains, and the members of a `vmap`, one after another, and is
             the default on a CPU. "vectorized" runs all at once, and is the default elsewhere.
@@ -299,6 +302,7 @@ class CompiledModel:
             target_accept=target_accept,
             max_treedepth=max_treedepth,
             metric=metric,
+            reparameterize=reparameterize,
             chain_method=chain_method,
         )
         refuse_unsuitable(graphs)

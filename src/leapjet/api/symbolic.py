@@ -31,6 +31,7 @@ def posterior(
     var_names: Sequence[str] | None = None,
     target_accept: float = 0.8,
     max_treedepth: int = 10,
+    reparameterize: bool = True,
 ) -> dict[str, TensorVariable]:
     """Represent posterior draws as PyTensor tensors, so that sampling is a step in a graph.
 
@@ -56,6 +57,8 @@ def posterior(
         The free variables and Deterministics to return. By default all are returned.
     target_accept, max_treedepth
         The settings of NUTS, as in `leapjet.sample`.
+    reparameterize
+        Whether the warm-up learns the coordinates, as in `leapjet.sample`.
 
     Returns
     -------
@@ -91,6 +94,7 @@ def posterior(
         chains=chains,
         target_accept=target_accept,
         max_treedepth=max_treedepth,
+        reparameterize=reparameterize,
     )
     sampler = op.Sample(graphs, chosen_names(graphs, var_names), config)
     results = dict(zip(sampler.names, sampler(rng, *sampler.data)[1:], strict=False))

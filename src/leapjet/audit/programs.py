@@ -20,6 +20,7 @@ from leapjet.model.starts import Point
 from leapjet.runners.loop import driver_for, new_run
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.target import Target
+from leapjet.target.transport import Transport
 
 type Lower = Callable[[str], Lowered]
 """Lowers one program for a platform."""
@@ -34,7 +35,8 @@ def of_fit(target: Target, config: SampleConfig) -> dict[str, Lower]:
         with target.precision.scope():
             return driver_for(run).lowered(run.evaluation(), platform)
 
-    return {"density": target.lowered, "sampler": sampler}
+    transport = {"transport": Transport(target).lowered} if target.code.latents else {}
+    return {"density": target.lowered, "sampler": sampler, **transport}
 
 
 def forward(

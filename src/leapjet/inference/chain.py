@@ -18,7 +18,13 @@ from jax import Array, lax
 from leapjet.inference import noise, nuts
 from leapjet.inference.arrays import AnyArray, Namespace, select
 from leapjet.inference.draws import Draws, SampleStats, blank_draws, write_draw
-from leapjet.inference.integrators import Integrator, IntegratorState, ModelPoint, Proposal, leapfrog
+from leapjet.inference.integrators import (
+    Integrator,
+    IntegratorState,
+    ModelPoint,
+    Proposal,
+    leapfrog,
+)
 from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.noise import Choices
 from leapjet.inference.nuts import Trajectory, UTurnState
@@ -166,7 +172,9 @@ class _Phases(NamedTuple):
         return chain._replace(
             tree=tree,
             refinement=refinement._replace(trial=select(is_complete, Trial.whole(jnp), trial)),
-            phase=jnp.where(is_complete, jnp.where(nuts.subtree_is_over(tree), MERGE, LEAP), REFINE),
+            phase=jnp.where(
+                is_complete, jnp.where(nuts.subtree_is_over(tree), MERGE, LEAP), REFINE
+            ),
         )
 
     def refine(self, chain: ChainState) -> ChainState:

@@ -1,6 +1,7 @@
 """The `sampler` group of a result: what a later fit needs for a warm start."""
 
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import xarray as xr
 
 from leapjet.errors import ArgumentError, CallError, quoted
 from leapjet.inference.checkpoint import Checkpoint
+from leapjet.inference.reparameterization.hierarchy import StandIn
 from leapjet.inference.warmup.parameters import AdaptedParameters, WarmStart
 from leapjet.target.coordinates import Coordinates
 
@@ -21,6 +23,7 @@ _DIMS = {
     "directions": ("direction", "coordinate"),
     "variances": ("direction",),
     "discrete": ("chain", "discrete_entry"),
+    "stand_ins": ("stand_in_entry",),
 }
 
 
@@ -35,7 +38,11 @@ def sampler_group(checkpoint: Checkpoint, coordinates: Coordinates) -> xr.Datase
     """Describe where the chains stand, and what their warm-up has learnt."""
     chains = len(checkpoint.position)
     discrete = [values.reshape(chains, -1) for values in checkpoint.discrete.values]
-    arrays = checkpoint.warmup.parameters.arrays() | {
+    parameters = checkpoint.warmup.parameters
+    used = {name: parameters.stand_ins[name][1:] for name in parameters.reparameterized}
+    shapes = {name: [part.shape for part in parts] for name, parts in used.items()}
+    arrays = parameters.arrays() | {
+        "stand_ins": np.concatenate([[], *(p.ravel() for parts in used.values() for p in parts)]),
         "position": checkpoint.position,
         "discrete": np.hstack([np.zeros((chains, 0), int), *discrete]),
     }
@@ -43,7 +50,7 @@ def sampler_group(checkpoint: Checkpoint, coordinates: Coordinates) -> xr.Datase
         # File formats differ on axes of length zero, so empty arrays are left out.
         {name: (dims, arrays[name]) for name, dims in _DIMS.items() if arrays[name].size},
         {"chain": np.arange(chains)},
-        {"unknowns": json.dumps(_unknowns(coordinates))},
+        {"unknowns": json.dumps(_unknowns(coordinates)), "latents": json.dumps(shapes)},
     )
 
 
@@ -71,7 +78,7 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
     unknowns = json.loads(group.attrs["unknowns"])
     _refuse_another_model(unknowns, _unknowns(coordinates))
     group = group if "chain" in group.dims else group.expand_dims("chain")
-    for name in ("directions", "variances"):
+    for name in ("directions", "variances", "stand_ins"):
         if name in group and "chain" in group[name].dims:
             group[name] = group[name].isel(chain=0, drop=True)
     arrays = {
@@ -81,7 +88,10 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
         for name, dims in _DIMS.items()
     }
     arrays["pooled"] = arrays["pooled"].astype(bool)
-    if not all(np.isfinite(values).all() for values in arrays.values()):
+    shapes = json.loads(group.attrs.get("latents", "{}"))
+    ends = np.cumsum([0, *(math.prod(shape) for pair in shapes.values() for shape in pair)])
+    is_finite = all(np.isfinite(values).all() for values in arrays.values())
+    if not is_finite or ends[-1] != arrays["stand_ins"].size:
         raise ArgumentError("The 'sampler' group of warm_start is damaged. Leave warm_start out.")
     columns = _columns(unknowns)
     continuous = [columns[name] for name in coordinates.names[: coordinates.n_continuous]]
@@ -91,7 +101,13 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
     discrete = tuple(
         arrays["discrete"][:, columns[n]] for n in coordinates.names[coordinates.n_continuous :]
     )
-    return WarmStart(arrays["position"], discrete, AdaptedParameters.from_arrays(arrays))
+    parts = iter(np.split(arrays["stand_ins"], ends[1:]))
+    stand_ins = {
+        name: StandIn(np.True_, *(next(parts).reshape(shape) for shape in pair))
+        for name, pair in shapes.items()
+    }
+    parameters = AdaptedParameters.from_arrays(arrays)._replace(stand_ins=stand_ins)
+    return WarmStart(arrays["position"], discrete, parameters)
 
 
 def _columns(unknowns: dict[str, list[Any]]) -> dict[str, np.ndarray]:

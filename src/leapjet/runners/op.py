@@ -1,7 +1,7 @@
 """The traced sampler as a PyTensor Op, which the walk lowers like any other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,7 @@ from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import given_names, retreats, start_graph
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.runners import traced
+from leapjet.target import hierarchy
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation, portable_logp
 
@@ -58,9 +59,11 @@ class Sample(RNGConsumerOp):
         logp = portable_logp(graphs, plain_logp(graphs))
         self.density = density_graph(graphs, logp, compensated=not config.precision.is_full)
         self.constrained = graphs.constrained(self.names)
+        self.members = hierarchy.members(graphs) if config.reparameterize else []
         self.checks = DataChecks.of(graphs)
         read = shared_inputs(self.checks.terms)
-        for graph in (self.jittered, self.centre, self.density, self.constrained):
+        latent = [graph for member in self.members for graph in member.graphs.all()]
+        for graph in (self.jittered, self.centre, self.density, self.constrained, *latent):
             read += shared_inputs(graph.inputs)
         self.data = [variable for variable in dict.fromkeys(read) if not is_rng(variable)]
         self._on_device: OnDevice | None = None
@@ -126,7 +129,9 @@ def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
         (config.draws, config.chains, sum(map(is_rng, op.constrained.inputs))),
     )
     coordinates, starts = model.starts(start_keys, derived_key(rng, 2))
-    draws, started = traced.sample(model.target(coordinates), keys, starts, config)
+    latents = hierarchy.Latents.of(op.members, coordinates)
+    target = model.target(coordinates, latents)
+    draws, started = traced.sample(target, latents and latents.learner, keys, starts, config)
     message = (
         "At every start tried, the density or its gradient is not finite, or the density is too "
         "low for a chain to leave. Give the model's variables an initval, or use leapjet.sample, "
@@ -192,7 +197,9 @@ class _ModelInWalk:
         fallbacks = jnp.stack(retreats(jittered[-1], centre, noise, is_free, jnp))
         return coordinates, jnp.concatenate([jittered, fallbacks])
 
-    def target(self, coordinates: Coordinates) -> TargetFunctions:
+    def target(
+        self, coordinates: Coordinates, latents: hierarchy.Latents | None
+    ) -> TargetFunctions:
         """The work on data alone is done here and now, since XLA would repeat it in each step."""
         count = len(coordinates.names)
         on_data, at_point = split_by_inputs(self._op.density, count)
@@ -202,10 +209,14 @@ class _ModelInWalk:
             values = [*coordinates.to_model(position, discrete), *prepared]
             return as_evaluation(*self._run(at_point, values), position, count)
 
-        return TargetFunctions(density)
+        def parts(graph: FunctionGraph, values: Sequence[Array]) -> list[Array]:
+            return self.evaluate(graph, values, ())[0]
+
+        maps = latents.hierarchy(parts, self._walk.precision) if latents else None
+        return TargetFunctions(density, hierarchy=maps)
 
     def evaluate(
-        self, graph: FunctionGraph, values: Sequence[Array], words: Array
+        self, graph: FunctionGraph, values: Sequence[Array], words: Iterable[Array]
     ) -> tuple[list[Array], Array | None]:
         """Give the outputs and the fault, for the first inputs' values and a key for each RNG."""
         keys = iter(words)

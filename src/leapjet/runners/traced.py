@@ -6,7 +6,7 @@ the estimators are those of the host's run.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,14 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.config import SampleConfig
-from leapjet.inference import mapping
+from leapjet.inference import mapping, refinement
 from leapjet.inference.arrays import AnyArray, select
 from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.kernel import SETTINGS_AXES, DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.metrics import InverseMassMatrix
+from leapjet.inference.reparameterization.hierarchy import Transported
+from leapjet.inference.reparameterization.learning import Evidence, Learner, StandIns
 from leapjet.inference.warmup import mass_matrix, step_size
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.schedule import Schedule
@@ -40,22 +42,30 @@ class _Stage(NamedTuple):
     length: AnyArray
     depth_limit: AnyArray
     attempt: AnyArray = 0
+    is_final: AnyArray = False
+    """Whether the mass matrix is final, so that steps may be refined."""
 
 
 class _Carry(NamedTuple):
     chains: ChainState
     matrix: InverseMassMatrix
     pooled: Array
+    stand_ins: StandIns
+    halvings: AnyArray
 
 
 def sample(
-    target: TargetFunctions, keys: Array, starts: Array, config: SampleConfig
+    target: TargetFunctions,
+    learner: Learner | None,
+    keys: Array,
+    starts: Array,
+    config: SampleConfig,
 ) -> tuple[Draws, Array]:
     """Return the draws as (chain, draw, ...), and whether each chain has found a usable start.
 
     `keys` has two words for each chain. The candidate `starts` are (attempt, chain, coordinate).
     """
-    run = _TracedRun(target, keys, starts, config).finish
+    run = _TracedRun(target, learner, keys, starts, config).finish
     return run() if config.vectorised else mapping.one_by_one(run)
 
 
@@ -63,24 +73,30 @@ def _stages(config: SampleConfig, attempts: int) -> list[_Stage]:
     assert config.tune is not None
     stages = [_Stage(_ATTEMPT, 0, 0, 1, number) for number in range(attempts)]
     first = 0
-    for length, depth_limit, _ in Schedule(config.tune, config.max_treedepth).windows():
+    for length, depth_limit, is_final in Schedule(config.tune, config.max_treedepth).windows():
         kind = _WINDOW if first + length < config.tune else _LAST_WINDOW
-        stages.append(_Stage(kind, first, length, depth_limit))
+        stages.append(_Stage(kind, first, length, depth_limit, is_final=is_final))
         first += length
     end = config.tune + config.draws
     most = max(100, *(stage.length for stage in stages))
     return stages + [
-        _Stage(_DRAWS, first, min(most, end - first), config.max_treedepth)
+        _Stage(_DRAWS, first, min(most, end - first), config.max_treedepth, is_final=True)
         for first in range(config.tune, end, most)
     ]
 
 
 class _TracedRun:
     def __init__(
-        self, target: TargetFunctions, keys: Array, starts: Array, config: SampleConfig
+        self,
+        target: TargetFunctions,
+        learner: Learner | None,
+        keys: Array,
+        starts: Array,
+        config: SampleConfig,
     ) -> None:
         self._target, self._keys, self._starts, self._config = target, keys, starts, config
-        self._kernel = NutsKernel(config.max_treedepth)
+        self._learner = learner
+        self._kernel = NutsKernel(config.max_treedepth, has_hierarchy=learner is not None)
         self._stages = _stages(config, len(starts))
         self._capacity = max(stage.length for stage in self._stages)
 
@@ -94,7 +110,9 @@ class _TracedRun:
             stretch=jnp.zeros((chains, blocks, size * blocks), real),
             used_blocks=np.int32(blocks),
         )
-        carry = _Carry(self._new_chains(0), matrix, jnp.ones(chains, bool))
+        stand_ins = self._learner.listed({}, real) if self._learner else ()
+        halvings = np.int32(refinement.HALVINGS)
+        carry = _Carry(self._new_chains(0), matrix, jnp.ones(chains, bool), stand_ins, halvings)
         blank = self._blank(draws + self._capacity)._replace(gradient=None)
         table = _Stage(*np.array(self._stages, np.int32).T)
         (carry, kept), _ = lax.scan(self._follow, (carry, blank), table)
@@ -111,6 +129,8 @@ class _TracedRun:
             depth_limit=stage.depth_limit,
             adapting=stage.kind != _DRAWS,
             until=stage.first + stage.length,
+            halvings=carry.halvings * stage.is_final,
+            stand_ins=carry.stand_ins,
         )
         advance = self._together if self._config.vectorised else self._in_turn
         chains, draws = advance(carry.chains, settings)
@@ -121,7 +141,7 @@ class _TracedRun:
             kept,
             draws._replace(gradient=None),
         )
-        lessons = [self._retry, _adapt, _settle, lambda carry, *_: carry]
+        lessons = [self._retry, self._learn, _settle, lambda carry, *_: carry]
         carry = lax.switch(stage.kind, lessons, carry._replace(chains=chains), draws, stage)
         return (carry, kept), None
 
@@ -135,6 +155,10 @@ class _TracedRun:
         stats = jnp.zeros((chains, rows, len(SampleStats._fields)), self._starts.dtype)
         return Draws(position, position, (), stats)
 
+    def _advance(self, *operands: Any) -> tuple[ChainState, Draws]:
+        chain, draws = self._kernel.advance(self._target, *operands)
+        return chain, draws._replace(learnt_position=None)
+
     def _in_turn(self, chains: ChainState, settings: KernelSettings) -> tuple[ChainState, Draws]:
         matrix = settings.inverse_mass_matrix
         unlimited = np.int32(np.iinfo(np.int32).max)
@@ -144,7 +168,7 @@ class _TracedRun:
             mine = settings._replace(
                 inverse_mass_matrix=matrix._replace(scale=scale, stretch=stretch)
             )
-            return self._kernel.advance(self._target, chain, mine, unlimited, self._capacity, False)
+            return self._advance(chain, mine, unlimited, self._capacity, False)
 
         return lax.map(one, (chains, matrix.scale, matrix.stretch))
 
@@ -153,7 +177,7 @@ class _TracedRun:
         lanes = np.arange(self._config.chains, dtype=np.int32)[:, None]
 
         def one(chain: ChainState, own: KernelSettings) -> tuple[ChainState, Draws]:
-            return self._kernel.advance(self._target, chain, own, MASKED_STEPS, MASKED_STEPS, True)
+            return self._advance(chain, own, MASKED_STEPS, MASKED_STEPS, True)
 
         def steps(state: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
             before, draws = state
@@ -182,9 +206,33 @@ class _TracedRun:
             matrix=carry.matrix._replace(scale=jnp.broadcast_to(scale, carry.matrix.scale.shape)),
         )
 
+    def _learn(self, carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
+        """Learn the coordinates, carry the chains over, and adapt the mass matrix there."""
+        window = WindowDraws(draws.position, draws.gradient, draws.stats.lp)
+        if not (self._learner and (hierarchy := self._target.hierarchy)):
+            return _adapt(carry, window, stage)
+        chains, rows, size = draws.position.shape
+        # Draw by draw, so that the rows which have been made come first.
+        x, g = (part.swapaxes(0, 1).reshape(-1, size) for part in window[:2])
 
-def _adapt(carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
-    window = WindowDraws(draws.position, draws.gradient, draws.stats.lp)
+        def transport(stand_ins: StandIns) -> Transported:
+            found = hierarchy.transport(stand_ins, x, g, stage.length * chains)
+            return jax.tree.map(
+                lambda part: part.reshape(rows, chains, *part.shape[1:]).swapaxes(0, 1), found
+            )
+
+        alike = mass_matrix.alike(window, stage.length, jnp.ones((chains, 1), x.dtype), jnp)
+        evidence = Evidence(transport, stage.length, alike)
+        stand_ins = self._learner.learn(carry.stand_ins, evidence, jnp)
+        found = transport(stand_ins)
+        moved = jax.vmap(partial(ChainState.moved_to, xp=jnp))(
+            carry.chains, found.position[:, stage.length - 1]
+        )
+        window = WindowDraws(found.position, found.gradient, window.lp + found.log_jacobian)
+        return _adapt(carry._replace(chains=moved, stand_ins=stand_ins), window, stage)
+
+
+def _adapt(carry: _Carry, window: WindowDraws, stage: _Stage) -> _Carry:
     found = mass_matrix.pooled_diagonal(window, stage.length, carry.matrix.scale, jnp)
     matrix = carry.matrix._replace(scale=found.scales)
     if len(matrix.directions):
@@ -201,13 +249,14 @@ def _adapt(carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
         )
     step = carry.chains.step_size
     chains = carry.chains._replace(step_size=step_size.restart(step, step.value, jnp))
-    return _Carry(chains, matrix, found.pooled)
+    return carry._replace(chains=chains, matrix=matrix, pooled=found.pooled)
 
 
 def _settle(carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
     value = step_size.final(draws.stats.step_size, stage.length, carry.pooled, jnp)
     step = step_size.restart(carry.chains.step_size, value, jnp)
-    return carry._replace(chains=carry.chains._replace(step_size=step))
+    halvings = carry.halvings * refinement.is_affordable(draws.stats, stage.length, jnp)
+    return carry._replace(chains=carry.chains._replace(step_size=step), halvings=halvings)
 
 
 def _usable(chains: ChainState) -> Array:

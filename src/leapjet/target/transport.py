@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
@@ -58,20 +58,8 @@ class Transport:
         """Lower the program, for the target's device or for another platform."""
         target, code, rows = self._target, self._code, self._rows
 
-        def batch(arguments: Any, stand_ins: Any, x: Array, g: Array, count: Array) -> Transported:
-            hierarchy = code.hierarchy(arguments)
-
-            def write(row: Array, found: Transported) -> Transported:
-                new = hierarchy.transport(stand_ins, x[row], g[row])
-                return jax.tree.map(
-                    lambda whole, part: lax.dynamic_update_index_in_dim(whole, part, row, 0),
-                    found,
-                    new,
-                )
-
-            zeros = [jax.numpy.zeros((rows, *each.b.shape), x.dtype) for each in stand_ins]
-            blank = Transported(x, g, x[:, 0], tuple(zeros), tuple(zeros))
-            return lax.fori_loop(0, count, write, blank)
+        def batch(arguments: Any, *operands: Any) -> Transported:
+            return code.hierarchy(arguments).transport(*operands)
 
         real = target.precision.real
         draws = jax.ShapeDtypeStruct((rows, target.coordinates.size), real)

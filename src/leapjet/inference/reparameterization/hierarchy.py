@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 import jax
@@ -111,6 +112,7 @@ class Hierarchy(NamedTuple):
     split: Callable[[Array], list[Array]]
     """Gives the continuous value variables in a position."""
     parallel: bool
+    """Whether the device prefers few wide steps to many narrow ones, as a GPU does."""
 
     def evaluate(
         self, density: Callable[[Array], Evaluation], stand_ins: Sequence[StandIn], position: Array
@@ -130,8 +132,27 @@ class Hierarchy(NamedTuple):
         rest = log_jacobian if compensation is None else log_jacobian + compensation
         return Evaluation(logp, _joined(gradients), rest, ModelPoint(point, gradient))
 
-    def transport(self, stand_ins: Sequence[StandIn], point: Array, gradient: Array) -> Transported:
-        """Express a point of the model, and the density's gradient there, in these coordinates."""
+    def transport(
+        self, stand_ins: Sequence[StandIn], points: Array, gradients: Array, count: Array
+    ) -> Transported:
+        """Express the first `count` points of the model, and their gradients, in new coordinates."""
+        if self.parallel:
+            return jax.vmap(partial(self._transported, stand_ins))(points, gradients)
+
+        def write(row: Array, found: Transported) -> Transported:
+            new = self._transported(stand_ins, points[row], gradients[row])
+            return jax.tree.map(
+                partial(lax.dynamic_update_index_in_dim, index=row, axis=0), found, new
+            )
+
+        zeros = tuple(jnp.zeros((len(points), *each.b.shape), points.dtype) for each in stand_ins)
+        return lax.fori_loop(
+            0, count, write, Transported(points, gradients, points[:, 0], zeros, zeros)
+        )
+
+    def _transported(
+        self, stand_ins: Sequence[StandIn], point: Array, gradient: Array
+    ) -> Transported:
         values, gradients = self.split(point), self.split(gradient)
         coordinates, log_jacobian = list(values), jnp.zeros((), point.dtype)
         xs, slopes = [], []

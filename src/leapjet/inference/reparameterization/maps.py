@@ -198,14 +198,18 @@ def _join(later: _Span, span: _Span) -> _Span:
     )
 
 
-def _accumulated[T](join: Callable[[T, T], T], steps: T, parallel: bool, reverse: bool = False) -> T:
+def _accumulated[T](
+    join: Callable[[T, T], T], steps: T, parallel: bool, reverse: bool = False
+) -> T:
     """Join the steps along the last axis. Nothing may reach the first from before it."""
     steps = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), steps)
     if parallel:
         joined = lax.associative_scan(join, steps, reverse)
     else:
         blank = jax.tree.map(lambda part: jnp.zeros_like(part[0]), steps)
-        _, joined = lax.scan(lambda so_far, step: (join(so_far, step),) * 2, blank, steps, None, reverse)
+        _, joined = lax.scan(
+            lambda so_far, step: (join(so_far, step),) * 2, blank, steps, None, reverse
+        )
     return jax.tree.map(lambda part: jnp.moveaxis(part, 0, -1), joined)
 
 

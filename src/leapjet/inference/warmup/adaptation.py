@@ -100,7 +100,9 @@ class WindowAdaptation:
             parameters = parameters._replace(low_rank=low_rank)
         parameters = parameters._replace(stand_ins=self.coordinates.init(parameters.stand_ins))
         progress = Progress(inherited=earlier is not None)
-        return self._before(self.schedule.next_window(progress), WarmupState(parameters, progress, None))
+        return self._before(
+            self.schedule.next_window(progress), WarmupState(parameters, progress, None)
+        )
 
     # Chains that are still far away can overflow the estimates, which then count for nothing.
     @np.errstate(all="ignore")
@@ -136,17 +138,20 @@ class WindowAdaptation:
 
     def _before(self, window: Window | None, state: WarmupState) -> WarmupState:
         """Steps are refined once the mass matrix is final. Until then that would hide its faults."""
-        is_final = window is None or window.final
-        halvings = state.parameters.halvings if state.progress.inherited else 0
-        halvings = refinement.HALVINGS if is_final and not state.progress.inherited else halvings
-        return state._replace(window=window, parameters=state.parameters._replace(halvings=halvings))
+        is_final = window is None or window.final or state.progress.inherited
+        halvings = refinement.HALVINGS if is_final else 0
+        return state._replace(
+            window=window, parameters=state.parameters._replace(halvings=halvings)
+        )
 
     def _settle(self, state: WarmupState, stats: SampleStats, last: np.ndarray) -> WarmupState:
         """End a window in which only the step size adapted."""
         parameters = state.parameters
         used = np.column_stack([stats.step_size, last])
         step_sizes = step_size.final(used, used.shape[1], parameters.pooled, np)
-        halvings = parameters.halvings * bool(refinement.is_affordable(stats, stats.lp.shape[1], np))
+        halvings = parameters.halvings * bool(
+            refinement.is_affordable(stats, stats.lp.shape[1], np)
+        )
         return state._replace(
             parameters=parameters._replace(step_sizes=step_sizes, halvings=halvings),
             window=self.schedule.remainder(state.progress),
@@ -186,7 +191,9 @@ class WindowAdaptation:
             low_rank = low_rank._replace(variances=low_rank.variances**ROUGH_POWER)
         if self.step_cost is not None:
             low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
-        return state.parameters._replace(scales=found.scales, low_rank=low_rank, pooled=found.pooled)
+        return state.parameters._replace(
+            scales=found.scales, low_rank=low_rank, pooled=found.pooled
+        )
 
     def _moves(self, draws: WindowDraws, parameters: AdaptedParameters) -> Moves:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()

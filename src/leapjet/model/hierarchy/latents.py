@@ -46,6 +46,10 @@ class CandidateGraphs(NamedTuple):
     """Also takes a gradient in each varying part, and gives one in each parent."""
     prior_gradient: FunctionGraph
 
+    def all(self) -> tuple[FunctionGraph, ...]:
+        """List the three graphs."""
+        return self.parts, self.pullback, self.prior_gradient
+
 
 def candidates(graphs: ModelGraphs) -> list[Candidate]:
     """List the candidates so that each follows those which it depends on."""
@@ -71,7 +75,9 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
 
     return graphs.cached(("candidate", candidate), build)
 
+
 THOROUGH = False
+
 
 def _prior_gradient(graphs: ModelGraphs, candidate: Candidate) -> Variable:
     value, parts = candidate.value, candidate.parts

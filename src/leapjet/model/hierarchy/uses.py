@@ -156,7 +156,9 @@ class Use:
         prior = self.prior
         if not (self.may_scale and prior.form == "independent" and axis is not None):
             return False
-        self.prior = Normal(prior.location + self.offset, prior.scale, "series", axis, self._zero + 1)
+        self.prior = Normal(
+            prior.location + self.offset, prior.scale, "series", axis, self._zero + 1
+        )
         self.offset = self._zero
         return True
 

@@ -24,7 +24,7 @@ from zarr.storage import StorePath
 from leapjet.errors import StoreError, also
 from leapjet.results.store import disk
 
-FORMAT = 1
+FORMAT = 2
 DOCUMENT = "zarr.json"
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 # What reading a file that is missing, cut short or altered may raise.
@@ -42,6 +42,8 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.format = FORMAT
+        """A store that holds a run keeps the format in which that began."""
         self.run: Document = {}
         self.documents: dict[str, Document] = {}
         self._attributes: Document = {}
@@ -87,6 +89,7 @@ class Folder:
                     f"{FORMAT}. Upgrade leapjet, or use a new path."
                 )
             self.run = json.loads(self._attributes["leapjet_run"])
+            self.format = version if self.run else FORMAT
             listed = document["consolidated_metadata"]["metadata"]
             self.documents = {k: v for k, v in listed.items() if k.split("/")[0] != "checkpoint"}
 
@@ -198,7 +201,7 @@ class Folder:
         self._put_root(self.run)
 
     def _put_root(self, run: Document) -> None:
-        ours = {"leapjet_format": FORMAT, "leapjet_run": json.dumps(run)}
+        ours = {"leapjet_format": self.format, "leapjet_run": json.dumps(run)}
         listed = {"kind": "inline", "must_understand": False, "metadata": self.documents}
         root = _GROUP | {"attributes": self._attributes | ours, "consolidated_metadata": listed}
         self.put(DOCUMENT, json.dumps(root).encode())

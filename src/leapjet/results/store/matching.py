@@ -50,6 +50,8 @@ class Description:
         names_diagonal = "adapt_diag" in self._config.init and self._config.metric == "auto"
         if names_diagonal and recorded["settings"]["metric"] == "diag":
             now = now | {"settings": now["settings"] | {"metric": "diag"}}
+        # A store of format 1 has no such setting, and goes on in the model's own coordinates.
+        recorded = recorded | {"settings": now["settings"] | recorded["settings"]}
         if difference := _difference(recorded, now):
             raise _refusal(path, difference)
 
@@ -68,6 +70,7 @@ def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
         "target_accept": config.target_accept,
         "max_treedepth": config.max_treedepth,
         "metric": config.metric,
+        "reparameterize": config.reparameterize,
         "chain_method": "vectorized" if config.vectorised else "parallel",
         "discard_tuned_samples": not config.keep_warmup,
         "precision": config.precision.name,
@@ -84,7 +87,8 @@ def _warm_start_digest(start: WarmStart) -> str:
     """Stores hold this digest, so the order of its parts must stay."""
     arrays = start.parameters.arrays()
     names = ("scales", "directions", "variances", "pooled", "step_sizes")
-    return identity.digest(start.positions, *start.discrete, *(arrays[name] for name in names))
+    learnt = [part for stand_in in start.parameters.stand_ins.values() for part in stand_in[1:]]
+    return identity.digest(start.positions, *start.discrete, *map(arrays.get, names), *learnt)
 
 
 def _digest(value: object) -> str:

@@ -41,6 +41,7 @@ class ZarrStorage(Storage):
         self._description = description
         self._run: Document = copy.deepcopy(folder.run or {"call": description.facts})
         self._arrays: dict[str, Growing] = {}
+        self._absent = ["energy_error"] * (folder.format == 1)
         self._committed_stage: tuple[bool, bool] | None = None
         if folder.run:
             self._resume()
@@ -103,7 +104,7 @@ class ZarrStorage(Storage):
         groups = {}
         for prefix in ("", "warmup_") if self.layout.config.keep_warmup else ("",):
             groups[f"{prefix}posterior"] = self.layout.labels.dataset(values)
-            groups[f"{prefix}sample_stats"] = statistics_dataset(statistics)
+            groups[f"{prefix}sample_stats"] = statistics_dataset(statistics).drop_vars(self._absent)
         return groups
 
     def _begin(self) -> None:
@@ -155,7 +156,8 @@ class ZarrStorage(Storage):
         prefix = "warmup_" if tuning else ""
         first = self.warmup_draws if tuning else self.draws
         stop = first + draws.length
-        for group, blocks in (("posterior", values), ("sample_stats", draws.stats._asdict())):
+        stats = {name: s for name, s in draws.stats._asdict().items() if name not in self._absent}
+        for group, blocks in (("posterior", values), ("sample_stats", stats)):
             for name, block in (blocks | {"draw": numbers(first, stop)}).items():
                 self._array(prefix + group, name).append(block)
         if tuning:
