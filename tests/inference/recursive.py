@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from leapjet.inference.refinement import TOLERANCE
+
 
 class Point(NamedTuple):
     position: np.ndarray
@@ -25,16 +27,40 @@ def joined_turn(left, right):
     return turns(left + right) or turns(left + right[:1]) or turns(left[-1:] + right)
 
 
-def transition(density, root, position, momentum, step, depth_limit, chances):
+def transition(density, root, position, momentum, step, depth_limit, chances, halvings=0):
     """`root @ root.T` is the inverse mass. `chances(n)` gives the random numbers of point `n`."""
     start = Point(position, momentum, *density(position))
-    made, diverged = [], False
+    made, acceptances, gradients, diverged = [], [], 0, False
 
     def leapfrog(point, step):
+        nonlocal gradients
+        gradients += 1
         halfway = point.momentum + step / 2 * root.T @ point.gradient
         position = point.position + step * root @ halfway
         logp, gradient = density(position)
         return Point(position, halfway + step / 2 * root.T @ gradient, logp, gradient)
+
+    def trial(origin, step, level):
+        """The end of a step in `2**level` parts, and whether the rule stops at that level."""
+        point, error = origin, 0
+        for taken in range(2**level):
+            point, was_calm = leapfrog(point, step / 2**level), error <= TOLERANCE
+            error = abs(point.energy - origin.energy)
+            if not np.isfinite(error):
+                return point, was_calm and taken >= 2
+        return point, error <= TOLERANCE
+
+    def refined(origin, step):
+        """The end of a step, its level, and whether the rule retraces it."""
+        for level in range(halvings + 1):
+            end, stops = trial(origin, step, level)
+            if stops:
+                break
+        if level == 0:
+            return end, 0, True
+        is_near = abs(end.energy - origin.energy) <= 1000
+        retraces = is_near and not any(trial(end, -step, lower)[1] for lower in range(level))
+        return leapfrog(end, 0), level, retraces
 
     def weight(point):
         error = point.energy - start.energy
@@ -44,10 +70,12 @@ def transition(density, root, position, momentum, step, depth_limit, chances):
         """The points of a subtree in the order made, or None if it is not valid."""
         nonlocal diverged
         if height == 0:
-            made.append(leapfrog(end, step))
+            point, level, retraces = refined(end, step)
+            made.append(point)
+            acceptances.append(0 if level else min(weight(point), 1))
             error = made[-1].energy - start.energy
             diverged = not np.isfinite(error) or error > 1000
-            return None if diverged else [made[-1]]
+            return None if diverged or not retraces else [made[-1]]
         first = build(end, step, height - 1)
         second = first and build(first[-1], step, height - 1)
         return None if not second or joined_turn(first, second) else first + second
@@ -74,9 +102,10 @@ def transition(density, root, position, momentum, step, depth_limit, chances):
         "lp": sample.logp,
         "energy": sample.energy,
         "step_size": step,
-        "acceptance_rate": np.mean([min(weight(point), 1) for point in made]),
-        "n_steps": len(made),
+        "acceptance_rate": np.mean(acceptances),
+        "n_steps": gradients,
         "tree_depth": depth,
         "diverging": diverged,
         "reached_max_treedepth": not stopped,
+        "energy_error": sample.energy - start.energy,
     }

@@ -41,7 +41,7 @@ def random_numbers(key, draw):
     return noise.momentum(key, draw, SIZE, float), chances
 
 
-def compare(name, seed, step, depth_limit, chunk):
+def compare(name, seed, step, depth_limit, chunk, halvings=0):
     """Asserts that the draws agree, and gives their statistics."""
     rng = np.random.default_rng(seed)
     key, position = rng.integers(2**32, size=2, dtype=np.uint32), rng.uniform(-1, 1, SIZE)
@@ -51,7 +51,9 @@ def compare(name, seed, step, depth_limit, chunk):
     root = np.diag(scale)
     for direction, amount in zip(directions, stretch, strict=True):
         root = root @ (np.eye(SIZE) + amount * np.outer(direction, direction))
-    settings = KernelSettings(metric, 0.8, np.int32(depth_limit), False, np.int32(DRAWS))
+    settings = KernelSettings(
+        metric, 0.8, np.int32(depth_limit), False, np.int32(DRAWS), np.int32(halvings), ()
+    )
     chain, found = NutsKernel(7).new_chain(key, position, DiscreteState()), []
     chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
     with jax.enable_x64(True), np.errstate(all="ignore"):
@@ -64,7 +66,7 @@ def compare(name, seed, step, depth_limit, chunk):
             momentum, chances = jax.device_get(random_numbers(key, draw))
             rows = list(zip(*chances, strict=True))
             expected, statistics = recursive.transition(
-                density, root, position, momentum, step, depth_limit, rows.__getitem__
+                density, root, position, momentum, step, depth_limit, rows.__getitem__, halvings
             )
             np.testing.assert_allclose(drawn, expected, rtol=1e-7, atol=1e-9)
             np.testing.assert_allclose(row, SampleStats(**statistics), 1e-6, 1e-9)
@@ -79,9 +81,20 @@ def compare(name, seed, step, depth_limit, chunk):
     step=st.floats(0.02, 1.5),
     depth_limit=st.integers(1, 7),
     chunk=st.sampled_from([1, 7, 500]),
+    halvings=st.sampled_from([0, 1, 8]),
 )
-def test_trajectories_equal_those_of_recursive_nuts(name, seed, step, depth_limit, chunk):
-    assert len(compare(name, seed, step, depth_limit, chunk)) == DRAWS
+def test_trajectories_equal_those_of_recursive_nuts(name, seed, step, depth_limit, chunk, halvings):
+    assert len(compare(name, seed, step, depth_limit, chunk, halvings)) == DRAWS
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_refined_steps_agree_too_and_diverge_less(name):
+    plain, refined = (
+        [draw for seed in range(8) for draw in compare(name, seed, 1.6, 7, 50, halvings)]
+        for halvings in (0, 8)
+    )
+    assert any(draw["n_steps"] > 4 * 2 ** draw["tree_depth"] for draw in refined)
+    assert sum(d["diverging"] for d in refined) < sum(d["diverging"] for d in plain)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -107,7 +120,7 @@ def test_the_integrator_is_an_argument():
         chain = kernel.new_chain(np.ones(2, np.uint32), np.zeros(SIZE), DiscreteState())
         chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
         unit = InverseMassMatrix(np.ones(SIZE), np.zeros((0, 1, SIZE)), np.zeros((0, 1)), 0)
-        settings = KernelSettings(unit, 0.8, np.int32(7), False, np.int32(DRAWS))
+        settings = KernelSettings(unit, 0.8, np.int32(7), False, np.int32(DRAWS), np.int32(0), ())
         advance = partial(kernel.advance, TARGET, capacity=DRAWS, masked=False)
         with jax.enable_x64(True):
             return np.asarray(jax.jit(advance)(chain, settings, np.int32(5000))[1].position)

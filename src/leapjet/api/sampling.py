@@ -163,6 +163,6 @@ def sample(
     if config.checks and not storage.interrupted:
         # The draws are safe by now, and Ctrl-C must not cost them.
         with suppress(KeyboardInterrupt):
-            convergence.warn(fit, graphs)
+            convergence.warn(fit, graphs, reparameterize=config.reparameterize)
         record_postprocessing(fit, storage)
     return fit

@@ -121,12 +121,24 @@ def test_no_correlation_of_the_majority_hides_the_mass_of_another_mode(rho, size
     assert finished(300, correlate, widths=np.ones(size)).moved == ()
 
 
-def test_divergences_shorten_the_step():
+def test_divergences_lengthen_the_final_window():
     def diverge(draws, _):
         draws.stats.diverging[:, ::10] = 1
 
     rough, smooth = finished(change=diverge), finished()
-    np.testing.assert_allclose(rough.parameters.step_sizes, 0.5 * smooth.parameters.step_sizes)
+    assert rough.progress.rough
+    assert rough.progress.draws > smooth.progress.draws
+
+
+def test_steps_are_refined_from_the_final_window_on_unless_that_costs_too_much():
+    def watch(draws, state):
+        assert bool(state.parameters.halvings) == state.window.final
+
+    def costly(draws, _):
+        draws.stats.tree_depth[:], draws.stats.n_steps[:] = 3, 100
+
+    assert finished(change=watch).parameters.halvings > 0
+    assert finished(change=costly).parameters.halvings == 0
 
 
 def test_divergences_on_the_way_to_the_posterior_do_not_count():
@@ -135,4 +147,4 @@ def test_divergences_on_the_way_to_the_posterior_do_not_count():
         draws.stats.lp[:] -= 100 * np.maximum(35 - numbers, 0)
         draws.stats.diverging[:, numbers < 50] = 1
 
-    np.testing.assert_allclose(finished(change=arrive).parameters.step_sizes, 0.9)
+    assert not finished(change=arrive).progress.rough

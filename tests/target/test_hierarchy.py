@@ -1,0 +1,95 @@
+"""The density in learnt coordinates is PyMC's, with the Jacobian, whatever has been learnt."""
+
+import jax
+import numpy as np
+import pytest
+
+from leapjet.inference.reparameterization.hierarchy import StandIn
+from leapjet.inference.warmup.coordinates import CoordinateAdaptation
+from leapjet.inference.warmup.mass_matrix import WindowDraws
+from leapjet.target.transport import Transport
+from tests import oracle
+from tests.models import hierarchies
+
+QUICK = ("nested", "basis", "factor_first", "walk", "beta")
+STEP = 1e-6
+
+
+def cases(names):
+    return [pytest.param(n, marks=[] if n in QUICK else [pytest.mark.exhaustive]) for n in names]
+
+
+def arbitrary(latent, rng):
+    _, a, b = latent.unused()
+    a = rng.normal(size=a.shape)
+    return StandIn(np.True_, a @ a.mT if latent.has_blocks else a**2, rng.normal(size=b.shape))
+
+
+def evaluator(target):
+    @jax.jit
+    def evaluate(arguments, stand_ins, position):
+        return target.code.functions(arguments).evaluate(stand_ins, (), position)
+
+    def on_host(stand_ins, position):
+        with target.precision.scope():
+            return jax.device_get(evaluate(target.arguments, stand_ins, position))
+
+    return on_host
+
+
+@pytest.mark.parametrize("name", hierarchies.FORMS)
+def test_each_kind_of_hierarchy_is_found(name):
+    code = oracle.target_of(hierarchies.build(name)).code.latents
+    forms = [each.form for each in code.latents.learner.latents if "x" in each.name] if code else []
+    assert forms == [form for form in [hierarchies.FORMS[name]] if form]
+
+
+@pytest.mark.parametrize("name", cases(name for name, form in hierarchies.FORMS.items() if form))
+def test_any_stand_in_gives_an_exact_change_of_variables(name):
+    model, rng = hierarchies.build(name), np.random.default_rng(0)
+    target = oracle.target_of(model)
+    evaluate, coordinates = evaluator(target), target.coordinates
+    stand_ins = tuple(arbitrary(each, rng) for each in target.code.latents.latents.learner.latents)
+    position = rng.uniform(-0.7, 0.7, coordinates.size)
+    found = evaluate(stand_ins, position)
+
+    def derivative(read):
+        pairs = [
+            [evaluate(stand_ins, position + sign * step) for sign in (1, -1)] for step in steps
+        ]
+        return np.array([(read(up) - read(down)) / (2 * STEP) for up, down in pairs])
+
+    steps = STEP * np.eye(coordinates.size)
+    values = coordinates.to_model(found.model.position, ())
+    logp, _ = oracle.reference(model)(dict(zip(coordinates.names, values, strict=True)))
+    np.testing.assert_allclose(found.logp, logp, rtol=1e-6)
+    log_jacobian = np.linalg.slogdet(derivative(lambda each: each.model.position))[1]
+    np.testing.assert_allclose(found.compensation, log_jacobian, atol=1e-5)
+    gradient = derivative(lambda each: each.logp + each.compensation)
+    np.testing.assert_allclose(found.gradient, gradient, 1e-5, 1e-5)
+
+    back = Transport(target)(*(part[None, None] for part in found.model), stand_ins)
+    for part, expected in zip(back, (position, found.gradient, found.compensation), strict=False):
+        np.testing.assert_allclose(part[0, 0], expected, 1e-7, 1e-7)
+
+
+@pytest.mark.parametrize("name", cases(hierarchies.NORMAL))
+def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(name):
+    """Their gradient is then minus their value, at any values of the parents."""
+    target, rng = oracle.target_of(hierarchies.build(name)), np.random.default_rng(0)
+    learner = target.code.latents.latents.learner
+    adaptation = CoordinateAdaptation(learner, Transport(target))
+    positions = rng.normal(0, 0.7, (2, 40, learner.size))
+    # A parent's stand-in is exact only at one scale of its child.
+    if name == "nested":
+        positions[..., learner.entries[1].start - 1] = 0
+    gradients = np.apply_along_axis(lambda x: target.logdensity_and_grad(x)[1], -1, positions)
+    draws = WindowDraws(positions, gradients, np.zeros((2, 40)))
+    learnt = adaptation.learnt(draws, adaptation.init({}))
+    every = {name: each._replace(used=True) for name, each in learnt.items()}
+    found = adaptation.transported(draws, every)
+    # The ridge of the regression within a block leaves an error of some parts in a thousand.
+    for entries in learner.entries:
+        np.testing.assert_allclose(
+            found.gradient[..., entries], -found.position[..., entries], 1e-2, 1e-2
+        )
