@@ -8,7 +8,7 @@ BATCHES = 10
 
 
 def suspicion(entries: np.ndarray) -> np.ndarray:
-    """Score each entry in three rough ways, which are large where R-hat is large or ESS small.
+    """Score each entry in four rough ways, which are large where R-hat is large or ESS small.
 
     This avoids a full sort: clipping stands in for ranks, and the variance of batch means for the
     autocorrelations.
@@ -31,6 +31,7 @@ def suspicion(entries: np.ndarray) -> np.ndarray:
                 bulk.mean(axis=2).var(axis=1) / variances[0],
                 tails.mean(axis=2).var(axis=1) / variances[1],
                 bulk.var(axis=(1, 2)) / variances[0],
+                tails.var(axis=(1, 2)) / variances[1],
             ]
         )
 
@@ -39,7 +40,7 @@ def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Compute rank-normalised split R-hat and bulk ESS (Vehtari and others, 2021)."""
     count, chains, draws = entries.shape
     half = draws // 2
-    rows = np.concatenate([entries[..., :half], entries[..., -half:]], axis=1).reshape(count, -1)
+    rows = _halves(entries).reshape(count, -1)
     bulk, ordered = _normal_scores(rows)
     median = ordered[:, rows.shape[1] // 2 - 1 :][:, :2].mean(axis=1, keepdims=True)
     tails, _ = _normal_scores(np.abs(rows - median))
@@ -48,6 +49,31 @@ def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # An entry that never varies has neither.
         rhat = np.nan_to_num(np.fmax(_rhat(bulk), _rhat(tails)), nan=1.0)
         return rhat, np.nan_to_num(_ess(bulk), nan=np.inf)
+
+
+def tail_ess(entries: np.ndarray) -> np.ndarray:
+    """Compute the lesser ESS of the 5% and 95% quantiles (Vehtari and others, 2021)."""
+    halves = _halves(entries)
+    ordered = np.sort(entries.reshape(len(entries), -1), axis=1)
+    last = ordered.shape[1] - 1
+    limits = ordered[:, [last // 20, 19 * last // 20]].T[..., None, None]
+    with np.errstate(all="ignore"):
+        lower, upper = (_ess((halves <= limit).astype(np.float32)) for limit in limits)
+    return np.nan_to_num(np.fmin(lower, upper), nan=np.inf, posinf=np.inf)
+
+
+def correlations(entries: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Correlate each entry with one series of (chain, draw). An entry that never varies gives 0."""
+    rows = entries.reshape(len(entries), -1).astype(float)
+    rows -= rows.mean(axis=1, keepdims=True)
+    column = other.ravel() - other.mean()
+    squares = np.einsum("ij,ij->i", rows, rows) * (column @ column)
+    return np.nan_to_num(rows @ column / np.sqrt(squares), posinf=0, neginf=0)
+
+
+def _halves(entries: np.ndarray) -> np.ndarray:
+    half = entries.shape[-1] // 2
+    return np.concatenate([entries[..., :half], entries[..., -half:]], axis=1)
 
 
 def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
