@@ -1,12 +1,13 @@
-"""PyMC's convergence warnings, at its thresholds and on its logger, without the wait.
+"""The convergence warnings, at PyMC's thresholds and on its logger, each with its cause.
 
 ArviZ takes longer over a thousand parameters than sampling them does. So a rough score picks the
-entries most in doubt, and only those get the exact R-hat and ESS.
+entries most in doubt, and only those get the exact R-hat and ESS. A cause is looked for only once
+a symptom has shown.
 """
 
-import math
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -16,24 +17,34 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 
 from leapjet.errors import quoted
 from leapjet.model.graphs import ModelGraphs
-from leapjet.results.diagnostics import rhat_and_ess, suspicion
+from leapjet.results.diagnostics import rhat_and_ess, suspicion, tail_ess
+from leapjet.results.divergences import explain_divergences
+from leapjet.results.energy import LEAST_BFMI, bfmi, explain_energy
+from leapjet.results.modes import in_separate_modes
+from leapjet.results.ridges import explain_ridge, find_ridges
+from leapjet.results.unknowns import Unknowns
 
 LARGEST_RHAT = 1.01
 LEAST_ESS_PER_CHAIN = 100
 FEWEST_DRAWS = 100
-# Chains are in separate modes if they disagree this much, though each has this effective size.
-SEPARATE_RHAT = 1.1
-MIXED_ESS = 30
-SUSPECTS = 16
-"""For each of the three scores."""
-# A store is read in parts of the first size, and each part is scored in parts that fit a cache.
-READ_ENTRIES = 2**24
-BLOCK_ENTRIES = 2**17
+MOST_AT_MAXIMUM_DEPTH = 0.05
 
 
-def warn(fit: xr.DataTree, graphs: ModelGraphs) -> None:
-    """Log what the convergence checks find, and warn of discrete variables that never move."""
-    if frozen := _frozen(fit, graphs):
+class Finding(NamedTuple):
+    """A kind of trouble in a few words, and the message for it at one of PyMC's levels."""
+
+    trouble: str
+    message: str
+    level: str = "error"
+
+
+def warn(fit: xr.DataTree, graphs: ModelGraphs, *, reparameterize: bool = True) -> None:
+    """Log what the convergence checks find, and warn of discrete variables that never move.
+
+    `reparameterize` is the setting that the fit ran with, which some advice depends on.
+    """
+    unknowns = Unknowns(fit, graphs)
+    if frozen := _frozen(unknowns, graphs):
         warnings.warn(
             f"The discrete {quoted(frozen)} kept one value in every draw, in some or all entries, "
             "so R-hat and ESS say nothing there. Either the posterior is certain of it, or it can "
@@ -41,7 +52,10 @@ def warn(fit: xr.DataTree, graphs: ModelGraphs) -> None:
             stacklevel=4,
         )
     chains, draws = (fit["sample_stats"].sizes[dim] for dim in ("chain", "draw"))
-    messages = [message for _, found in _findings(fit, graphs) for message in found]
+    messages = [
+        SamplerWarning(WarningType.CONVERGENCE, message, level)
+        for _, message, level in _checked(fit, unknowns, reparameterize)
+    ]
     if draws < FEWEST_DRAWS:
         advice = "The number of samples is too small to check convergence reliably."
     elif chains == 1:
@@ -55,22 +69,23 @@ def warn(fit: xr.DataTree, graphs: ModelGraphs) -> None:
 
 def troubles(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
     """Say in a few words each kind of warning that is due."""
-    frozen = ["a discrete variable that never moves"] if _frozen(fit, graphs) else []
-    return frozen + [trouble for trouble, _ in _findings(fit, graphs)]
+    unknowns = Unknowns(fit, graphs)
+    frozen = ["a discrete variable that never moves"] if _frozen(unknowns, graphs) else []
+    return frozen + list(dict.fromkeys(found.trouble for found in _checked(fit, unknowns, True)))
 
 
-def _frozen(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
+def _frozen(unknowns: Unknowns, graphs: ModelGraphs) -> list[str]:
     """Name the discrete variables that never move, or that have a count which never does.
 
     Among many labels, or counts that are mostly zero, some entries are expected to be certain.
     """
-    posterior = fit["posterior"].variables
     found = []
     for rv in (graphs.model.values_to_rvs[value] for value in graphs.discrete):
-        variable = posterior.get(rv.name)
-        if variable is None or not variable.size or variable.shape[1] < FEWEST_DRAWS:
+        variable = unknowns.variables.get(rv.name)
+        if variable is None or variable.shape[1] < FEWEST_DRAWS:
             continue
-        ranges = [(block.min(axis=(1, 2)), block.max(axis=(1, 2))) for block in _blocks(variable)]
+        blocks = unknowns.blocks(rv.name)
+        ranges = [(block.min(axis=(1, 2)), block.max(axis=(1, 2))) for block in blocks]
         least, most = np.concatenate(ranges, axis=1)
         is_label = isinstance(rv.owner.op, Bernoulli | Categorical)
         if (least == most).all() or (not is_label and ((least == most) & (most != 0)).any()):
@@ -78,82 +93,99 @@ def _frozen(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
     return found
 
 
-def _findings(fit: xr.DataTree, graphs: ModelGraphs) -> Iterator[tuple[str, list[SamplerWarning]]]:
-    statistics, posterior = fit["sample_stats"].variables, fit["posterior"].variables
-    chains, draws = statistics["diverging"].shape
-    if statistics["diverging"].values.any():
-        yield "divergences", convergence.warn_divergences(fit)
-    if statistics["reached_max_treedepth"].values.any() and (
-        deep := convergence.warn_treedepth(fit)
-    ):
-        yield "trajectories at the maximum tree depth", deep
-    variables = {
-        rv.name: posterior[rv.name] for rv in graphs.model.free_RVs if rv.name in posterior
-    }
-    if chains == 1 or draws < FEWEST_DRAWS or not any(v.size for v in variables.values()):
-        return
-    names, entries = _suspects(variables)
-    rhat, ess = rhat_and_ess(entries)
-    if separate := _in_separate_modes(names, entries, rhat):
+def _checked(fit: xr.DataTree, unknowns: Unknowns, reparameterize: bool) -> list[Finding]:
+    found = []
+    try:
+        with np.errstate(all="ignore"):
+            for finding in _findings(fit, unknowns, reparameterize):
+                found.append(finding)
+    except Exception as error:
+        # An error here would cost the user a finished fit.
         message = (
-            f"The chains sit in separate modes of {quoted(separate)}: each mixes well on its own, "
-            f"but the rhat statistic reaches {rhat.max():.3f}. The share of draws in a mode says "
-            "nothing of its mass, and more draws will not help. If the modes differ only by labels "
-            "or signs, order or constrain those; otherwise use pm.sample_smc."
+            f"The convergence checks failed ({error!r}). The draws are unharmed: check them with "
+            "arviz.summary, and please report this."
         )
-        yield "chains in separate modes", [_warning(message, "error")]
+        found.append(Finding("convergence checks that failed", message))
+    return found
+
+
+def _findings(fit: xr.DataTree, unknowns: Unknowns, reparameterize: bool) -> Iterator[Finding]:
+    statistics = fit["sample_stats"].variables
+    diverging = statistics["diverging"].values
+    chains, draws = diverging.shape
+    if diverging.any():
+        yield Finding("divergences", explain_divergences(unknowns, diverging, reparameterize))
+    at_limit = statistics["reached_max_treedepth"].values
+    if deep := int((at_limit.sum(axis=1) > MOST_AT_MAXIMUM_DEPTH * draws).sum()):
+        message = (
+            f"{deep} of {chains} chains reached the maximum tree depth in over "
+            f"{MOST_AT_MAXIMUM_DEPTH:.0%} of their draws, which slows them but causes no bias. "
+            "Raise `max_treedepth`, or tighten vague priors."
+        )
+        yield Finding("trajectories at the maximum tree depth", message, "warn")
+    if draws < FEWEST_DRAWS:
         return
+    if "energy" in statistics and (bfmi(energy := statistics["energy"].values) < LEAST_BFMI).any():
+        message = explain_energy(unknowns, energy, reparameterize)
+        yield Finding(f"an E-BFMI under {LEAST_BFMI}", message, "warn")
+    if unknowns.variables and (chains > 1 or deep):
+        yield from _mixing(unknowns, bool(deep), reparameterize)
+
+
+def _mixing(unknowns: Unknowns, deep: bool, reparameterize: bool) -> Iterator[Finding]:
+    """Check R-hat and ESS, and look for the modes and ridges behind them or behind deep trees."""
+    entries = unknowns.search(unknowns.variables, lambda _, block: suspicion(block))
+    values = np.array([entry.draws for entry in entries])
+    chains = values.shape[1]
+    (rhat, bulk), tail = rhat_and_ess(values), tail_ess(values)
+    ess = np.minimum(bulk, tail) / chains
+    poor = (rhat > LARGEST_RHAT) | (ess < LEAST_ESS_PER_CHAIN)
+    if not (deep or poor.any()):
+        return
+    apart = [
+        name
+        for (name, _, draws), own in zip(entries, rhat, strict=True)
+        if own > LARGEST_RHAT and in_separate_modes(draws, own, name in unknowns.continuous)
+    ]
+    slow = [entries[i] for i in bulk.argsort() if deep or poor[i]]
+    ridges = find_ridges(unknowns, slow, apart, deep)
+    for ridge in ridges:
+        yield Finding("a ridge", explain_ridge(ridge, reparameterize))
+    on_ridges = {name for ridge in ridges for name in ridge.names}
+    if separate := [name for name in dict.fromkeys(apart) if name not in on_ridges]:
+        message = (
+            f"The chains sit in separate modes of {quoted(separate)}: each moves within a mode but "
+            f"seldom or never leaves it, and the rhat statistic reaches {rhat.max():.3f}. The "
+            "share of draws in a mode says nothing of its mass, and more draws will not help. If "
+            "the modes differ only by labels or signs, order or constrain those; otherwise use "
+            "pm.sample_smc."
+        )
+        yield Finding("chains in separate modes", message)
+        return
+    if chains == 1:
+        return
+
+    def located(row: np.intp) -> str:
+        entry = entries[row]
+        if entry.name in on_ridges:
+            return f"{unknowns.label(entry)}, which lies on the ridge."
+        return (
+            f"{unknowns.label(entry)}. The chains mix slowly there: take more draws, or give "
+            f"'{entry.name}' a more informative prior."
+        )
+
     if rhat.max() > LARGEST_RHAT:
         message = (
             f"The rhat statistic is larger than {LARGEST_RHAT} for some parameters, and reaches "
-            f"{rhat.max():.3f} in '{names[rhat.argmax()]}'. The chains disagree: take more draws, "
-            "or reparameterize."
+            f"{rhat.max():.3f} in {located(rhat.argmax())}"
         )
-        yield f"an R-hat above {LARGEST_RHAT}", [_warning(message, "warn")]
-    if ess.min() < LEAST_ESS_PER_CHAIN * chains:
+        yield Finding(f"an R-hat above {LARGEST_RHAT}", message, "warn")
+    if ess.min() < LEAST_ESS_PER_CHAIN:
+        # Poor tails are news only where the bulk is sound.
+        tails = bool(bulk.min() >= LEAST_ESS_PER_CHAIN * chains)
+        sizes, where = (tail, " in the tails") if tails else (bulk, "")
         message = (
-            f"The effective sample size per chain is smaller than {LEAST_ESS_PER_CHAIN} for some "
-            f"parameters, and is {ess.min() / chains:.0f} in '{names[ess.argmin()]}'. Take more "
-            "draws, or reparameterize."
+            f"The effective sample size per chain is smaller than {LEAST_ESS_PER_CHAIN}{where} for "
+            f"some parameters, and is {sizes.min() // chains:.0f} in {located(sizes.argmin())}"
         )
-        yield f"under {LEAST_ESS_PER_CHAIN} effective draws a chain", [_warning(message, "error")]
-
-
-def _in_separate_modes(names: list[str], entries: np.ndarray, rhat: np.ndarray) -> list[str]:
-    """Name the variables on which chains disagree although each of them has converged."""
-    found = []
-    for row in np.flatnonzero(rhat > SEPARATE_RHAT):
-        own_rhat, own_ess = rhat_and_ess(entries[row, :, None])
-        if own_rhat.max() < SEPARATE_RHAT and MIXED_ESS <= own_ess.min() <= own_ess.max() < np.inf:
-            found.append(names[row])
-    return list(dict.fromkeys(found))
-
-
-def _warning(message: str, level: str) -> SamplerWarning:
-    return SamplerWarning(WarningType.CONVERGENCE, message, level)
-
-
-def _blocks(variable: xr.Variable) -> Iterator[np.ndarray]:
-    """Yield a variable's draws in parts, as (entry, chain, draw)."""
-    chains, draws, *rest = variable.shape
-    step = max(READ_ENTRIES // (chains * draws * math.prod(rest[1:])), 1)
-    width = max(BLOCK_ENTRIES // (chains * draws), 1)
-    for start in range(0, rest[0] if rest else 1, step):
-        part = (variable[:, :, start : start + step] if rest else variable).values
-        entries = np.moveaxis(part.reshape(chains, draws, -1), -1, 0)
-        yield from (entries[i : i + width] for i in range(0, len(entries), width))
-
-
-def _suspects(variables: dict[str, xr.Variable]) -> tuple[list[str], np.ndarray]:
-    few = sum(math.prod(v.shape[2:]) for v in variables.values()) <= 3 * SUSPECTS
-    names, entries, scores = list[str](), list[np.ndarray](), np.zeros((3, 0))
-    for name, variable in variables.items():
-        for block in _blocks(variable) if variable.size else ():
-            names, entries = names + [name] * len(block), [*entries, *block]
-            if not few:
-                scores = np.hstack([scores, suspicion(block)])
-                kept = np.unique(np.argsort(-scores, axis=1)[:, :SUSPECTS])
-                names, scores = [names[i] for i in kept], scores[:, kept]
-                # A copy, so that the part of a store that it came from can be freed.
-                entries = [np.ascontiguousarray(entries[i]) for i in kept]
-    return names, np.array(entries, float)
+        yield Finding(f"under {LEAST_ESS_PER_CHAIN} effective draws a chain{where}", message)
