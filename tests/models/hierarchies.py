@@ -61,6 +61,12 @@ NORMAL = {
         "series",
         lambda m, s: pm.AR("x", [m, 0.6], s, constant=True, init_dist=_first(), shape=6),
     ),
+    "diffusion": (
+        "series",
+        lambda m, s: pm.EulerMaruyama(
+            "x", 0.1, lambda x, m, s: (m - 2 * x, s), (m, s), init_dist=_first(), shape=6
+        ),
+    ),
     "cumulative_sum": ("series", lambda m, s: m + s * (0.2 + _noise((5, 2))).cumsum(axis=0)),
 }
 OTHERS = {
@@ -74,6 +80,8 @@ OTHERS = {
     "zero_sum": ("independent", lambda m, s: m + pm.ZeroSumNormal("x", s, shape=4)),
     "scaled_zero_sum": ("independent", lambda m, s: s * pm.ZeroSumNormal("x", shape=4)),
     "each_scales_the_other": ("independent", _each_scales_the_other),
+    "car": ("independent", lambda m, s: pm.CAR("x", m * np.ones(3), 1 - np.eye(3), 0.5, s)),
+    "icar": ("independent", lambda m, s: pm.ICAR("x", 1 - np.eye(3), s, zero_sum_stdev=0.5)),
     "student_rows": (
         "rows",
         lambda m, s: pm.MvStudentT("x", nu=4, mu=[m, 0], chol=_factor(2), shape=(3, 2)),

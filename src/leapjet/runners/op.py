@@ -16,7 +16,7 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.config import SampleConfig
-from leapjet.errors import DataError, ModelError
+from leapjet.errors import DataError, LeapjetError, ModelError
 from leapjet.inference.draws import STAT_TYPES
 from leapjet.inference.integrators import Evaluation
 from leapjet.inference.kernel import TargetFunctions
@@ -32,7 +32,7 @@ from leapjet.model.data import ModelData, shared_inputs
 from leapjet.model.data_checks import DataChecks
 from leapjet.model.density import density_graph, plain_logp
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.starts import given_names, retreats, start_graph
+from leapjet.model.starts import default_point, given_names, retreats, start_graph
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.runners import traced
 from leapjet.target import hierarchy
@@ -59,7 +59,7 @@ class Sample(RNGConsumerOp):
         logp = portable_logp(graphs, plain_logp(graphs))
         self.density = density_graph(graphs, logp, compensated=not config.precision.is_full)
         self.constrained = graphs.constrained(self.names)
-        self.members = hierarchy.members(graphs) if config.reparameterize else []
+        self.members = _members(graphs, config) if config.reparameterize else []
         self.checks = DataChecks.of(graphs)
         read = shared_inputs(self.checks.terms)
         latent = [graph for member in self.members for graph in member.graphs.all()]
@@ -112,6 +112,16 @@ class Sample(RNGConsumerOp):
         self.checks.refuse_faults(ModelData(dict(zip(self.data, data, strict=True))))
 
 
+def _members(graphs: ModelGraphs, config: SampleConfig) -> list[hierarchy.Member]:
+    """Find the latent variables on the model's own data. A fault in that shows when the Op runs."""
+    data, precision = ModelData(), config.precision
+    try:
+        coordinates = Coordinates.of(graphs, default_point(graphs, data), precision)
+    except LeapjetError:
+        return []
+    return list(hierarchy.traceable_members(graphs, data, coordinates, precision))
+
+
 @raw_rule(Sample)
 def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
     """Lower a whole run."""
@@ -131,7 +141,9 @@ def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
     coordinates, starts = model.starts(start_keys, derived_key(rng, 2))
     latents = hierarchy.Latents.of(op.members, coordinates)
     target = model.target(coordinates, latents)
-    draws, started = traced.sample(target, latents and latents.learner, keys, starts, config)
+    draws, started = traced.sample(
+        target, latents.learner if latents else None, keys, starts, config
+    )
     message = (
         "At every start tried, the density or its gradient is not finite, or the density is too "
         "low for a chain to leave. Give the model's variables an initval, or use leapjet.sample, "

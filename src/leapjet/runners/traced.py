@@ -21,10 +21,10 @@ from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.kernel import SETTINGS_AXES, DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.metrics import InverseMassMatrix
 from leapjet.inference.reparameterization.hierarchy import Transported
-from leapjet.inference.reparameterization.learning import Evidence, Learner, StandIns
 from leapjet.inference.warmup import mass_matrix, step_size
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.schedule import Schedule
+from leapjet.inference.warmup.stand_ins import Evidence, Learner, StandIns
 
 # Beyond this many coordinates, a full matrix in each step costs more than most gradients.
 LARGEST_DENSE = 64

@@ -100,4 +100,5 @@ def as_evaluation(
     logp, *rest = outputs
     parts = [gradient.ravel() for gradient in rest[:n_continuous]]
     gradient = jnp.concatenate(parts) if parts else position
-    return Evaluation(rejecting(jnp.asarray(logp), fault), gradient, *rest[n_continuous:])
+    compensation = rest[n_continuous] if len(rest) > n_continuous else None
+    return Evaluation(rejecting(jnp.asarray(logp), fault), gradient, compensation)

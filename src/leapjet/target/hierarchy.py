@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -9,16 +10,18 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax import Array
+from pytensor.gradient import NullTypeGradError
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.backend.cache import ExecutableCache
 from leapjet.backend.precision import Precision
+from leapjet.errors import LeapjetError
 from leapjet.inference.reparameterization.hierarchy import Hierarchy, Latent, LatentFunctions
-from leapjet.inference.reparameterization.learning import Learner
-from leapjet.lowering.program import TracedFunction
+from leapjet.inference.warmup.stand_ins import Learner
+from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import Candidate, CandidateGraphs, candidates, graphs_of
+from leapjet.model.hierarchy.latents import CandidateGraphs, candidates, graphs_of
 from leapjet.target.coordinates import Coordinates
 
 # A block is factorised in every step, which beyond this size costs more than most funnels do.
@@ -64,9 +67,7 @@ class Latents:
     def of(cls, found: Sequence[Member], coordinates: Coordinates) -> "Latents | None":
         """Give the members the shapes that they have for one data set, and keep those that fit."""
         sized = [_sized(member, coordinates) for member in found]
-        fitting = [member for member in sized if member]
-        largest = sorted(fitting, key=lambda m: -math.prod(m.latent.shape))[:MOST_LATENTS]
-        kept = tuple(member for member in fitting if member in largest)
+        kept = tuple(member for member in sized if _fits(member.latent))
         return cls(kept, coordinates) if kept else None
 
     def hierarchy(self, evaluate: Evaluate, precision: Precision) -> Hierarchy:
@@ -89,25 +90,44 @@ class Latents:
         return Learner(latents, entries, self.coordinates.size, max(depths.values()))
 
 
-def members(graphs: ModelGraphs) -> list[Member]:
-    """List the model's latent variables, as yet without shapes."""
+def traceable_members(
+    graphs: ModelGraphs, data: ModelData, coordinates: Coordinates, precision: Precision
+) -> dict[Member, list[BoundFunction]]:
+    """List the model's latent variables, each with its graphs traced for one data set.
+
+    The model can be sampled without any of them, so one that cannot be traced is left out.
+    """
     places = {value: number for number, value in enumerate(graphs.continuous)}
+    forms = coordinates.forms[: coordinates.n_continuous]
 
-    def member(found: Candidate) -> Member:
-        name = graphs.model.values_to_rvs[found.value].name
-        latent = Latent(name, places[found.value], (), found.form, found.axis, found.initial_steps)
-        parents = tuple(places[parent] for parent in found.parents)
-        return Member(latent, tuple(found.parts), parents, graphs_of(graphs, found))
+    def bound(graph: FunctionGraph, *seeds: jax.ShapeDtypeStruct) -> BoundFunction:
+        return data.bind(graphs.program(graph, precision), [*forms, *seeds])
 
-    return [*map(member, candidates(graphs))]
+    found = {}
+    largest = sorted(candidates(graphs), key=lambda each: -forms[places[each.value]].size)
+    for each in (each for each in candidates(graphs) if each in largest[:MOST_LATENTS]):
+        name, number = graphs.model.values_to_rvs[each.value].name, places[each.value]
+        latent = Latent(name, number, forms[number].shape, each.form, each.axis, each.initial_steps)
+        if not _fits(latent):
+            continue
+        with suppress(LeapjetError, NotImplementedError, NullTypeGradError):
+            own = graphs_of(graphs, each)
+            parts = bound(own.parts)
+            outputs = dict(zip(each.parts, parts.trace.outputs, strict=True))
+            pullback = bound(own.pullback, *(outputs[name] for name in own.varying))
+            member = Member(latent, tuple(each.parts), tuple(places[v] for v in each.parents), own)
+            found[member] = [parts, pullback, bound(own.prior_gradient)]
+    return found
 
 
-def _sized(member: Member, coordinates: Coordinates) -> Member | None:
+def _fits(latent: Latent) -> bool:
+    is_too_wide = latent.form == "rows" and latent.arranged_shape[-1] > LARGEST_BLOCK
+    return math.prod(latent.shape) > 0 and not is_too_wide
+
+
+def _sized(member: Member, coordinates: Coordinates) -> Member:
     latent = member.latent._replace(shape=coordinates.forms[member.latent.number].shape)
-    length = latent.arranged_shape[-1]
-    if not math.prod(latent.shape) or (latent.form == "rows" and length > LARGEST_BLOCK):
-        return None
-    if latent.form == "dense" and not 1 < length <= LARGEST_BLOCK:
+    if latent.form == "dense" and not 1 < math.prod(latent.shape) <= LARGEST_BLOCK:
         latent = latent._replace(form="independent")
     return member._replace(latent=latent)
 
@@ -142,15 +162,9 @@ def bind_latents(
     device: jax.Device,
 ) -> tuple[LatentCode | None, list[list[Array]]]:
     """Trace the latent variables' graphs, and put their arguments on the device."""
-    if (latents := Latents.of(members(graphs), coordinates)) is None:
+    found = traceable_members(graphs, data, coordinates, precision)
+    if (latents := Latents.of(list(found), coordinates)) is None:
         return None, []
-    forms = coordinates.forms[: coordinates.n_continuous]
-    bound = {}
-    for _, names, _, own in latents.members:
-        for graph in (own.parts, own.prior_gradient):
-            bound[graph] = data.bind(graphs.program(graph, precision), forms)
-        outputs = dict(zip(names, bound[own.parts].trace.outputs, strict=True))
-        seeds = [outputs[name] for name in own.varying]
-        bound[own.pullback] = data.bind(graphs.program(own.pullback, precision), [*forms, *seeds])
-    traces = tuple((graph, each.trace) for graph, each in bound.items())
-    return LatentCode(latents, traces, precision), [each.on(device) for each in bound.values()]
+    pairs = [pair for m, own in found.items() for pair in zip(m.graphs.all(), own, strict=True)]
+    traces = tuple((graph, bound.trace) for graph, bound in pairs)
+    return LatentCode(latents, traces, precision), [bound.on(device) for _, bound in pairs]

@@ -135,7 +135,7 @@ class Hierarchy(NamedTuple):
     def transport(
         self, stand_ins: Sequence[StandIn], points: Array, gradients: Array, count: Array
     ) -> Transported:
-        """Express the first `count` points of the model, and their gradients, in new coordinates."""
+        """Express the model's first `count` points, with their gradients, in new coordinates."""
         if self.parallel:
             return jax.vmap(partial(self._transported, stand_ins))(points, gradients)
 

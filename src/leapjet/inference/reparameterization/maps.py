@@ -158,7 +158,7 @@ class Series(NamedTuple):
         return Independent(self.drift + self.coefficient * _earlier(x), self.scale)
 
     def _filtered(self, a: Array, b: Array) -> tuple[Array, Array]:
-        steps = _Span(*map(_later, (self.coefficient, self.drift, self.scale**2)), a, b)
+        steps = _Span(_later(self.coefficient), _later(self.drift), _later(self.scale**2), a, b)
         spans = _accumulated(_join, steps, self.parallel, reverse=True)
         return spans.a, spans.b
 

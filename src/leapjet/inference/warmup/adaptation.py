@@ -1,7 +1,7 @@
 """Window adaptation on the host: a function from one state of the warm-up to the next."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -86,7 +86,7 @@ class WindowAdaptation:
     """Whether a rough posterior gets only a part of the low-rank update."""
     movable: frozenset[int] = frozenset()
     """The chains that may be moved out of a region of negligible mass."""
-    coordinates: CoordinateAdaptation = CoordinateAdaptation()
+    coordinates: CoordinateAdaptation = field(default_factory=CoordinateAdaptation)
 
     def init(self, gradients: np.ndarray, earlier: AdaptedParameters | None = None) -> WarmupState:
         """Begin from an earlier fit's parameters, or else from the gradients at the starts."""
@@ -137,7 +137,7 @@ class WindowAdaptation:
         return self._adapt(state, draws)
 
     def _before(self, window: Window | None, state: WarmupState) -> WarmupState:
-        """Steps are refined once the mass matrix is final. Until then that would hide its faults."""
+        """Refine steps once the mass matrix is final. Until then that would hide its faults."""
         is_final = window is None or window.final or state.progress.inherited
         halvings = refinement.HALVINGS if is_final else 0
         return state._replace(

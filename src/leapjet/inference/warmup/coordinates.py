@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from leapjet.inference.reparameterization.hierarchy import StandIn, Transported
-from leapjet.inference.reparameterization.learning import Evidence, Learner, StandIns
 from leapjet.inference.warmup import mass_matrix
 from leapjet.inference.warmup.mass_matrix import WindowDraws
+from leapjet.inference.warmup.stand_ins import Evidence, Learner, StandIns
 
 type ByName = Mapping[str, StandIn]
 
 
 class CoordinateAdaptation(NamedTuple):
-    """Learns stand-ins from a window's draws. Without a learner it keeps the model's coordinates."""
+    """Learns stand-ins from a window's draws. Without a learner it changes nothing."""
 
     learner: Learner | None = None
     transport: Callable[[np.ndarray, np.ndarray, StandIns], Transported] | None = None

@@ -23,7 +23,9 @@ BLOCK = 128
 
 def _axes(node: Apply) -> tuple[int, ...]:
     rank = node.inputs[0].type.ndim
-    return tuple(range(rank)) if node.op.axis is None else tuple(a % rank for a in node.op.axis)
+    # PyTensor, like NumPy, lets a scalar be reduced along axis 0.
+    is_whole = node.op.axis is None or not rank
+    return tuple(range(rank)) if is_whole else tuple(a % rank for a in node.op.axis)
 
 
 def _accumulated(node: Apply, x: Array) -> Array:

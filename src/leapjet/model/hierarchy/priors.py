@@ -7,6 +7,8 @@ import pytensor.tensor as pt
 from pymc.distributions import continuous, multivariate, timeseries, transforms
 from pymc.logprob.transforms import LogOddsTransform, LogTransform, SimplexTransform
 from pytensor.graph.basic import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random import basic
 
 from leapjet.inference.reparameterization.hierarchy import Form
@@ -29,9 +31,10 @@ class Normal(NamedTuple):
 
 def prior_of(rv: Variable, transform: object = None) -> Normal | None:
     """Read the prior of a random variable that is sampled under `transform`, if it is known."""
+    op, node = rv.owner.op, rv.owner
     for family, (expected, read) in _FAMILIES.items():
-        if isinstance(rv.owner.op, family) and type(transform) is (expected or type(None)):
-            return read(rv, *rv.owner.op.dist_params(rv.owner))
+        if issubclass(type(op), family) and type(transform) is (expected or type(None)):
+            return read(rv, *op.dist_params(node))
     return None
 
 
@@ -107,6 +110,41 @@ def _autoregression(
     return Normal(drift, scale, "series", -1, coefficient, initial, op.ar_order)
 
 
+def _diffusion(
+    rv: Variable, first: Variable, steps: Variable, *parameters: Variable
+) -> Normal | None:
+    """The drift is read as the line through its values at 0 and 1, and the volatility as fixed."""
+    op, initial = rv.owner.op, _entrywise(first)
+    state = pt.tensor(shape=(1,) * first.ndim)
+    rate, volatility = map(pt.as_tensor, op.sde_fn(state, *parameters))
+    if initial is None or state in set(ancestors([volatility])):
+        return None
+    rate, ahead = (
+        graph_replace(rate, {state: pt.full(state.type.shape, at)}, strict=False)
+        for at in (0.0, 1.0)
+    )
+    parts = (
+        op.dt * rate,
+        op.dt**0.5 * volatility,
+        pt.clip(1 + op.dt * (ahead - rate), -1, 1),
+        *initial[:2],
+    )
+    drift, scale, coefficient, *own = (padded(part[..., None], rv.ndim) for part in parts)
+    return Normal(drift, scale, "series", -1, coefficient, Normal(*own), 1)
+
+
+def _conditional_autoregression(
+    rv: Variable, mean: Variable, weights: Variable, alpha: Variable, tau: Variable, _: Variable
+) -> Normal:
+    return _located(rv, mean, tau[..., None] ** -0.5)
+
+
+def _intrinsic_autoregression(
+    rv: Variable, weights: Variable, scale: Variable, _: Variable
+) -> Normal:
+    return _located(rv, pt.zeros(()), scale[..., None])
+
+
 _LOCATION_SCALE = (
     basic.NormalRV,
     basic.CauchyRV,
@@ -127,5 +165,8 @@ _FAMILIES: dict[type | tuple[type, ...], tuple[type | None, Callable[..., Normal
     multivariate.ZeroSumNormalRV: (transforms.ZeroSumTransform, _zero_sum),
     (basic.MvNormalRV, multivariate.MvStudentTRV): (None, _multivariate),
     timeseries.RandomWalkRV: (None, _random_walk),
+    multivariate.CARRV: (None, _conditional_autoregression),
+    multivariate.ICARRV: (None, _intrinsic_autoregression),
+    timeseries.EulerMaruyamaRV: (None, _diffusion),
     timeseries.AutoRegressiveRV: (None, _autoregression),
 }

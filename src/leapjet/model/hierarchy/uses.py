@@ -85,7 +85,7 @@ class Use:
             self.axes = [a if p[0] == p[1] else None for a, p in zip(self.axes, pairs, strict=True)]
             return self._combine(op.scalar_op, others, is_first)
         if isinstance(op, Dot):
-            self._multiply(*others, is_first, result)
+            self._multiply(others[0], is_first, result)
         elif not is_first:
             return False
         elif isinstance(op, DimShuffle):
@@ -141,8 +141,8 @@ class Use:
     def _multiply(self, matrix: Variable, on_the_right: bool, result: Variable) -> None:
         prior, axis = self.prior, self.axes[-1 if on_the_right else -2]
         factor = matrix.mT if on_the_right else matrix
-        is_plain = self.may_scale and prior.form == "independent" and axis is not None
-        if not (is_plain and matrix.ndim == 2 and _is_lower(factor) and self.admits(factor)):
+        is_plain = self.may_scale and prior.form == "independent" and matrix.ndim == 2
+        if axis is None or not (is_plain and _is_lower(factor) and self.admits(factor)):
             self.axes, self.may_shift = [None] * result.ndim, False
             return
         location, scale = (
