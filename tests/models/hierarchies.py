@@ -48,7 +48,7 @@ NORMAL = {
     "scaled_by_row": ("independent", lambda m, s: m - _noise()[GROUP] / s),
     "transposed": ("independent", lambda m, s: _noise((2, 3)).T * pt.stack([s, 2 * s]) - m),
     "regression": ("dense", lambda m, s: DESIGN @ pm.Normal("x", m, s, shape=6)),
-    "basis": ("dense", lambda m, s: DESIGN @ (_noise(6) * s ** np.arange(6))),
+    "basis": ("dense", lambda m, s: m + DESIGN @ (_noise(6) * s ** np.arange(6))),
     "rows": ("rows", lambda m, s: pm.MvNormal("x", [m, 0], chol=_factor(2), shape=(3, 2))),
     "factor_first": ("rows", lambda m, s: m + pt.dot(_factor(2), _noise((2, 3))).T),
     "factor_last": ("rows", lambda m, s: (_noise((3, 2)) @ _factor(2).T + m) * s),

@@ -20,9 +20,8 @@ def cases(names):
 
 
 def arbitrary(latent, rng):
-    _, a, b = latent.unused()
-    a = rng.normal(size=a.shape)
-    return StandIn(np.True_, a @ a.mT if latent.has_blocks else a**2, rng.normal(size=b.shape))
+    a, b, cross = (rng.normal(size=part.shape) for part in latent.unused()[1:])
+    return StandIn(np.True_, a @ a.mT if latent.has_blocks else a**2, b, cross)
 
 
 def evaluator(target):
@@ -79,17 +78,18 @@ def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(na
     target, rng = oracle.target_of(hierarchies.build(name)), np.random.default_rng(0)
     learner = target.code.latents.latents.learner
     adaptation = CoordinateAdaptation(learner, Transport(target))
-    positions = rng.normal(0, 0.7, (2, 40, learner.size))
+    positions = rng.normal(0, 0.7, (2, 40, target.coordinates.size))
+    places = [target.coordinates.entries(latent.number) for latent in learner.latents]
     # A parent's stand-in is exact only at one scale of its child.
     if name == "nested":
-        positions[..., learner.entries[1].start - 1] = 0
+        positions[..., places[1].start - 1] = 0
     gradients = np.apply_along_axis(lambda x: target.logdensity_and_grad(x)[1], -1, positions)
     draws = WindowDraws(positions, gradients, np.zeros((2, 40)))
     learnt = adaptation.learnt(draws, adaptation.init({}))
     every = {name: each._replace(used=True) for name, each in learnt.items()}
     found = adaptation.transported(draws, every)
     # The ridge of the regression within a block leaves an error of some parts in a thousand.
-    for entries in learner.entries:
+    for entries in places:
         np.testing.assert_allclose(
             found.gradient[..., entries], -found.position[..., entries], 1e-2, 1e-2
         )

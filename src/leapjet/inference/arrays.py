@@ -13,8 +13,14 @@ type Namespace = ModuleType
 """`numpy` or `jax.numpy`. Functions take it as `xp`."""
 
 
+def once[T](value: T) -> T:
+    """Make XLA compute a value once, and not compile a copy of that work into each use."""
+    return jax.lax.optimization_barrier(value)
+
+
 def select[T](condition: jax.Array, yes: T, no: T) -> T:
     """Choose between two trees of arrays, leaf by leaf."""
+    condition = once(condition)
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), yes, no)
 
 

@@ -25,7 +25,11 @@ class SampleStats(NamedTuple):
 
     def packed(self) -> jax.Array:
         """Join the statistics of one draw into a row of floats, which a loop writes in one step."""
-        return jnp.stack([jnp.asarray(value).astype(self.lp.dtype) for value in self])
+        # This compiles to one function, and a stack to one for each statistic.
+        row, places = jnp.zeros(len(self), self.lp.dtype), jnp.arange(len(self))
+        for place, value in enumerate(self):
+            row = jnp.where(places == place, jnp.asarray(value).astype(row.dtype), row)
+        return row
 
     def typed(self) -> dict[str, np.ndarray]:
         """Return each statistic by name, in the type that a result holds it in."""

@@ -12,6 +12,8 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 from jax.typing import DTypeLike
 
+from leapjet.inference.arrays import once
+
 # The second word of the counter. Below it lie the points of a trajectory.
 _MOMENTUM = np.uint32(2**31)
 _DISCRETE = np.uint32(2**31 - 1)
@@ -49,7 +51,7 @@ def _uniform(word: Array, dtype: DTypeLike) -> Array:
 def momentum(key: Array, draw: Array, size: int, dtype: DTypeLike) -> Array:
     """Draw the standard normal momentum with which the trajectory of a draw begins."""
     word, _ = _words(key, draw, _MOMENTUM + jnp.arange(size, dtype=np.uint32))
-    return math.sqrt(2) * lax.erf_inv(2 * _uniform(word, dtype) - 1)
+    return once(math.sqrt(2) * lax.erf_inv(2 * _uniform(word, dtype) - 1))
 
 
 def choices(key: Array, draw: Array, point: Array, dtype: DTypeLike) -> Choices:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.inference import metrics
-from leapjet.inference.arrays import select
+from leapjet.inference.arrays import once, select
 from leapjet.inference.integrators import IntegratorState, Proposal, kinetic_energy
 from leapjet.inference.metrics import InverseMassMatrix
 from leapjet.inference.noise import Choices
@@ -111,10 +111,10 @@ def extend(
 ) -> Trajectory:
     """Add the next point to the subtree."""
     number = tree.steps + 1
-    error = tree.energy_error(point)
+    error = once(tree.energy_error(point))
     diverged = ~jnp.isfinite(error) | (error > LARGEST_ENERGY_ERROR)
-    log_weight = jnp.where(diverged, -np.inf, -error)
-    subtree_log_weight = jnp.logaddexp(tree.subtree_log_weight, log_weight)
+    log_weight = once(jnp.where(diverged, -np.inf, -error))
+    subtree_log_weight = once(jnp.logaddexp(tree.subtree_log_weight, log_weight))
     # The subtree's first point is taken even if it has no weight, so that it can be read.
     passed_over = choices.within >= jnp.exp(log_weight - subtree_log_weight)
 

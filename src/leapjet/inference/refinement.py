@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from leapjet.inference.arrays import AnyArray, Namespace, select
+from leapjet.inference.arrays import AnyArray, Namespace, once, select
 from leapjet.inference.draws import SampleStats
 from leapjet.inference.integrators import IntegratorState, energy_change
 from leapjet.inference.nuts import LARGEST_ENERGY_ERROR
@@ -76,12 +76,12 @@ class Refinement(NamedTuple):
         trial = self.trial
         checking = trial.stage == _BACKWARD
         changes = energy_change(self.end, front), energy_change(self.origin, front)
-        error = jnp.abs(jnp.where(checking, *changes))
+        error = once(jnp.abs(jnp.where(checking, *changes)))
         is_calm, is_finite = error <= TOLERANCE, jnp.isfinite(error)
         is_over = (trial.taken + 1 == 1 << trial.level) | ~is_finite
         # A path that is smooth until the density ends has met a wall, which no finer one avoids.
         is_picked = is_calm | (~is_finite & trial.is_calm & (trial.taken >= 2))
-        arrives = ~checking & is_over & (is_picked | (trial.level == halvings))
+        arrives = once(~checking & is_over & (is_picked | (trial.level == halvings)))
         fails = jnp.where(checking, is_picked, arrives & ~(error <= LARGEST_ENERGY_ERROR))
         closes = fails | (checking & (trial.level + 1 == trial.chosen))
         following = Trial(

@@ -89,7 +89,7 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
     }
     arrays["pooled"] = arrays["pooled"].astype(bool)
     shapes = json.loads(group.attrs.get("latents", "{}"))
-    ends = np.cumsum([0, *(math.prod(shape) for pair in shapes.values() for shape in pair)])
+    ends = np.cumsum([0, *(math.prod(shape) for own in shapes.values() for shape in own)])
     is_finite = all(np.isfinite(values).all() for values in arrays.values())
     if not is_finite or ends[-1] != arrays["stand_ins"].size:
         raise ArgumentError("The 'sampler' group of warm_start is damaged. Leave warm_start out.")
@@ -103,8 +103,8 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
     )
     parts = iter(np.split(arrays["stand_ins"], ends[1:]))
     stand_ins = {
-        name: StandIn(np.True_, *(next(parts).reshape(shape) for shape in pair))
-        for name, pair in shapes.items()
+        name: StandIn(np.True_, *(next(parts).reshape(shape) for shape in own))
+        for name, own in shapes.items()
     }
     parameters = AdaptedParameters.from_arrays(arrays)._replace(stand_ins=stand_ins)
     return WarmStart(arrays["position"], discrete, parameters)

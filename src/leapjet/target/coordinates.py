@@ -42,6 +42,11 @@ class Coordinates:
         """The shape and dtype of each discrete variable."""
         return self.forms[self.n_continuous :]
 
+    def entries(self, number: int) -> slice:
+        """Say where in a position the continuous variable with this number lies."""
+        start = sum(form.size for form in self.forms[:number])
+        return slice(start, start + self.forms[number].size)
+
     def from_model(
         self, point: Mapping[str, AnyArray], xp: Namespace = np
     ) -> tuple[AnyArray, tuple[AnyArray, ...]]:

@@ -28,6 +28,7 @@ from leapjet.target.coordinates import Coordinates
 LARGEST_BLOCK = 128
 # Each map adds to the time of compiling.
 MOST_LATENTS = 24
+MOST_COMPANION_ENTRIES = 16
 
 type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
 """Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
@@ -41,6 +42,8 @@ class Member(NamedTuple):
     """The names of its parts."""
     parents: tuple[int, ...]
     """The places of its parents among the value variables."""
+    scales: tuple[int, ...]
+    """The places of those that its scale depends on."""
     graphs: CandidateGraphs
 
     def functions(self, evaluate: Evaluate) -> LatentFunctions:
@@ -81,13 +84,15 @@ class Latents:
     @cached_property
     def learner(self) -> Learner:
         """What learns their stand-ins."""
-        forms, depths = self.coordinates.forms, dict[int, int]()
+        depths = dict[int, int]()
         for member in self.members:
             depths[member.latent.number] = 1 + max(depths.get(i, 0) for i in member.parents)
-        ends = np.cumsum([0, *(form.size for form in forms)]).tolist()
         latents = tuple(member.latent for member in self.members)
-        entries = tuple(slice(*ends[latent.number : latent.number + 2]) for latent in latents)
-        return Learner(latents, entries, self.coordinates.size, max(depths.values()))
+        scales = np.zeros((len(latents), self.coordinates.size), bool)
+        for row, member in zip(scales, self.members, strict=True):
+            for place in member.scales:
+                row[self.coordinates.entries(place)] = True
+        return Learner(latents, scales, max(depths.values()))
 
 
 def traceable_members(
@@ -103,11 +108,14 @@ def traceable_members(
     def bound(graph: FunctionGraph, *seeds: jax.ShapeDtypeStruct) -> BoundFunction:
         return data.bind(graphs.program(graph, precision), [*forms, *seeds])
 
-    found = {}
+    found, own_maps = {}, {each.value for each in candidates(graphs)}
     largest = sorted(candidates(graphs), key=lambda each: -forms[places[each.value]].size)
     for each in (each for each in candidates(graphs) if each in largest[:MOST_LATENTS]):
         name, number = graphs.model.values_to_rvs[each.value].name, places[each.value]
         latent = Latent(name, number, forms[number].shape, each.form, each.axis, each.initial_steps)
+        latent = latent._replace(
+            companions=tuple(places[v] for v in each.beside if v not in own_maps)
+        )
         if not _fits(latent):
             continue
         with suppress(LeapjetError, NotImplementedError, NullTypeGradError):
@@ -115,7 +123,8 @@ def traceable_members(
             parts = bound(own.parts)
             outputs = dict(zip(each.parts, parts.trace.outputs, strict=True))
             pullback = bound(own.pullback, *(outputs[name] for name in own.varying))
-            member = Member(latent, tuple(each.parts), tuple(places[v] for v in each.parents), own)
+            parents, scales = (tuple(places[v] for v in vs) for vs in (each.parents, each.scales))
+            member = Member(latent, tuple(each.parts), parents, scales, own)
             found[member] = [parts, pullback, bound(own.prior_gradient)]
     return found
 
@@ -129,6 +138,13 @@ def _sized(member: Member, coordinates: Coordinates) -> Member:
     latent = member.latent._replace(shape=coordinates.forms[member.latent.number].shape)
     if latent.form == "dense" and not 1 < math.prod(latent.shape) <= LARGEST_BLOCK:
         latent = latent._replace(form="independent")
+    companions, entries = list[int](), list[int]()
+    for place in latent.companions if latent.form == "dense" else ():
+        own = range(coordinates.size)[coordinates.entries(place)]
+        if 0 < len(own) <= MOST_COMPANION_ENTRIES - len(entries):
+            companions.append(place)
+            entries += own
+    latent = latent._replace(companions=tuple(companions), companion_entries=tuple(entries))
     return member._replace(latent=latent)
 
 

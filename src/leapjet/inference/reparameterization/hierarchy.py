@@ -26,10 +26,12 @@ class StandIn(NamedTuple):
     used: AnyArray
     a: AnyArray
     b: AnyArray
+    cross: AnyArray
+    """How `b` changes with each entry of the variable's companions, along the last axis."""
 
     def astype(self, dtype: DTypeLike) -> "StandIn":
         """Convert it, on the host, for a device's precision."""
-        return StandIn(np.bool_(self.used), np.asarray(self.a, dtype), np.asarray(self.b, dtype))
+        return StandIn(np.bool_(self.used), *(np.asarray(part, dtype) for part in self[1:]))
 
 
 class Latent(NamedTuple):
@@ -44,6 +46,10 @@ class Latent(NamedTuple):
     """The axis along which a block or a series runs."""
     initial_steps: int = 0
     """How many steps of a series have a prior of their own."""
+    companions: tuple[int, ...] = ()
+    """The places of variables that the data confound with it, as they do an intercept."""
+    companion_entries: tuple[int, ...] = ()
+    """Where those lie in a position."""
 
     @property
     def arranged_shape(self) -> tuple[int, ...]:
@@ -60,7 +66,14 @@ class Latent(NamedTuple):
     def unused(self) -> StandIn:
         """Make the stand-in under which the variable is its own coordinate."""
         shape = self.arranged_shape
-        return StandIn(np.False_, np.zeros(shape + shape[-1:] * self.has_blocks), np.zeros(shape))
+        shapes = shape + shape[-1:] * self.has_blocks, shape, (*shape, len(self.companion_entries))
+        return StandIn(np.False_, *map(np.zeros, shapes))
+
+    def terms(self, stand_in: StandIn, values: Sequence[Array]) -> tuple[Array, Array]:
+        """Give a stand-in's `a` and `b` at these values of the companions."""
+        if not values:
+            return stand_in.a, stand_in.b
+        return stand_in.a, stand_in.b + (stand_in.cross * _joined(values)).sum(axis=-1)
 
     def arranged(self, part: Array) -> Array:
         """Bring what broadcasts to the variable into the shape in which the map takes it."""
@@ -159,7 +172,8 @@ class Hierarchy(NamedTuple):
         for member, stand_in in zip(self.members[::-1], stand_ins[::-1], strict=True):
             number = member.latent.number
             own = _Map.of(member.latent, member.parts(values), self.parallel)
-            x, coordinate, term = own.inverse(stand_in, values[number])
+            terms = member.latent.terms(stand_in, [values[i] for i in member.latent.companions])
+            x, coordinate, term = own.inverse(*terms, values[number])
             xs.append(x)
             slopes.append(own.slope(gradients[number] - member.prior_gradient(values)))
             coordinates[number] = jnp.where(stand_in.used, coordinate, values[number])
@@ -176,7 +190,8 @@ class Hierarchy(NamedTuple):
 
         def mapped() -> tuple[Array, Array]:
             own = _Map.of(member.latent, member.parts(values), self.parallel)
-            return own.forward(stand_in, coordinate)
+            companions = [values[place] for place in member.latent.companions]
+            return own.forward(*member.latent.terms(stand_in, companions), coordinate)
 
         return lax.cond(
             stand_in.used, mapped, lambda: (coordinate, jnp.zeros((), coordinate.dtype))
@@ -191,26 +206,33 @@ class Hierarchy(NamedTuple):
         gradients: list[Array],
     ) -> list[Array]:
         """Pass the gradient in a member's value on to its coordinate and to its parents."""
-        places = (member.latent.number, *member.parents)
-        own, *inherited = (gradients[place] for place in places)
+        latent = member.latent
+        places = {latent.number, *member.parents, *latent.companions}
+        before = {place: gradients[place] for place in places}
 
-        def pulled() -> list[Array]:
+        def pulled() -> dict[int, Array]:
             parts = member.parts(values)
 
-            def forward(varying: Parts, coordinate: Array) -> tuple[Array, Array]:
-                own = _Map.of(member.latent, {**parts, **varying}, self.parallel)
-                return own.forward(stand_in, coordinate)
+            def forward(
+                varying: Parts, companions: Sequence[Array], u: Array
+            ) -> tuple[Array, Array]:
+                own = _Map.of(latent, {**parts, **varying}, self.parallel)
+                return own.forward(*latent.terms(stand_in, companions), u)
 
             varying = {name: parts[name] for name in member.varying}
-            _, pullback = jax.vjp(forward, varying, coordinate)
-            seeds, in_coordinate = pullback((own, jnp.ones((), own.dtype)))
+            companions = [values[place] for place in latent.companions]
+            _, pullback = jax.vjp(forward, varying, companions, coordinate)
+            seeds, shared, own = pullback((before[latent.number], jnp.ones((), coordinate.dtype)))
             added = member.pullback(values, [seeds[name] for name in member.varying])
-            # A trajectory under a force that is wrong is still exact, but one under NaN is lost.
-            added = [jnp.where(jnp.isfinite(gradient), gradient, 0) for gradient in added]
-            return [in_coordinate, *map(jnp.add, inherited, added)]
+            after = before | {latent.number: own}
+            for place, part in zip(
+                member.parents + latent.companions, [*added, *shared], strict=True
+            ):
+                # A trajectory under a wrong force is still exact, but one under NaN is lost.
+                after[place] += jnp.where(jnp.isfinite(part), part, 0)
+            return after
 
-        found = lax.cond(stand_in.used, pulled, lambda: [own, *inherited])
-        changed = dict(zip(places, found, strict=True))
+        changed = lax.cond(stand_in.used, pulled, lambda: before)
         return [changed.get(place, gradient) for place, gradient in enumerate(gradients)]
 
 
@@ -240,8 +262,8 @@ class _Map(NamedTuple):
         kind = Rows if latent.form == "dense" else Independent
         return cls(latent, kind(location, latent.arranged(parts["scale"])), own, offset)
 
-    def forward(self, stand_in: StandIn, coordinate: Array) -> tuple[Array, Array]:
-        x, z, log_jacobian = self.prior.mapped(*stand_in[1:], self.latent.arranged(coordinate))
+    def forward(self, a: Array, b: Array, coordinate: Array) -> tuple[Array, Array]:
+        x, z, log_jacobian = self.prior.mapped(a, b, self.latent.arranged(coordinate))
         value = self.own.value(z) if self.own else x - self.offset
         return self.latent.restored(value), log_jacobian + self._log_scale(value)
 
@@ -253,7 +275,7 @@ class _Map(NamedTuple):
         is_resolved = (scale > float(jnp.finfo(scale.dtype).eps) * jnp.abs(value)).all()
         return jnp.where(is_resolved, jnp.log(scale).sum(), -np.inf)
 
-    def inverse(self, stand_in: StandIn, value: Array) -> tuple[Array, Array, Array]:
+    def inverse(self, a: Array, b: Array, value: Array) -> tuple[Array, Array, Array]:
         value = self.latent.arranged(value)
         if self.own:
             z = self.own.noise(value)
@@ -261,7 +283,7 @@ class _Map(NamedTuple):
         else:
             x = value + self.offset
             z = self.prior.noise(x)
-        coordinate, log_jacobian = self.prior.coordinate(*stand_in[1:], x, z)
+        coordinate, log_jacobian = self.prior.coordinate(a, b, x, z)
         return x, self.latent.restored(coordinate), log_jacobian + self._log_scale(value)
 
     def slope(self, in_value: Array) -> Array:

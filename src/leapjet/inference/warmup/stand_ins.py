@@ -4,6 +4,7 @@ No density is evaluated: the draws and their gradients are all that is needed. T
 `xp`, and so serve both the host and the traced sampler.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,13 +16,16 @@ from leapjet.inference.arrays import AnyArray, Namespace
 from leapjet.inference.reparameterization.hierarchy import Latent, StandIn, Transported
 from leapjet.inference.warmup.mass_matrix import centred
 
-# A map is taken up if it shrinks the other coordinates' gradients by this much, as a sum of logs.
+# A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
 # The larger gain is asked of those that factorise a matrix or filter a series in each step.
 LEAST_GAIN = 0.15
 LEAST_COSTLY_GAIN = 0.5
 # The downstream terms count for nothing in an entry over whose spread they change by less.
 LEAST_INFLUENCE = 0.03
 RIDGE = 1e-6
+DEBUG = False
+TINY = 1e-30
+KEEP = 0.99
 
 type StandIns = tuple[StandIn, ...]
 
@@ -41,10 +45,8 @@ class Learner(NamedTuple):
     """Learns the stand-ins of a model's latent variables."""
 
     latents: tuple[Latent, ...]
-    entries: tuple[slice, ...]
-    """Where each latent variable lies in a position."""
-    size: int
-    """The length of a position."""
+    scales: np.ndarray
+    """For each latent variable, whether its scale depends on each entry of a position."""
     depth: int
     """The longest line of latent variables of which each is the parent of the next."""
 
@@ -54,7 +56,7 @@ class Learner(NamedTuple):
         def own(latent: Latent) -> StandIn:
             unused = latent.unused()
             found = known.get(latent.name, unused)
-            fits = (found.a.shape, found.b.shape) == (unused.a.shape, unused.b.shape)
+            fits = [*map(np.shape, found)] == [*map(np.shape, unused)]
             return (found if fits else unused).astype(dtype)
 
         return tuple(map(own, self.latents))
@@ -68,14 +70,14 @@ class Learner(NamedTuple):
 
         A funnel shows in the gradient of the scale, whose variance is the scale's precision given
         all other coordinates. That is least if they are independent of it. So a map helps as far as
-        it shrinks the gradients of the coordinates outside its own variable.
+        it shrinks the gradients of the variables that its scale is made of. What it does to a
+        location is left out, since the mass matrix repairs a straight ridge.
         """
         count = len(self.latents)
         costly = np.array([latent.form != "independent" for latent in self.latents])
         was_used = xp.stack([stand_in.used for stand_in in stand_ins])
         # What is in use stays for half the gain, so that noise does not switch it to and fro.
         needed = xp.where(costly, LEAST_COSTLY_GAIN, LEAST_GAIN) / xp.where(was_used, 2, 1)
-        starts, stops = xp.asarray([(part.start, part.stop) for part in self.entries]).T
 
         def using(stand_ins: StandIns, used: AnyArray) -> StandIns:
             return tuple(each._replace(used=used[i]) for i, each in enumerate(stand_ins))
@@ -84,7 +86,7 @@ class Learner(NamedTuple):
         def estimate(_: AnyArray, stand_ins: StandIns) -> StandIns:
             found = evidence.transport(stand_ins)
             pairs = zip(self.latents, found.x, found.slopes, strict=True)
-            return tuple(_fitted(*each, evidence, xp) for each in pairs)
+            return tuple(_fitted(*each, found.position, evidence, xp) for each in pairs)
 
         stand_ins = _loop(self.depth, estimate, using(stand_ins, xp.ones(count, bool)), xp)
 
@@ -94,15 +96,21 @@ class Learner(NamedTuple):
             number = round_ - 1
             fewer = used & (xp.arange(count) != number)
             trial = _scores(evidence.transport(using(stand_ins, fewer)), evidence, xp)
-            entry = xp.arange(len(trial))
-            is_own = (starts[number] <= entry) & (entry < stops[number])
-            gain = xp.where(is_own | (trial == scores), 0, trial - scores).sum()
-            is_finite = xp.where(is_own, scores < np.inf, True).all()
+            counts = xp.asarray(self.scales)[number] & (trial != scores)
+            gain = xp.where(counts, trial - scores, 0).sum()
+            is_finite = (scores < np.inf).sum() >= (trial < np.inf).sum()
+            if xp is np and DEBUG and round_:
+                print(
+                    self.latents[number].name,
+                    round(gain, 2),
+                    used,
+                    end=" | " if round_ < count else "\n",
+                )
             stays = (round_ > 0) & is_finite & (gain > needed[number])
             return xp.where(stays, used, fewer), xp.where(stays, scores, trial)
 
         known = xp.stack([stand_in.used for stand_in in stand_ins])
-        blank = xp.zeros(self.size, stand_ins[0].b.dtype)
+        blank = xp.zeros(self.scales.shape[1], stand_ins[0].b.dtype)
         used, scores = _loop(count + 1, compare, (known, blank), xp)
         return using(stand_ins, used & (scores < np.inf).all())
 
@@ -119,9 +127,9 @@ def _moments(rows: AnyArray, evidence: Evidence, xp: Namespace) -> tuple[AnyArra
     """Give the mean of the draws that count, and their deviations from their own chain's mean."""
     chains, draws, *shape = rows.shape
     counts = evidence.chains[:, None, None] & (xp.arange(draws) < evidence.length)[:, None]
-    flat = xp.where(counts, rows.reshape(chains, draws, -1), 0)
+    flat = xp.where(counts, rows.reshape(chains, draws, math.prod(shape)), 0)
     mean = flat.sum(axis=(0, 1)) / counts.sum().astype(flat.dtype)
-    return mean.reshape(shape), centred(flat, evidence.length, xp).reshape(-1, *shape)
+    return mean.reshape(shape), centred(flat, evidence.length, xp).reshape(chains * draws, *shape)
 
 
 def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
@@ -132,8 +140,11 @@ def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
     return xp.where((is_finite | ~made).all(axis=(0, 1)), xp.log(spread), np.inf)
 
 
-def _fitted(latent: Latent, x: AnyArray, g: AnyArray, evidence: Evidence, xp: Namespace) -> StandIn:
-    """Regress the slope `g` of the downstream terms on `x`, as `g = b - a x`.
+def _fitted(
+    latent: Latent, x: AnyArray, g: AnyArray, position: AnyArray, evidence: Evidence, xp: Namespace
+) -> StandIn:
+    """Regress the slope `g` of the downstream terms on `x`, and on the companions `c`, as
+    `g = b - a x + cross c`.
 
     By Stein's lemma `a` is then their mean curvature. Where they are quadratic in `x` alone it is
     exact from few draws, even of chains that have yet to mix.
@@ -147,12 +158,40 @@ def _fitted(latent: Latent, x: AnyArray, g: AnyArray, evidence: Evidence, xp: Na
     x_norm = xp.where(counts, x_norm, np.inf)
     x, g = xp.where(counts, x / x_norm, 0), xp.where(counts, g, 0)
     if not latent.has_blocks:
-        a = xp.maximum(-(x * g).sum(axis=0) / x_norm, 0)
-        return StandIn(rows > 0, a, g_mean + a * x_mean)
-    a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp)
-    a = a / x_norm[..., :, None] / x_norm[..., None, :]
-    b = g_mean + (a * x_mean[..., None, :]).sum(axis=-1)
-    return StandIn(rows > 2 * x.shape[-1], a, b)
+        own = _without_common_shift(x) if latent.form == "independent" else x
+        a = xp.maximum(-(own * g).sum(axis=0) / x_norm / ((own * x).sum(axis=0) + TINY), 0)
+        return StandIn(rows > 0, a, g_mean + a * x_mean, xp.zeros((*a.shape, 0), a.dtype))
+    c_mean, c = _moments(position[..., np.array(latent.companion_entries, int)], evidence, xp)
+    weights = _least_squares(c, xp)
+    x_on_c, g_on_c = (xp.tensordot(part, weights, (0, 0)) for part in (x, g))
+    x, g = (part - xp.tensordot(c, on_c, (1, -1)) for part, on_c in ((x, x_on_c), (g, g_on_c)))
+    a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp) / x_norm[..., :, None]
+    cross = g_on_c + a @ x_on_c
+    a = a / x_norm[..., None, :]
+    b = g_mean + (a * x_mean[..., None, :]).sum(axis=-1) - cross @ c_mean
+    return StandIn(rows > 2 * (x.shape[-1] + len(c_mean)), a, b, cross)
+
+
+def _without_common_shift(x: AnyArray) -> AnyArray:
+    """Take out of each entry's deviations nearly all that they share with the other entries'.
+
+    The data do not resist a shift of all entries that another term of the model makes up for, so
+    it would hide their curvature.
+    """
+    if x.shape[1] < 3:
+        return x
+    common = x.sum(axis=1, keepdims=True) - x
+    return x - KEEP * common * (common * x).sum(axis=0) / ((common * common).sum(axis=0) + TINY)
+
+
+def _least_squares(c: AnyArray, xp: Namespace) -> AnyArray:
+    """Give the weight of each draw in each coefficient of a regression on `c`."""
+    if not c.shape[1]:
+        return c
+    norm = xp.sqrt((c * c).sum(axis=0))
+    norm = xp.where(norm > 0, norm, 1)
+    variances, vectors = xp.linalg.eigh((c / norm).T @ (c / norm))
+    return (c / norm) @ (vectors / (xp.abs(variances) + RIDGE)) @ vectors.T / norm
 
 
 def _curvatures(x: AnyArray, g: AnyArray, xp: Namespace) -> AnyArray:

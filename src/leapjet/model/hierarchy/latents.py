@@ -34,6 +34,10 @@ class Candidate:
     the `own_location` and `own_scale` of a value whose entries are independent under the prior."""
     parents: tuple[Variable, ...]
     """The value variables that the parts depend on."""
+    scales: tuple[Variable, ...]
+    """Those of them that the scale depends on."""
+    beside: tuple[Variable, ...]
+    """The untransformed value variables in the terms that are added to it further on."""
 
 
 class CandidateGraphs(NamedTuple):
@@ -144,6 +148,8 @@ class _Search:
         if value in parents or any(map(is_rng, ancestors(outputs))):
             return None
         self._operands[rv] = list(parts.values())
+        reached = set(ancestors(use.beside, blockers=model.free_RVs))
+        beside = [v for v in self._graphs.continuous if model.values_to_rvs[v] in reached]
         is_dense = prior.form == "independent" and enters_a_product(rv, self._clients)
         return Candidate(
             value,
@@ -152,6 +158,8 @@ class _Search:
             prior.initial_steps,
             dict(zip(parts, outputs, strict=True)),
             tuple(parents),
+            tuple(_among(parents, [outputs[list(parts).index("scale")]])),
+            tuple(v for v in beside if model.rvs_to_transforms[model.values_to_rvs[v]] is None),
         )
 
     def _admits(self, rv: Variable, operand: Variable) -> bool:

@@ -6,7 +6,7 @@ non-centred, and the intercept that is added to a group's effect in any model.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -69,6 +69,8 @@ class Use:
     may_scale: bool
     admits: Callable[[Variable], bool]
     """Tells whether the map may depend on an operand."""
+    beside: list[Variable] = field(default_factory=list)
+    """What is added to it, but is no part of the offset."""
 
     def follow(self, variable: Variable, clients: Clients) -> None:
         """Take in each operation on the variable, until it has several uses or another kind."""
@@ -127,6 +129,7 @@ class Use:
             self.offset = self.offset + addend
         else:
             self.may_scale = False
+            self.beside.append(operand)
 
     def _scale(self, operand: Variable) -> None:
         prior = self.prior
