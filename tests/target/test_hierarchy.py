@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from leapjet.inference.reparameterization.hierarchy import StandIn
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.target.transport import Transport

@@ -9,7 +9,8 @@ from leapjet.inference.arrays import AnyArray, Namespace
 from leapjet.inference.draws import Draws
 from leapjet.inference.integrators import Evaluation, Proposal
 from leapjet.inference.metrics import InverseMassMatrix
-from leapjet.inference.reparameterization.hierarchy import Hierarchy, StandIn
+from leapjet.inference.reparameterization.hierarchy import Hierarchy
+from leapjet.inference.reparameterization.latent import StandIn
 
 
 class DiscreteState(NamedTuple):

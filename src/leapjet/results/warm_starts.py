@@ -11,7 +11,7 @@ import xarray as xr
 
 from leapjet.errors import ArgumentError, CallError, quoted
 from leapjet.inference.checkpoint import Checkpoint
-from leapjet.inference.reparameterization.hierarchy import StandIn
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup.parameters import AdaptedParameters, WarmStart
 from leapjet.target.coordinates import Coordinates
 

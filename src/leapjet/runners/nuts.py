@@ -9,7 +9,7 @@ from leapjet.config import MAX_TREEDEPTH, SampleConfig
 from leapjet.errors import StoreError
 from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.checkpoint import Checkpoint
-from leapjet.inference.reparameterization.hierarchy import StandIn
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.adaptation import WindowAdaptation
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation

@@ -16,7 +16,8 @@ from pytensor.graph.fg import FunctionGraph
 from leapjet.backend.cache import ExecutableCache
 from leapjet.backend.precision import Precision
 from leapjet.errors import LeapjetError
-from leapjet.inference.reparameterization.hierarchy import Hierarchy, Latent, LatentFunctions
+from leapjet.inference.reparameterization.hierarchy import Hierarchy, LatentFunctions
+from leapjet.inference.reparameterization.latent import Latent
 from leapjet.inference.warmup.stand_ins import Learner
 from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model.data import ModelData

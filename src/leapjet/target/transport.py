@@ -10,7 +10,8 @@ from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
-from leapjet.inference.reparameterization.hierarchy import StandIn, Transported
+from leapjet.inference.reparameterization.hierarchy import Transported
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.target.target import Target
 
 BATCH_ENTRIES = 2**16

@@ -148,3 +148,16 @@ def test_divergences_on_the_way_to_the_posterior_do_not_count():
         draws.stats.diverging[:, numbers < 50] = 1
 
     assert not finished(change=arrive).progress.rough
+
+
+def test_a_ridge_through_all_coordinates_costs_one_direction():
+    size = 200
+    along = np.full(size, size**-0.5)
+
+    def stretch(draws, _):
+        draws.position[:] += 999 * (draws.position @ along)[..., None] * along
+        draws.gradient[:] -= 0.999 * (draws.gradient @ along)[..., None] * along
+
+    parameters = finished(300, stretch, widths=np.ones(size)).parameters
+    assert len(parameters.low_rank.variances) == 1
+    np.testing.assert_allclose(parameters.scales, 1, rtol=0.1)

@@ -187,13 +187,15 @@ class WindowAdaptation:
         x = found.position[found.pooled].reshape(-1, size)
         g = found.gradient[found.pooled].reshape(-1, size)
         low_rank = mass_matrix.low_rank(x, g, self.largest_rank)
+        scales = found.scales
+        if (narrowing := mass_matrix.beside_ridges(x, g, low_rank)) is not None:
+            scales = np.where(found.pooled[:, None], scales * narrowing, scales)
+            low_rank = mass_matrix.low_rank(x / narrowing, g * narrowing, self.largest_rank)
         if state.progress.rough and self.cautious:
             low_rank = low_rank._replace(variances=low_rank.variances**ROUGH_POWER)
         if self.step_cost is not None:
             low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
-        return state.parameters._replace(
-            scales=found.scales, low_rank=low_rank, pooled=found.pooled
-        )
+        return state.parameters._replace(scales=scales, low_rank=low_rank, pooled=found.pooled)
 
     def _moves(self, draws: WindowDraws, parameters: AdaptedParameters) -> Moves:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()

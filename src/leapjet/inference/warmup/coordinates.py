@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leapjet.inference.reparameterization.hierarchy import StandIn, Transported
+from leapjet.inference.reparameterization.hierarchy import Transported
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup import mass_matrix
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.stand_ins import Evidence, Learner, StandIns

@@ -19,6 +19,9 @@ CUTOFF = 2.0
 RIDGE = 1e-10
 # More rows than this sharpen the directions little, and cost their number cubed.
 MOST_ROWS = 512
+# A direction is a ridge if its variance is this large, and the ridges are few for the dimension.
+LONG_RIDGE = 20
+ENTRIES_FOR_EACH_RIDGE = 8
 
 
 class WindowDraws(NamedTuple):
@@ -164,6 +167,26 @@ def low_rank(positions: np.ndarray, gradients: np.ndarray, largest_rank: int) ->
     variances, vectors = solve_covariance(x, g, np)
     kept = np.argsort(-np.abs(np.log(variances)))[: np.count_nonzero(matters(variances, np))]
     return LowRankUpdate(vectors[:, kept].T @ span, variances[kept])
+
+
+def beside_ridges(
+    positions: np.ndarray, gradients: np.ndarray, update: LowRankUpdate
+) -> np.ndarray | None:
+    """Estimate a factor for each scale from what is left once the longest ridges are corrected.
+
+    A ridge through many coordinates, such as that between an intercept and its group effects,
+    widens each one's scale. All other directions then look narrow, and would each need a
+    correction of their own. The result is None if there is no such ridge.
+    """
+    is_long = update.variances > LONG_RIDGE
+    if not 0 < is_long.sum() < positions.shape[1] / ENTRIES_FOR_EACH_RIDGE:
+        return None
+    directions, variances = update.directions[is_long], update.variances[is_long]
+    x, g = (
+        rows + (rows @ directions.T * (variances**power - 1)) @ directions
+        for rows, power in ((positions, -0.5), (gradients, 0.5))
+    )
+    return diagonal(x, g, len(x), 1, np)
 
 
 def worthwhile(update: LowRankUpdate, step_cost: float) -> LowRankUpdate:

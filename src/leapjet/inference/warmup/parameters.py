@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.metrics import InverseMassMatrix
-from leapjet.inference.reparameterization.hierarchy import StandIn
+from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate
 

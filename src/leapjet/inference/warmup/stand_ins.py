@@ -13,19 +13,19 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from leapjet.inference.arrays import AnyArray, Namespace
-from leapjet.inference.reparameterization.hierarchy import Latent, StandIn, Transported
+from leapjet.inference.reparameterization.hierarchy import Transported
+from leapjet.inference.reparameterization.latent import Latent, StandIn
 from leapjet.inference.warmup.mass_matrix import centred
 
 # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
-# The larger gain is asked of those that factorise a matrix or filter a series in each step.
-LEAST_GAIN = 0.15
-LEAST_COSTLY_GAIN = 0.5
+# More is asked of one that adds more work to each step.
+LEAST_GAIN = {"independent": 0.15, "series": 0.5, "rows": 0.5, "dense": 1.0}
 # The downstream terms count for nothing in an entry over whose spread they change by less.
 LEAST_INFLUENCE = 0.03
 RIDGE = 1e-6
-DEBUG = False
 TINY = 1e-30
-KEEP = 0.99
+# An entry that only ever moves with the others must keep a little of that, to have a slope at all.
+REMOVED_SHARE = 0.99
 
 type StandIns = tuple[StandIn, ...]
 
@@ -74,10 +74,11 @@ class Learner(NamedTuple):
         location is left out, since the mass matrix repairs a straight ridge.
         """
         count = len(self.latents)
-        costly = np.array([latent.form != "independent" for latent in self.latents])
         was_used = xp.stack([stand_in.used for stand_in in stand_ins])
         # What is in use stays for half the gain, so that noise does not switch it to and fro.
-        needed = xp.where(costly, LEAST_COSTLY_GAIN, LEAST_GAIN) / xp.where(was_used, 2, 1)
+        needed = xp.asarray([LEAST_GAIN[each.form] for each in self.latents]) / xp.where(
+            was_used, 2, 1
+        )
 
         def using(stand_ins: StandIns, used: AnyArray) -> StandIns:
             return tuple(each._replace(used=used[i]) for i, each in enumerate(stand_ins))
@@ -99,13 +100,6 @@ class Learner(NamedTuple):
             counts = xp.asarray(self.scales)[number] & (trial != scores)
             gain = xp.where(counts, trial - scores, 0).sum()
             is_finite = (scores < np.inf).sum() >= (trial < np.inf).sum()
-            if xp is np and DEBUG and round_:
-                print(
-                    self.latents[number].name,
-                    round(gain, 2),
-                    used,
-                    end=" | " if round_ < count else "\n",
-                )
             stays = (round_ > 0) & is_finite & (gain > needed[number])
             return xp.where(stays, used, fewer), xp.where(stays, scores, trial)
 
@@ -143,8 +137,7 @@ def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
 def _fitted(
     latent: Latent, x: AnyArray, g: AnyArray, position: AnyArray, evidence: Evidence, xp: Namespace
 ) -> StandIn:
-    """Regress the slope `g` of the downstream terms on `x`, and on the companions `c`, as
-    `g = b - a x + cross c`.
+    """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions `c`.
 
     By Stein's lemma `a` is then their mean curvature. Where they are quadratic in `x` alone it is
     exact from few draws, even of chains that have yet to mix.
@@ -181,7 +174,8 @@ def _without_common_shift(x: AnyArray) -> AnyArray:
     if x.shape[1] < 3:
         return x
     common = x.sum(axis=1, keepdims=True) - x
-    return x - KEEP * common * (common * x).sum(axis=0) / ((common * common).sum(axis=0) + TINY)
+    weight = (common * x).sum(axis=0) / ((common * common).sum(axis=0) + TINY)
+    return x - REMOVED_SHARE * weight * common
 
 
 def _least_squares(c: AnyArray, xp: Namespace) -> AnyArray:

@@ -4,7 +4,7 @@ import graphlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pytensor
 import pytensor.tensor as pt
@@ -14,11 +14,11 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.basic import NormalRV
 
-from leapjet.inference.reparameterization.hierarchy import Form
 from leapjet.lowering.boundary import is_rng
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.priors import padded, prior_of
+from leapjet.model.hierarchy.priors import Form, padded, prior_of
 from leapjet.model.hierarchy.uses import Clients, Use, clients_in, enters_a_product
+from leapjet.model.passes import with_guarded_roots
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,8 @@ class Candidate:
     """A value variable whose coordinates may be learnt."""
 
     value: Variable
-    form: Form
+    form: Form | Literal["dense"]
+    """Independent entries are "dense" if the model couples them, by a product of matrices."""
     axis: int
     initial_steps: int
     parts: dict[str, Variable]
@@ -65,22 +66,22 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
 
     def build() -> CandidateGraphs:
         values, parts = graphs.continuous, candidate.parts
-        varying = {name: part for name, part in parts.items() if _among(values, [part])}
+        forward = graphs.rewrite(values, list(parts.values()))
+        pairs = zip(parts.items(), forward.outputs, strict=True)
+        varying = {name: part for (name, part), output in pairs if _among(values, [output])}
         seeds = [part.type() for part in varying.values()]
-        total = pt.add(*((p * s).sum() for p, s in zip(varying.values(), seeds, strict=True)))
+        products = [(part * seed).sum() for part, seed in zip(varying.values(), seeds, strict=True)]
+        total = pt.add(pt.zeros(()), *products)
         pulled = pytensor.grad(total, candidate.parents, disconnected_inputs="ignore")
-        rewrite = partial(graphs.rewrite, thorough=THOROUGH)
         return CandidateGraphs(
-            rewrite(values, list(parts.values())),
+            forward,
             tuple(varying),
-            rewrite([*values, *seeds], pulled),
+            graphs.rewrite([*values, *seeds], pulled),
+            # Only the warm-up evaluates this, and leaves out what is not finite.
             graphs.rewrite(values, [_prior_gradient(graphs, candidate)], thorough=False),
         )
 
     return graphs.cached(("candidate", candidate), build)
-
-
-THOROUGH = False
 
 
 def _prior_gradient(graphs: ModelGraphs, candidate: Candidate) -> Variable:
@@ -140,7 +141,7 @@ class _Search:
         if prior.initial:
             parts |= {"initial_location": prior.initial[0], "initial_scale": prior.initial[1]}
         outputs = [part.astype("float64") for part in parts.values()]
-        outputs = self._graphs.fixed(model.replace_rvs_by_values(outputs))
+        outputs = with_guarded_roots(self._graphs.fixed(model.replace_rvs_by_values(outputs)))
         parents = _among(self._graphs.value_vars, outputs)
         # An update of a discrete variable would change the map under the position.
         if not parents or any(v in self._graphs.discrete for v in parents):

@@ -1,7 +1,7 @@
 """For each family of priors, a normal one that resembles it on the unconstrained scale."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pytensor.tensor as pt
 from pymc.distributions import continuous, multivariate, timeseries, transforms
@@ -11,7 +11,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random import basic
 
-from leapjet.inference.reparameterization.hierarchy import Form
+type Form = Literal["independent", "rows", "series"]
 
 
 class Normal(NamedTuple):

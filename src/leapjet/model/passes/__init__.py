@@ -14,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.turns import GRAPH_WORK
-from leapjet.model.passes import branches, links, zero_weights
+from leapjet.model.passes import branches, links, roots, zero_weights
 from leapjet.model.passes.least_squares import Shapes, summarised
 from leapjet.model.patterns import is_elementwise
 
@@ -36,7 +36,7 @@ def stabilised(logp: Variable) -> Variable:
     graph = FunctionGraph(outputs=[logp], copy_inputs=False)
     dfs_rewriter(links.log_of_link).rewrite(graph)
     guards = zero_weights.weights_outside_logs, zero_weights.guard_logs, zero_weights.guard_powers
-    dfs_rewriter(*guards).rewrite(graph)
+    dfs_rewriter(*guards, roots.guard_roots).rewrite(graph)
     return graph.outputs[0]
 
 
@@ -48,6 +48,11 @@ def with_stable_links(outputs: Sequence[Variable]) -> list[Variable]:
     if not any(is_elementwise(variable, tuple(links.ENDS)) for variable in ancestors(outputs)):
         return list(outputs)
     return _changed(_canonical(outputs), links.log_of_link) or list(outputs)
+
+
+def with_guarded_roots(outputs: Sequence[Variable]) -> list[Variable]:
+    """Give parts of a model the gradient that `stabilised` gives their square roots."""
+    return _changed(list(outputs), roots.guard_roots) or list(outputs)
 
 
 def optimised_logp(
