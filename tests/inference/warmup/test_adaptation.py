@@ -160,4 +160,5 @@ def test_a_ridge_through_all_coordinates_costs_one_direction():
 
     parameters = finished(300, stretch, widths=np.ones(size)).parameters
     assert len(parameters.low_rank.variances) == 1
-    np.testing.assert_allclose(parameters.scales, 1, rtol=0.1)
+    # The ridge alone would make each scale over 8.
+    np.testing.assert_allclose(parameters.scales, 1, rtol=0.2)

@@ -120,3 +120,31 @@ def test_a_store_of_format_1_opens_resumes_and_starts_a_fit(tmp_path):
             after[group].dataset.isel(draw=slice(20)), before[group].to_dataset()
         )
     assert fit(shared_grouped(), warm_start=before).posterior.sizes["draw"] == 200
+
+
+def layered():
+    """The model of format_1_layered.zip and format_2.zip, which hold 20 draws of 2 chains."""
+    rng = np.random.default_rng(0)
+    with pm.Model() as model:
+        level = pm.Normal("level", 0, pm.HalfNormal("level_sd"), shape=4)
+        slope = pm.Normal("slope", 0, pm.HalfNormal("slope_sd"), shape=6)
+        mean = pm.Normal("intercept") + level[np.arange(8) % 4] + rng.normal(size=(8, 6)) @ slope
+        pm.Normal("y", mean, 3, observed=rng.normal(size=8))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "changed"),
+    [("format_1_layered", 1, []), ("format_2", 2, ["level", "slope"])],
+)
+def test_a_store_resumes_in_the_coordinates_that_it_began_in(tmp_path, name, version, changed):
+    shutil.unpack_archive(FORMAT_1.with_stem(name), tmp_path)
+    before, model = xr.open_datatree(tmp_path, engine="zarr").load(), layered()
+    after = fit(model, 30, store=tmp_path, chains=2)
+    assert sorted(after.posterior.attrs["reparameterized"]) == changed
+    assert ("energy_error" in after.sample_stats) == (version == 2)
+    assert xr.open_datatree(tmp_path, engine="zarr").attrs["leapjet_format"] == version
+    for group in ("posterior", "sample_stats"):
+        earlier = after[group].dataset.isel(draw=slice(20))
+        xr.testing.assert_equal(earlier, before[group].to_dataset())
+    assert fit(model, chains=2, warm_start=before).posterior.sizes["draw"] == 200
