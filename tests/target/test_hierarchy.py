@@ -79,7 +79,11 @@ def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(na
     learner = target.code.latents.latents.learner
     adaptation = CoordinateAdaptation(learner, Transport(target))
     positions = rng.normal(0, 0.7, (2, 40, target.coordinates.size))
-    places = [target.coordinates.entries(latent.number) for latent in learner.latents]
+    places = [
+        target.coordinates.entries(latent.number)
+        for latent in learner.latents
+        if latent.name != "factor"
+    ]
     # A parent's stand-in is exact only at one scale of its child.
     if name == "nested":
         positions[..., places[1].start - 1] = 0

@@ -29,7 +29,9 @@ from leapjet.target.coordinates import Coordinates
 LARGEST_BLOCK = 128
 # Each map adds to the time of compiling.
 MOST_LATENTS = 24
+# Each entry's dependence on each companion is estimated, and the errors of all of them add up.
 MOST_COMPANION_ENTRIES = 16
+MOST_ACCOMPANIED = 512
 
 type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
 """Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
@@ -87,7 +89,9 @@ class Latents:
         """What learns their stand-ins."""
         depths = dict[int, int]()
         for member in self.members:
-            depths[member.latent.number] = 1 + max(depths.get(i, 0) for i in member.parents)
+            depths[member.latent.number] = 1 + max(
+                (depths.get(i, 0) for i in member.parents), default=0
+            )
         latents = tuple(member.latent for member in self.members)
         scales = np.zeros((len(latents), self.coordinates.size), bool)
         for row, member in zip(scales, self.members, strict=True):
@@ -140,7 +144,7 @@ def _sized(member: Member, coordinates: Coordinates) -> Member:
     if latent.form == "dense" and not 1 < math.prod(latent.shape) <= LARGEST_BLOCK:
         latent = latent._replace(form="independent")
     companions, entries = list[int](), list[int]()
-    for place in latent.companions if latent.form == "dense" else ():
+    for place in latent.companions if math.prod(latent.shape) <= MOST_ACCOMPANIED else ():
         own = range(coordinates.size)[coordinates.entries(place)]
         if 0 < len(own) <= MOST_COMPANION_ENTRIES - len(entries):
             companions.append(place)

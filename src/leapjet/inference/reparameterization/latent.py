@@ -10,10 +10,11 @@ from jax import Array
 from numpy.typing import DTypeLike
 
 from leapjet.inference.arrays import AnyArray
+from leapjet.inference.reparameterization.cholesky import CholeskyMap
 from leapjet.inference.reparameterization.maps import Independent, Prior, Rows, Series
 from leapjet.numerics.factors import diagonal
 
-type Form = Literal["independent", "dense", "rows", "series"]
+type Form = Literal["independent", "dense", "rows", "series", "cholesky"]
 """Which map serves a variable. "dense" takes independent entries as one block."""
 
 
@@ -102,8 +103,10 @@ class LatentMap(NamedTuple):
     """Otherwise the value is `x` less this."""
 
     @classmethod
-    def of(cls, latent: Latent, parts: Parts, parallel: bool) -> "LatentMap":
+    def of(cls, latent: Latent, parts: Parts, parallel: bool) -> "LatentMap | CholeskyMap":
         """Make the map from the parts, evaluated at the parents."""
+        if latent.form == "cholesky":
+            return CholeskyMap(*latent.shape)
         own = None
         if "own_scale" in parts:
             own = Independent(*(latent.arranged(parts[n]) for n in ("own_location", "own_scale")))

@@ -19,7 +19,7 @@ from leapjet.inference.warmup.mass_matrix import centred
 
 # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
 # More is asked of one that adds more work to each step.
-LEAST_GAIN = {"independent": 0.15, "series": 0.5, "rows": 0.5, "dense": 1.0}
+LEAST_GAIN = {"independent": 0.15, "cholesky": 0.15, "series": 0.5, "rows": 0.5, "dense": 1.0}
 # The downstream terms count for nothing in an entry over whose spread they change by less.
 LEAST_INFLUENCE = 0.03
 RIDGE = 1e-6
@@ -127,11 +127,14 @@ def _moments(rows: AnyArray, evidence: Evidence, xp: Namespace) -> tuple[AnyArra
 
 
 def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
-    """Give the log of each gradient's spread, or infinity where any chain has no coordinate."""
-    spread = xp.abs(_moments(found.gradient, evidence, xp)[1]).sum(axis=0)
+    """Give the log of each coordinate's spread times its gradient's, which no scaling changes.
+
+    It is infinite where any chain has no coordinate.
+    """
+    spreads = (xp.abs(_moments(rows, evidence, xp)[1]).sum(axis=0) for rows in found[:2])
     made = (xp.arange(found.position.shape[1]) < evidence.length)[:, None]
     is_finite = xp.isfinite(found.position + found.gradient + found.log_jacobian[..., None])
-    return xp.where((is_finite | ~made).all(axis=(0, 1)), xp.log(spread), np.inf)
+    return xp.where((is_finite | ~made).all(axis=(0, 1)), sum(map(xp.log, spreads)), np.inf)
 
 
 def _fitted(
@@ -150,14 +153,16 @@ def _fitted(
     x_mean, g_mean = (xp.where(counts, part, 0) for part in (x_mean, g_mean))
     x_norm = xp.where(counts, x_norm, np.inf)
     x, g = xp.where(counts, x / x_norm, 0), xp.where(counts, g, 0)
-    if not latent.has_blocks:
-        own = _without_common_shift(x) if latent.form == "independent" else x
-        a = xp.maximum(-(own * g).sum(axis=0) / x_norm / ((own * x).sum(axis=0) + TINY), 0)
-        return StandIn(rows > 0, a, g_mean + a * x_mean, xp.zeros((*a.shape, 0), a.dtype))
     c_mean, c = _moments(position[..., np.array(latent.companion_entries, int)], evidence, xp)
     weights = _least_squares(c, xp)
     x_on_c, g_on_c = (xp.tensordot(part, weights, (0, 0)) for part in (x, g))
     x, g = (part - xp.tensordot(c, on_c, (1, -1)) for part, on_c in ((x, x_on_c), (g, g_on_c)))
+    if not latent.has_blocks:
+        own = _without_common_shift(x) if latent.form == "independent" else x
+        a = xp.maximum(-(own * g).sum(axis=0) / ((own * x).sum(axis=0) + TINY), 0)
+        cross = g_on_c + a[..., None] * x_on_c
+        a = a / x_norm
+        return StandIn(rows > 2 * len(c_mean), a, g_mean + a * x_mean - cross @ c_mean, cross)
     a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp) / x_norm[..., :, None]
     cross = g_on_c + a @ x_on_c
     a = a / x_norm[..., None, :]

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
+from pymc.distributions.transforms import CholeskyCovPacked
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
@@ -17,7 +18,7 @@ from pytensor.tensor.random.basic import NormalRV
 from leapjet.lowering.boundary import is_rng
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.priors import Form, padded, prior_of
-from leapjet.model.hierarchy.uses import Clients, Use, clients_in, enters_a_product
+from leapjet.model.hierarchy.uses import Clients, Use, added_to, clients_in, enters_a_product
 from leapjet.model.passes import with_guarded_roots
 
 
@@ -26,7 +27,7 @@ class Candidate:
     """A value variable whose coordinates may be learnt."""
 
     value: Variable
-    form: Form | Literal["dense"]
+    form: Form | Literal["dense", "cholesky"]
     """Independent entries are "dense" if the model couples them, by a product of matrices."""
     axis: int
     initial_steps: int
@@ -36,7 +37,7 @@ class Candidate:
     parents: tuple[Variable, ...]
     """The value variables that the parts depend on."""
     scales: tuple[Variable, ...]
-    """Those of them that the scale depends on."""
+    """The value variables that the scale depends on."""
     beside: tuple[Variable, ...]
     """The untransformed value variables in the terms that are added to it further on."""
 
@@ -87,6 +88,8 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
 def _prior_gradient(graphs: ModelGraphs, candidate: Candidate) -> Variable:
     value, parts = candidate.value, candidate.parts
     rv = graphs.model.values_to_rvs[value]
+    if not parts:
+        return value
     if isinstance(rv.owner.op, NormalRV):
         return (parts["own_location"] - value) / parts["own_scale"] ** 2
     return pytensor.grad(graphs.terms()[rv].sum(), value)
@@ -116,6 +119,8 @@ class _Search:
         model = self._model
         rv = model.values_to_rvs[value]
         transform = model.rvs_to_transforms[rv]
+        if isinstance(transform, CholeskyCovPacked) and value.ndim == 1:
+            return Candidate(value, "cholesky", -1, 0, {}, (), (value,), ())
         if (own := prior_of(rv, transform)) is None:
             return None
         is_plain = transform is None
@@ -149,8 +154,12 @@ class _Search:
         if value in parents or any(map(is_rng, ancestors(outputs))):
             return None
         self._operands[rv] = list(parts.values())
-        reached = set(ancestors(use.beside, blockers=model.free_RVs))
-        beside = [v for v in self._graphs.continuous if model.values_to_rvs[v] in reached]
+        reached = set(ancestors(added_to(rv, self._clients), blockers=model.free_RVs))
+        beside = [
+            v
+            for v in self._graphs.continuous
+            if model.values_to_rvs[v] in reached and v not in parents
+        ]
         is_dense = prior.form == "independent" and enters_a_product(rv, self._clients)
         return Candidate(
             value,

@@ -6,19 +6,19 @@ non-centred, and the intercept that is added to a group's effect in any model.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.multivariate import _LKJCholeskyCovRV
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import toposort, walk
 from pytensor.tensor.basic import Join
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.linalg.decomposition.cholesky import Cholesky
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from pytensor.tensor.subtensor import (
     AdvancedIncSubtensor,
@@ -33,6 +33,7 @@ from leapjet.model.patterns import addends, is_elementwise
 type Clients = Mapping[Variable, Sequence[Apply]]
 
 _SAME = (TypeCastingOp, SpecifyShape)
+_ENTRYWISE = (*_SAME, DimShuffle, Elemwise, Join, Reshape, Subtensor)
 
 
 def clients_in(outputs: Iterable[Variable]) -> Clients:
@@ -46,15 +47,22 @@ def clients_in(outputs: Iterable[Variable]) -> Clients:
 
 def enters_a_product(variable: Variable, clients: Clients) -> bool:
     """Tell whether it enters a product of matrices, where the data couple its entries."""
-    reached = [variable]
-    for each in reached:
-        for node in clients.get(each, ()):
-            if isinstance(_core(node), Dot):
-                return True
-            passes = isinstance(node.op, (*_SAME, DimShuffle, Elemwise, Join, Reshape, Subtensor))
-            if passes and node.outputs[0] not in reached:
-                reached.append(node.outputs[0])
-    return False
+    reached = _reached(variable, clients, _ENTRYWISE)
+    return any(isinstance(_core(node), Dot) for each in reached for node in clients.get(each, ()))
+
+
+def added_to(variable: Variable, clients: Clients) -> list[Variable]:
+    """List the terms that are added to it anywhere on its way to a distribution."""
+    reached = _reached(variable, clients, (*_ENTRYWISE, AdvancedSubtensor, CumOp, Dot, Sum))
+    sums = [each.owner for each in reached if is_elementwise(each, (ps.Add, ps.Sub))]
+    return [term for node in sums for term in node.inputs if term not in reached]
+
+
+def _reached(variable: Variable, clients: Clients, through: tuple[type, ...]) -> set[Variable]:
+    def results(each: Variable) -> list[Variable]:
+        return [n.outputs[0] for n in clients.get(each, ()) if isinstance(_core(n), through)]
+
+    return set(walk([variable], results))
 
 
 @dataclass
@@ -69,8 +77,6 @@ class Use:
     may_scale: bool
     admits: Callable[[Variable], bool]
     """Tells whether the map may depend on an operand."""
-    beside: list[Variable] = field(default_factory=list)
-    """What is added to it, but is no part of the offset."""
 
     def follow(self, variable: Variable, clients: Clients) -> None:
         """Take in each operation on the variable, until it has several uses or another kind."""
@@ -129,7 +135,6 @@ class Use:
             self.offset = self.offset + addend
         else:
             self.may_scale = False
-            self.beside.append(operand)
 
     def _scale(self, operand: Variable) -> None:
         prior = self.prior
