@@ -73,6 +73,8 @@ apple: $(UV)
 # Hours. Nothing else should run meanwhile.
 bench: setup
 	$(BIN)/python -m benchmarks.run --publish
+	$(BIN)/python -m benchmarks.hard accuracy
+	$(BIN)/python -m benchmarks.hard speed
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward
 	$(BIN)/python -m benchmarks.discrete

@@ -1,10 +1,8 @@
-"""Posteriors with difficult geometry, at the defaults: `python -m benchmarks.hard`.
-
-Their effective draws a second, beside the peers', are a suite of `benchmarks.run`.
-"""
+"""Posteriors with difficult geometry, at the defaults: `python -m benchmarks.hard`."""
 
 import argparse
 import json
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +10,8 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from benchmarks import catalogue, pages
+from benchmarks import catalogue, pages, report
+from benchmarks.measure import measure
 from tests.models import hard
 
 LEVELS = (0.05, 0.5, 0.95)
@@ -49,14 +48,10 @@ def judge(fit: Any, model: Any, name: str) -> Verdict:
     return Verdict(found["divergences"], ess, float(np.max(errors)), found["gradients"], tuning)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--publish", action="store_true", help="write the table into docs/")
-    args = parser.parse_args()
+def _accuracy(count: int) -> str:
     rows, costs = [], []
     for name, build in hard.CASES.items():
-        model, seeds = build(), range(1, args.seeds + 1)
+        model, seeds = build(), range(1, count + 1)
         fits = (lj.sample(model=model, random_seed=seed, quiet=True) for seed in seeds)
         divergences, ess, z, gradients, tuning = np.array([judge(f, model, name) for f in fits]).T
         costs.append(np.exp(np.log([gradients / ess, (gradients + tuning) / ess]).mean(axis=1)))
@@ -66,10 +61,28 @@ def main() -> None:
     rows.append(["Geometric mean", "", "", "", *(f"**{cost:.0f}**" for cost in means)])
     header = ["Model", "Most divergences", "Least ESS", "Largest z"]
     table = pages.table([*header, "Gradients for each effective draw", "With warm-up"], rows)
-    print(table)
-    if args.publish:
-        text = f"{table}\n\n{pages.conditions()} Seeds: {args.seeds}."
-        pages.publish("benchmarks.md", "hard", text)
+    return f"{table}\n\n{pages.conditions()} Seeds: {count}."
+
+
+def _speed(limit: float) -> str:
+    runs = [
+        {"model": model, "sampler": sampler} | call
+        for model, sampler in product(hard.CASES, ("leapjet", "nutpie", "numpyro"))
+        for call in measure("benchmarks.worker", [model, sampler, 1], ["cold"], limit)
+    ]
+    table = report.comparison(runs, list(hard.CASES), "cold")
+    return f"{table}\n\n{pages.conditions('nutpie', 'numpyro')} Seeds: 1."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=["accuracy", "speed"])
+    parser.add_argument("--seeds", type=int, default=3, help="for accuracy")
+    parser.add_argument("--limit", type=float, default=40, help="seconds for each call, for speed")
+    args = parser.parse_args()
+    text = _accuracy(args.seeds) if args.table == "accuracy" else _speed(args.limit)
+    print(text)
+    pages.publish("benchmarks.md", f"hard {args.table}", text)
 
 
 if __name__ == "__main__":

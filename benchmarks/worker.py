@@ -19,6 +19,7 @@ import pymc as pm
 from threadpoolctl import threadpool_limits
 
 from benchmarks import models, posteriordb
+from tests.models import hard
 
 KEPT_DRAWS = 4000
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -123,7 +124,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
 
-    model = (models.CASES | models.DISCRETE | posteriordb.cases())[args.model]()
+    model = (models.CASES | models.DISCRETE | hard.CASES | posteriordb.cases())[args.model]()
     own = {"precision": args.precision} if args.precision else {}
     call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
     print(json.dumps({"call": "ready"}), flush=True)

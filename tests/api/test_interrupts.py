@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import leapjet as lj
-from leapjet.results import progress
+from leapjet.results import progress, storage
 from tests.fitting import fit, shared_grouped
 
 ENDLESS = 2_000_000
@@ -66,6 +66,7 @@ def test_warm_up_stops_and_says_so(monkeypatch):
 
 
 def test_an_interrupted_store_goes_on_as_if_unbroken(monkeypatch, tmp_path):
+    monkeypatch.setattr(storage, "PARTING_SECONDS", 0)
     interrupt_when(monkeypatch, is_sampling)
     with pytest.warns(UserWarning, match="interrupted"):
         made = fit(shared_grouped(), ENDLESS, store=tmp_path).posterior.sizes["draw"]

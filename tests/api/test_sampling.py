@@ -177,7 +177,7 @@ def test_the_warnings_of_pymc_are_given(caplog):
         # So short a run need not diverge in the neck, but it does at a wall.
         pm.Potential("wall", pm.math.switch(pm.Normal("bounded") > -1, 0, -np.inf))
     with caplog.at_level(logging.INFO, "pymc"):
-        fit(funnel, 300, max_treedepth=3, compute_convergence_checks=True)
+        fit(funnel, 300, max_treedepth=3, reparameterize=False, compute_convergence_checks=True)
     for phrase in ("divergence", "maximum tree depth", "rhat statistic", "effective sample size"):
         assert phrase in caplog.text
     caplog.clear()

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from leapjet.config import MAX_TREEDEPTH
 from leapjet.inference.arrays import AnyArray, Namespace, once, select
 from leapjet.inference.draws import SampleStats
 from leapjet.inference.integrators import IntegratorState, energy_change
@@ -96,6 +97,11 @@ class Refinement(NamedTuple):
         end = select(arrives, front, self.end)
         start = select(is_over, select(checking | arrives, end, self.origin), front)
         return self._replace(end=end, trial=select(is_over, following, ongoing)), start
+
+
+def most_halvings(depth_limit: int) -> int:
+    """Say how often a step may be halved. A lowered depth limit is meant to bound the work."""
+    return HALVINGS if depth_limit >= MAX_TREEDEPTH else 0
 
 
 def is_affordable(stats: SampleStats, length: AnyArray, xp: Namespace) -> AnyArray:

@@ -78,7 +78,10 @@ class Storage(ABC):
         gathered, self._gathered, self._gathered_bytes = self._gathered, [], 0
         for _, blocks in itertools.groupby(gathered, lambda block: block.tuning):
             self._due.extend(_joined(list(blocks)).split(self._rows))
-        while self._due and time.perf_counter() - started < seconds:
+        while self._due:
+            # However slow the disk, a run that has made draws must return some.
+            if time.perf_counter() - started >= seconds and (self.draws or self._due[-1].tuning):
+                break
             block = self._due[0]
             # Ctrl-C may have come between a write and its removal from the queue, or lost a block.
             held = self.warmup_draws if block.tuning else self.draws

@@ -111,7 +111,7 @@ class _TracedRun:
             used_blocks=np.int32(blocks),
         )
         stand_ins = self._learner.listed({}, real) if self._learner else ()
-        halvings = np.int32(refinement.HALVINGS)
+        halvings = np.int32(refinement.most_halvings(self._config.max_treedepth))
         carry = _Carry(self._new_chains(0), matrix, jnp.ones(chains, bool), stand_ins, halvings)
         blank = self._blank(draws + self._capacity)._replace(gradient=None)
         table = _Stage(*np.array(self._stages, np.int32).T)

@@ -181,11 +181,11 @@ def bind_latents(
     coordinates: Coordinates,
     precision: Precision,
     device: jax.Device,
-) -> tuple[LatentCode | None, list[list[Array]]]:
+) -> tuple[LatentCode | None, Sequence[Sequence[Array]]]:
     """Trace the latent variables' graphs, and put their arguments on the device."""
     found = traceable_members(graphs, data, coordinates, precision)
     if (latents := Latents.of(list(found), coordinates)) is None:
-        return None, []
+        return None, ()
     pairs = [pair for m, own in found.items() for pair in zip(m.graphs.all(), own, strict=True)]
     traces = tuple((graph, bound.trace) for graph, bound in pairs)
     return LatentCode(latents, traces, precision), [bound.on(device) for _, bound in pairs]

@@ -1,7 +1,7 @@
 """`Target`: all that a sampler needs of a model and its data."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -118,23 +118,29 @@ class Target:
         """Evaluate the target from the host, with the code that a sampler runs on the device."""
         pairs = zip(discrete, self.coordinates.discrete_forms, strict=True)
         values = tuple(np.asarray(value, form.dtype) for value, form in pairs)
-        key = ExecutableKey("density", (self.device,), self.code.key)
+        key = ExecutableKey("density", (self.device,), (self.code.uses, self.code.tiled))
         with self.precision.scope():
             program = self.executables.get(key, self.lowered)
-            found = program(self.arguments, np.asarray(position, self.precision.real), values)
+            found = program(
+                self._density_arguments, np.asarray(position, self.precision.real), values
+            )
         logp = float(found.logp)
         if found.compensation is not None and np.isfinite(logp):
             logp += float(found.compensation)
         return logp, np.asarray(found.gradient, float)
 
+    @property
+    def _density_arguments(self) -> TargetArguments:
+        return TargetArguments(self.arguments.density)
+
     def lowered(self, platform: str | None = None) -> Lowered:
         """Lower the density and its gradient alone, for the device or for another platform."""
-        code = self.code
+        code = replace(self.code, sweep=None, latents=None)
 
         def density(arguments: TargetArguments, position: Array, discrete: Any) -> Evaluation:
             return code.functions(arguments).density(position, discrete)
 
         position = jax.ShapeDtypeStruct((self.coordinates.size,), self.precision.real)
-        operands = (self.arguments, position, self.coordinates.discrete_forms)
+        operands = (self._density_arguments, position, self.coordinates.discrete_forms)
         with self.precision.scope():
             return executables.lower(density, operands, self.device, platform)

@@ -106,7 +106,7 @@ def newer(file):
         ("checkpoint/[0-9]*", shutil.rmtree, "damaged"),
         ("zarr.json", lambda file: file.write_text("{"), "damaged"),
         ("zarr.json", pathlib.Path.unlink, "not a store"),
-        ("zarr.json", newer, "format 2.*Upgrade"),
+        ("zarr.json", newer, "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_store_is_refused_and_left_alone(whole, tmp_path, pattern, harm, words):

@@ -139,7 +139,7 @@ class WindowAdaptation:
     def _before(self, window: Window | None, state: WarmupState) -> WarmupState:
         """Refine steps once the mass matrix is final. Until then that would hide its faults."""
         is_final = window is None or window.final or state.progress.inherited
-        halvings = refinement.HALVINGS if is_final else 0
+        halvings = refinement.most_halvings(self.schedule.depth_limit) if is_final else 0
         return state._replace(
             window=window, parameters=state.parameters._replace(halvings=halvings)
         )

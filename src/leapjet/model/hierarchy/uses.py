@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import _LKJCholeskyCovRV
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort, walk
@@ -27,6 +26,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
+from leapjet.backend.upstream.pymc import LKJCholeskyCovRV
 from leapjet.model.hierarchy.priors import Normal, padded
 from leapjet.model.patterns import addends, is_elementwise
 
@@ -191,4 +191,4 @@ def _is_lower(matrix: Variable, transposed: bool = False) -> bool:
     if isinstance(op, Cholesky):
         return op.lower != transposed
     packed = node.inputs[1].owner if isinstance(op, AdvancedIncSubtensor) else None
-    return not transposed and packed is not None and isinstance(packed.op, _LKJCholeskyCovRV)
+    return not transposed and packed is not None and isinstance(packed.op, LKJCholeskyCovRV)
