@@ -15,6 +15,7 @@ from pytensor.graph.traversal import ancestors
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.passes import branches, links, roots, zero_weights
+from leapjet.model.passes.covariances import with_direct_gradients
 from leapjet.model.passes.least_squares import Shapes, summarised
 from leapjet.model.patterns import is_elementwise
 
@@ -62,7 +63,7 @@ def optimised_logp(
 
     Sufficient statistics are computed on the host, so they need the `shapes` of known data.
     """
-    logp = _with_cheaper_branches(plain)
+    logp = with_direct_gradients(_with_cheaper_branches(plain), value_vars, shapes)
     if shapes is None:
         return logp
     summary = summarised(logp, value_vars, shapes)
