@@ -209,6 +209,16 @@ def test_pymcs_checks_have_their_messages():
     assert any(of_pymc.PROBABILITIES_CHECK in text for text in messages(category))
 
 
+def test_pymcs_differential_equation_keeps_its_system_and_times():
+    op = pm.ode.DifferentialEquation(lambda y, t, p: p[0] * y, [1.0], n_states=1, n_theta=1, t0=0.5)
+    system = of_pymc.ode_system(op).maker.fgraph
+    assert [variable.name for variable in system.inputs] == ["y", "t", "p", "dydp"]
+    assert of_pymc.ode_times(op).tolist() == [0.5, 1]
+    assert of_pymc.has_default_solver(op)
+    # Other tolerances than odeint's own would have to be passed on.
+    assert "tol" not in inspect.getsource(type(op))
+
+
 def test_pymc_rates_a_step_method():
     assert of_pymc.competence(pm.NUTS, pm.Normal.dist(), True) != [Competence.INCOMPATIBLE]
     assert of_pymc.competence(pm.NUTS, pm.Poisson.dist(1), False) == [Competence.INCOMPATIBLE]

@@ -46,7 +46,7 @@ REASONS = {
         SolveLUFactorTridiagonal""",
     "PyMC's bookkeeping, gone before a density is built": "pymc.logprob pymc.model",
     "Python code: calls back to the host": """
-        FromFunctionOp DifferentialEquation _PolyaGammaLogDistFunc PdbBreakpoint CustomDistRV
+        FromFunctionOp _PolyaGammaLogDistFunc PdbBreakpoint CustomDistRV
         SimulatorRV""",
     "JAX has no such routine: calls back to the host": "QZ",
     "Improper prior: has a density, and no draws": "FlatRV HalfFlatRV ICARRV",

@@ -19,7 +19,6 @@ CASES = distributions.CASES | workflows.CASES | reports.CASES | variants.CASES
 # The only models that may call back to Python, and the Op that the warning must name.
 PYTHON_OPS = {
     "black_box_op": "LineProfile",
-    "ode_logistic_growth": "DifferentialEquation",
     "python_op_with_symbolic_gradient": "Dawson",
     "python_scalar_op_in_a_scan": "Struve",
 }

@@ -1,6 +1,10 @@
 """This is what leapjet relies on in PyMC beyond its public interface."""
 
+from typing import Any
+
+import numpy as np
 from pymc.distributions import mixture, multivariate
+from pymc.ode import DifferentialEquation
 from pymc.sampling import forward
 from pymc.step_methods.compound import BlockedStep
 from pytensor.graph.basic import Variable
@@ -27,3 +31,21 @@ warn_of_implicit_freeze = forward._maybe_warn_implicit_freeze
 def competence(method: type[BlockedStep], rv: Variable, has_gradient: bool) -> list[int]:
     """Ask how well a step method suits a variable, as `pm.sample` does."""
     return method._competence(rv, has_gradient)
+
+
+def ode_system(op: DifferentialEquation) -> Any:
+    """Return the PyTensor function that PyMC compiled from the Op's `func` when the Op was made."""
+    return op._augmented_func
+
+
+def ode_times(op: DifferentialEquation) -> np.ndarray:
+    """Return the initial time and then those of the outputs, as PyMC has rounded them."""
+    return np.asarray(op._augmented_times, float)
+
+
+def has_default_solver(op: DifferentialEquation) -> bool:
+    """Tell whether the Op solves as PyMC's does. Users replace these methods to set tolerances."""
+    return all(
+        getattr(getattr(op, name), "__func__", None) is getattr(DifferentialEquation, name)
+        for name in ("_simulate", "_system")
+    )

@@ -8,6 +8,7 @@ from leapjet.lowering.rules import (  # noqa: F401
     elementwise,
     indexing,
     matrix_functions,
+    ode,
     optimize,
     products,
     reductions,
