@@ -1,4 +1,4 @@
-"""The cache of compiled programs on disk."""
+"""The cache of compiled programs on disk, and that in memory."""
 
 import subprocess
 import sys
@@ -17,6 +17,7 @@ X = np.arange(3, dtype=np.float32)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LEAPJET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(executables, "KEPT_PROGRAMS", 0)
     return tmp_path / "cache"
 
 
@@ -71,6 +72,21 @@ def test_the_cache_can_be_off_or_unwritable(folder, monkeypatch):
     assert times(2) == times(2) == ([0, 2, 4], True)
 
 
+def test_memory_keeps_the_programs_that_were_used_last(monkeypatch):
+    monkeypatch.setenv("LEAPJET_CACHE", "off")
+    monkeypatch.setattr(executables, "KEPT_PROGRAMS", 2)
+    factors, compiled = [2, 3, 2, 4, 2, 3], [True, True, False, True, False, True]
+    expected = [([0, f, 2 * f], c) for f, c in zip(factors, compiled, strict=True)]
+    assert [times(factor) for factor in factors] == expected
+
+
+def test_programs_that_call_different_python_functions_are_not_shared():
+    device = jax.devices("cpu")[0]
+    for function in (np.negative, np.square):
+        lowered = executables.lower(lambda x, f=function: jax.pure_callback(f, x, x), [X], device)
+        assert executables.executable(lowered, device)(X).tolist() == function(X).tolist()
+
+
 def test_a_new_process_fits_an_unchanged_model_without_compiling(folder):
     script = """
 from tests.fitting import compilations, fit, grouped
@@ -85,7 +101,7 @@ print(len(events), result.posterior["scaled"].sum().item())
     assert second == ["0", first[1]]
 
 
-def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries(folder):
+def test_programs_that_differ_only_in_a_large_constant_have_their_own_entries():
     device = jax.devices("cpu")[0]
     for entry in (1.0, 2.0):
         table = np.arange(5000, dtype=np.float32) * entry

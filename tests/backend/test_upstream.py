@@ -244,3 +244,18 @@ def test_pymcs_warning_of_frozen_variables_takes_the_same_arguments():
         *("auto_frozen", "volatile_closure", "volatile_vars", "rv_set", "vars_in_trace_set"),
         *("constant_data", "model", "trace_coords"),
     }
+
+
+def test_the_facts_that_rewrites_note_on_constants_are_known_by_their_names():
+    x, matrix, index = pt.vector(), pt.constant(np.eye(3)), pt.constant(np.array([2, 0, 1]))
+    rewritten([x], [pt.linalg.solve(matrix, pt.zeros(3)[index].inc(x)[index])])
+    noted = {*vars(matrix.tag), *vars(index.tag)} - {"trace"}
+    assert noted
+    assert all(name.startswith(of_pytensor.FACTS_OF_CONSTANTS) for name in noted)
+
+
+def test_the_attributes_that_ops_derive_still_have_their_names():
+    x = pytensor.scalar.float64()
+    ops = [pt.exp, pytensor.scalar.Composite([x], [-x]), pytensor.scalar.convert_to_int8]
+    ops.append(pt.linalg.cholesky(pt.tensor3()).owner.op)
+    assert of_pytensor.DERIVED_IN_OPS - {name for op in ops for name in dir(op)} <= {"gufunc"}

@@ -1,4 +1,8 @@
-"""Compile with XLA, behind a cache on disk that spares a new process the wait."""
+"""Compile with XLA, behind two caches that know a program by its text.
+
+The one in memory spares the wait to a model that is built again, and the one on disk to a new
+process.
+"""
 
 import contextlib
 import functools
@@ -7,7 +11,8 @@ import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +23,18 @@ import platformdirs
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
+from leapjet.backend.overheads import fewer_overheads
 from leapjet.backend.upstream.jax import CPU_OPTIONS, calls_back, hoisted_constants
 from leapjet.backend.upstream.numpy import cpu_features
 
 LARGEST_CACHE_BYTES = 512 * 2**20
+# A fit has about three programs. They take their data as arguments, and so hold none of it.
+KEPT_PROGRAMS = 24
 
 type CompilerOptions = Mapping[str, str | int]
+
+_recent: dict[Hashable, Compiled] = {}
+_recent_lock = threading.Lock()
 
 
 def cache_folder() -> Path | None:
@@ -42,7 +53,7 @@ def lower(
 ) -> Lowered:
     """Lower for the device, or for a platform that need not be here if it is only to be read."""
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
-    with jax.default_device(device):
+    with jax.default_device(device), fewer_overheads():
         traced = jax.jit(function, keep_unused=True).trace(*forms)
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
@@ -53,18 +64,39 @@ def executable(
     cpu_options: CompilerOptions | None = None,
     others: Sequence[jax.Device] = (),
 ) -> Compiled:
-    """Load the compiled program from the cache, or compile it and put it there."""
+    """Load the compiled program from a cache, or compile it and put it there."""
     options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
     text = lowered.as_text()
-    folder = cache_folder()
     # A program that calls back holds the address of a Python function in this process.
-    if folder is None or calls_back(text):
+    if calls_back(text):
         return _compile(lowered, device, options)
     # Two programs may read alike and still take other arguments.
     text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
     for constant in hoisted_constants(lowered):
         text += hashlib.sha256(constant.tobytes()).hexdigest()
-    path = folder / f"{_key(text, device, others, options)}.xla"
+    name = _key(text, device, others, options)
+    key = (name, device, *others, lowered.in_tree, lowered.out_tree)
+    compiled = _recent.get(key) or _from_disk(name, lowered, device, others, options)
+    with _recent_lock:
+        _recent.pop(key, None)
+        _recent[key] = compiled
+        if len(_recent) > KEPT_PROGRAMS:
+            del _recent[next(iter(_recent))]
+    return compiled
+
+
+def _from_disk(
+    name: str,
+    lowered: Lowered,
+    device: jax.Device,
+    others: Sequence[jax.Device],
+    options: CompilerOptions,
+) -> Compiled:
+    """Load the program of this name, or else compile it and write it."""
+    folder = cache_folder()
+    if folder is None:
+        return _compile(lowered, device, options)
+    path = folder / f"{name}.xla"
     if (stored := _read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.
         with contextlib.suppress(jax.errors.JaxRuntimeError, pickle.UnpicklingError):

@@ -12,9 +12,10 @@ from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import ModelError, quoted
 from leapjet.lowering.boundary import is_rng
+from leapjet.lowering.reuse import remembered
 from leapjet.model import passes
 from leapjet.model.data import ModelData, shared_inputs
-from leapjet.model.graphs import ModelGraphs
+from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
 from leapjet.model.passes.totals import with_compensation
 from leapjet.model.starts import default_point
 
@@ -33,7 +34,10 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
             if part == "joint" or (owner in free) == (part == "prior")
         ]
         total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
-        return passes.plain_logp(total, graphs.value_vars)
+        return remembered("plain", graphs.value_vars, [total], partial(passed, total)).outputs[0]
+
+    def passed(total: Variable) -> FunctionGraph:
+        return FunctionGraph(outputs=[passes.plain_logp(total, graphs.value_vars)], clone=False)
 
     return graphs.cached(("plain", part, jacobian), build)
 
@@ -62,16 +66,18 @@ def density_graph(
     Its outputs are `logp`; if asked, the gradient in each continuous variable; and if
     `compensated`, what the sum has lost to rounding.
     """
+    inputs, checked = graphs.value_vars, bool(graphs.model.check_bounds)
 
     def build() -> FunctionGraph:
-        total, *lost = with_compensation(logp, graphs.value_vars) if compensated else [logp]
+        total, *lost = with_compensation(logp, inputs) if compensated else [logp]
         outputs = [total, *(gradients(graphs, logp) if gradient else []), *lost]
-        graph = graphs.rewrite(graphs.value_vars, outputs)
+        graph = rewrite_with_checks(inputs, outputs, checked)
         if any(map(is_rng, graph.inputs)):
             _refuse_random_terms(graphs)
         return graph
 
-    return graphs.cached(("density", logp, gradient, compensated), build)
+    purpose = ("density", gradient, compensated, checked, len(graphs.continuous))
+    return graphs.cached((*purpose, logp), lambda: remembered(purpose, inputs, [logp], build))
 
 
 def gradients(graphs: ModelGraphs, logp: Variable) -> list[Variable]:

@@ -6,6 +6,7 @@ Nothing here reads data, so the same graphs serve every data set.
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pymc as pm
@@ -14,10 +15,12 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet import arguments
+from leapjet.backend.overheads import fewer_overheads
 from leapjet.backend.precision import Precision
 from leapjet.errors import ArgumentError, CallError, quoted
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Program
+from leapjet.lowering.reuse import remembered
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.integer_counts import with_integer_counts
@@ -105,7 +108,10 @@ class ModelGraphs:
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], **options: Any
     ) -> FunctionGraph:
         """Rewrite a graph of this model for the lowering. `options` are those of `rewritten`."""
-        return rewrite_with_checks(inputs, outputs, self.model.check_bounds, **options)
+        checked = bool(self.model.check_bounds)
+        build = partial(rewrite_with_checks, inputs, outputs, checked, **options)
+        purpose = ("rewritten", checked, *options.items())
+        return remembered(purpose, inputs, [*map(as_tensor, outputs)], build)
 
     def fixed(self, outputs: Sequence[Variable]) -> list[Variable]:
         """Replace the masks and loops whose length depends on the value variables."""
@@ -135,7 +141,11 @@ def _contents(model: BaseModel) -> list[Any]:
 
 def _recently_used[T](entries: dict[Hashable, T], key: Hashable, build: Callable[[], T]) -> T:
     with GRAPH_WORK:
-        entry = entries.pop(key) if key in entries else build()
+        if key in entries:
+            entry = entries.pop(key)
+        else:
+            with fewer_overheads():
+                entry = build()
         entries[key] = entry
         if len(entries) > KEPT_GRAPHS:
             del entries[next(iter(entries))]

@@ -21,8 +21,9 @@ from pytensor.scan.op import Scan
 
 from leapjet.errors import LeapjetError
 from leapjet.lowering.hoisting import split_by_inputs
+from leapjet.lowering.reuse import remembered
 from leapjet.model.data import ModelData
-from leapjet.model.graphs import ModelGraphs
+from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
 from leapjet.model.patterns import addends, is_real, operation
 from leapjet.model.starts import Starts
 
@@ -103,11 +104,17 @@ def _comparison(graphs: ModelGraphs, plain: Variable, optimised: Variable) -> _C
     totals = graph_replace(totals, stand_ins, strict=False) if loops else totals
     inputs = [*graphs.value_vars, *stand_ins.values()]
     reals = [*graphs.continuous, *filter(is_real, stand_ins.values())]
-    outputs = []
-    for total in totals:
-        gradients = pytensor.grad(total, reals, disconnected_inputs="ignore") if reals else []
-        outputs += [total, *gradients]
-    whole = graphs.rewrite(inputs, outputs, thorough=False)
+    checked = bool(graphs.model.check_bounds)
+
+    def with_gradients() -> FunctionGraph:
+        outputs = []
+        for total in totals:
+            gradients = pytensor.grad(total, reals, disconnected_inputs="ignore") if reals else []
+            outputs += [total, *gradients]
+        return rewrite_with_checks(inputs, outputs, checked, thorough=False)
+
+    purpose = ("guard", checked, *map(inputs.index, reals))
+    whole = remembered(purpose, inputs, totals, with_gradients)
     return _Comparison(
         graphs.rewrite(graphs.value_vars, loops, thorough=False),
         *split_by_inputs(whole, len(inputs)),

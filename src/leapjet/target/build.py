@@ -6,6 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from leapjet.backend.overheads import fewer_overheads
 from leapjet.config import SampleConfig
 from leapjet.lowering import tiles
 from leapjet.model import guard, initvals
@@ -24,6 +25,7 @@ from leapjet.target.target import Target, TargetArguments, TargetCode
 SINGLE_TOLERANCE = 1e-3
 
 
+@fewer_overheads()
 def build_target(
     graphs: ModelGraphs,
     data: ModelData,

@@ -15,6 +15,12 @@ LINALG_PACKAGE = "pytensor.tensor.linalg"
 LINALG_INFIX = ".linalg."
 RANDOM_VARIABLES_MODULE = "pytensor.tensor.random.basic"
 JAX_DISPATCH_MODULE = "pytensor.link.jax.dispatch.basic"
+# Rewrites note what they have read from a constant's value in tags whose names begin like this.
+FACTS_OF_CONSTANTS = ("is_", "unique_indices", "jointly_unique_indices")
+# These attributes of an Op follow from its other ones, or belong to its inner graph.
+DERIVED_IN_OPS = frozenset(
+    {"nfunc", "ufunc", "gufunc", "ctor", "prepare_node_called", "fgraph", "inputs", "outputs"}
+)
 
 # These raise a ValueError if an axis of length 1 would broadcast without being declared so.
 check_alloc_broadcast = Alloc._check_runtime_broadcast
