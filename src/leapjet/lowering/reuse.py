@@ -34,6 +34,8 @@ KEPT_LISTINGS = 128
 # All listings together hold no more than this of constants, and one alone an eighth of it.
 KEPT_BYTES = 32 * 2**20
 
+_NUMBERS_AND_TEXT = (type(None), int, str, float, complex, np.dtype)
+
 type _Tags = tuple[tuple[str, Any], ...]
 
 
@@ -98,9 +100,8 @@ def remembered(
     """
     with GRAPH_WORK:
         reader = _Reader()
-        try:
-            source = reader.listing(inputs, outputs)
-        except _NotListable:
+        source = reader.attempt(inputs, outputs)
+        if source is None:
             return build()
         key = (purpose, pytensor.config.floatX, pytensor.config.cast_policy), source
         listing = _remembered.pop(key, None)
@@ -126,10 +127,7 @@ def _trim() -> None:
 def _result(graph: FunctionGraph, leaves: Sequence[Variable]) -> _Listing | None:
     """List a graph that was made from these leaves, and has no others but new constants."""
     reader = _Reader(leaves)
-    try:
-        listing = reader.listing(graph.inputs, graph.outputs)
-    except _NotListable:
-        return None
+    listing = reader.attempt(graph.inputs, graph.outputs)
     return listing if all(isinstance(leaf, Constant) for leaf in reader.leaves) else None
 
 
@@ -166,14 +164,18 @@ class _Reader:
         self._states: dict[int, Hashable] = {}
         self._size = 0
 
-    def listing(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> _Listing:
+    def attempt(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> _Listing | None:
+        try:
+            return self._listing(inputs, outputs)
+        except _NotListable:
+            return None
+
+    def _listing(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> _Listing:
         first = tuple(map(self._number, inputs))
         for node in toposort(outputs, inputs):
             operands = tuple(map(self._number, node.inputs))
             forms = tuple(map(_form, node.outputs))
-            if id(node.op) not in self._states:
-                self._states[id(node.op)] = self._state(node.op)
-            state = self._states[id(node.op)]
+            state = self._exact(node.op)
             self._entries.append(_Node(node.op, state, _flags(node), operands, forms))
             for output in node.outputs:
                 self._add(output)
@@ -212,43 +214,46 @@ class _Reader:
         if self._size > KEPT_BYTES // 8:
             raise _NotListable
 
-    def _state(self, op: Op) -> Hashable:
+    def _state(self, op: Op) -> tuple[Any, ...]:
         """List an Op's attributes, since its `==` may leave out some, as for a scaled gradient."""
         if not is_shipped(type(op), "leapjet") or runs_user_code(op):
             raise _NotListable
-        names = [name for name in vars(op) if not name.startswith("_")]
+        names = [name for name in vars(op) if name[0] != "_"]
         names += getattr(op, "__props__", ())
         state = {name: getattr(op, name) for name in names if name not in DERIVED_IN_OPS}
-        if not isinstance(op, HasInnerGraph):
-            return type(op), self._exact(state)
-        if not isinstance(op, Scan | OpFromGraph | Composite | ScalarLoop):
-            raise _NotListable
-        if isinstance(op, OpFromGraph):
-            state["connections"] = OpFromGraph.connection_pattern(op, None)
-        inner = _Reader().listing(op.fgraph.inputs, op.fgraph.outputs)
-        self._grow(inner.size)
-        return type(op), self._exact(state), inner
+        inner = None
+        if isinstance(op, HasInnerGraph):
+            if not isinstance(op, Scan | OpFromGraph | Composite | ScalarLoop):
+                raise _NotListable
+            if isinstance(op, OpFromGraph):
+                state["connections"] = OpFromGraph.connection_pattern(op, None)
+            inner = _Reader()._listing(op.fgraph.inputs, op.fgraph.outputs)
+            self._grow(inner.size)
+        return type(op), tuple(state), self._exact([*state.values()]), inner
 
     def _exact(self, value: Any) -> Hashable:
+        # Asking whether a value is an Op or a type is slow where it is not, so those come last.
+        if isinstance(value, _NUMBERS_AND_TEXT):
+            return repr(value)
         match value:
-            case None | bool() | int() | str() | float() | complex() | np.dtype():
-                return type(value), repr(value)
+            case tuple() | list():
+                return tuple(map(self._exact, value))
+            case Mapping():
+                return Mapping, self._exact([*value.items()])
+            case slice():
+                return slice, self._exact([value.start, value.stop, value.step])
             case np.generic():
                 return self._array(value)
-            case Type() | ScanInfo():
+            case FunctionType() if value.__module__.startswith("leapjet."):
                 return value
             case type() if is_shipped(value, "leapjet", "builtins"):
                 return value
-            case FunctionType() if value.__module__.startswith("leapjet."):
-                return value
             case Op():
-                return value, self._state(value)
-            case tuple() | list():
-                return tuple(map(self._exact, value))
-            case slice():
-                return slice, self._exact([value.start, value.stop, value.step])
-            case Mapping():
-                return Mapping, self._exact([*value.items()])
+                if id(value) not in self._states:
+                    self._states[id(value)] = value, self._state(value)
+                return self._states[id(value)]
+            case ScanInfo() | Type():
+                return value
         raise _NotListable
 
 
