@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-# A chain climbs if its log density is below the first, and stops at the second. The mode is not the
-# aim: in a hierarchy it lies where no draw goes.
-REMOTE = -1e9
+# A chain climbs if its log density is below the first, for its number of bits, and stops at the
+# second. The mode is not the aim: in a hierarchy it lies where no draw goes.
+REMOTE = {64: -1e13, 32: -1e9}
 NEAR = -1e4
 MOST_STEPS = 200
 FIRST_STEP = 0.1

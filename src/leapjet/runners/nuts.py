@@ -67,7 +67,7 @@ class NutsRun(Run):
         else:
             gradients = np.array([chain.point.gradient for chain in self.chains], float)
             state = self._adaptation.init(gradients, self._warm.parameters if self._warm else None)
-            yield from self._change_coordinates({}, state.parameters)
+            self._change_coordinates({}, state.parameters)
         while window := state.window:
             expected = self._adaptation.schedule.expected_length(state.progress, window)
             self.status = self.status._replace(total=expected + self.config.draws)
@@ -78,7 +78,7 @@ class NutsRun(Run):
             state, moves = self._adaptation.update(state, draws, step_sizes)
             for number, source in moves.items():
                 self.chains[number] = self.chains[source]._replace(key=self.chains[number].key)
-            yield from self._change_coordinates(before, state.parameters)
+            self._change_coordinates(before, state.parameters)
             checkpoint = Checkpoint.of(self.chains, state) if self.config.resumable else None
             yield self.end_window(draws, state.window is None, checkpoint)
         self._restart_step_sizes(state.parameters)
@@ -90,7 +90,7 @@ class NutsRun(Run):
 
     def _change_coordinates(
         self, before: Mapping[str, StandIn], parameters: AdaptedParameters
-    ) -> Plan[None]:
+    ) -> None:
         """Carry each chain's position over to new coordinates, through the model's own."""
         stand_ins = parameters.stand_ins
         if stand_ins is before or not any(s.used for s in (*before.values(), *stand_ins.values())):
@@ -99,7 +99,6 @@ class NutsRun(Run):
         draws = WindowDraws(points[:, :1], points[:, 1:], np.zeros((len(points), 1)))
         positions = self._adaptation.coordinates.transported(draws, stand_ins).position[:, 0]
         self.chains = [c.moved_to(x) for c, x in zip(self.chains, positions, strict=True)]
-        yield self.evaluation(parameters)
 
     def _resume(self, checkpoint: Checkpoint) -> Plan[None]:
         self.chains = checkpoint.chains(self.kernel)

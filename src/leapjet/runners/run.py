@@ -163,10 +163,11 @@ class Run(ABC):
             point = self.chains[number].point
             return float(point.logp), np.asarray(point.gradient)
 
+        remote = ascent.REMOTE[64 if self.target.precision.is_full else 32]
         climbs = {
             number: Ascent.at(np.asarray(chain.point.position), *evaluated(number))
             for number, chain in enumerate(self.chains)
-            if evaluated(number)[0] < ascent.REMOTE and not self.target.starts[number].is_placed
+            if evaluated(number)[0] < remote and not self.target.starts[number].is_placed
         }
         if not climbs:
             return
