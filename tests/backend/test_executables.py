@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 
 from leapjet.backend import executables
-from leapjet.backend.cache import ExecutableCache, ExecutableKey, beside_the_next_program
 from tests.fitting import compilations
 
 X = np.arange(3, dtype=np.float32)
@@ -125,18 +123,3 @@ def test_an_option_that_xla_refuses_is_left_out_and_the_others_stay(dropped, fol
     lowered = executables.lower(lambda x: x * 7, [X], device)
     assert executables.executable(lowered, device, dropped)(X).tolist() == [0, 7, 14]
     assert tried[-1] == executables.CPU_OPTIONS
-
-
-def test_other_work_begins_once_the_next_program_is_lowered_and_not_after_its_block():
-    device, events = jax.devices("cpu")[0], []
-
-    def lower():
-        lowered = executables.lower(lambda x: x * 11, [X], device)
-        events.append("lowered")
-        return lowered
-
-    with beside_the_next_program(lambda: events.append("too late")):
-        pass
-    with beside_the_next_program(lambda: events.append(threading.current_thread().name)):
-        ExecutableCache().get(ExecutableKey("test", (device,)), lower)
-    assert events == ["lowered", "leapjet-compile_0"]

@@ -1,46 +1,13 @@
 """Keep in memory the executables that have been compiled from one traced function."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 from jax.stages import Compiled, Lowered
 
 from leapjet.backend.executables import CompilerOptions, executable
-
-
-class _Waiting(threading.local):
-    """The work that begins when this thread next has a program ready for XLA."""
-
-    def __init__(self) -> None:
-        self.work: dict[ThreadPoolExecutor, Callable[[], object]] = {}
-
-    def begin(self) -> None:
-        while self.work:
-            pool, work = self.work.popitem()
-            pool.submit(work)
-
-
-_waiting = _Waiting()
-
-
-@contextmanager
-def beside_the_next_program(work: Callable[[], object]) -> Iterator[None]:
-    """Compile ahead on another thread, once this one has lowered its next program.
-
-    Lowering holds the GIL and XLA does not, so work that began sooner would delay that program.
-    The work may never begin, and its errors are dropped, so whoever needs it must ask again.
-    """
-    waiting = _waiting.work
-    with ThreadPoolExecutor(1, "leapjet-compile") as pool:
-        waiting[pool] = work
-        try:
-            yield
-        finally:
-            waiting.pop(pool, None)
 
 
 class ExecutableKey(NamedTuple):
@@ -68,8 +35,5 @@ class ExecutableCache:
         with self._lock:
             if key not in self._entries:
                 device, *others = key.devices
-                lowered = lower()
-                _waiting.begin()
-                self._entries[key] = executable(lowered, device, cpu_options, others)
-            _waiting.begin()
+                self._entries[key] = executable(lower(), device, cpu_options, others)
             return self._entries[key]

@@ -6,12 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import xarray as xr
 
-from leapjet.backend.cache import beside_the_next_program
 from leapjet.backend.memory import allocate
 from leapjet.errors import LeapjetError, also
 from leapjet.inference.blocks import DrawBlock, Status
@@ -93,7 +93,9 @@ class Storage(ABC):
     @contextmanager
     def receiving(self) -> Iterator[None]:
         """Enclose a run. At its end all is written, and after Ctrl-C the finished draws are."""
-        with beside_the_next_program(self.layout.outputs.compile):
+        # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
+        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
+            pool.submit(self.layout.outputs.compile)
             try:
                 yield
                 self.flush()

@@ -1,11 +1,10 @@
 """A run of leapjet's own NUTS, whose chains meet after each window of the warm-up."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from leapjet.backend.cache import beside_the_next_program
 from leapjet.config import MAX_TREEDEPTH, SampleConfig
 from leapjet.errors import StoreError
 from leapjet.inference.chain import ChainState, NutsKernel
@@ -46,9 +45,10 @@ class NutsRun(Run):
 
     def begin(self) -> Plan[None]:
         """Restore the chains from the checkpoint, or else find a start for each."""
-        with ExitStack() as stack:
+        # XLA compiles on one core, so the transport compiles beside the kernel.
+        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
             if self.target.code.latents:
-                stack.enter_context(beside_the_next_program(Transport(self.target).compiled))
+                pool.submit(Transport(self.target).compiled)
             yield from self._start()
 
     def _start(self) -> Plan[None]:
