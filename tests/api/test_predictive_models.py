@@ -35,6 +35,8 @@ DRAWN_WRONGLY = {("CAR", "y")}
 JAX_INSIDE = "latent_walk_jax_inner_mode"
 # Its log likelihood is compared with SciPy's: PyMC's takes a tail of 1e-13 as 1 - CDF.
 CANCELLING = "robust_tobit"
+# Its log likelihood is compared with the closed form: PyMC's has the error of its own solver.
+SOLVED = "ode_logistic_growth"
 
 
 def assert_alike(case, ours, theirs):
@@ -80,12 +82,27 @@ def test_the_forward_calls_agree_with_pymcs(case):
     model.rvs_to_initial_values.update(dict.fromkeys(model.free_RVs))
     expected = pm.compute_log_likelihood(fit, extend_inferencedata=False, **shared, **REFERENCE)
     found = lj.compute_log_likelihood(fit, extend_inferencedata=False, **shared)
-    (assert_same_layout if case == CANCELLING else assert_close)(found, expected)
+    (assert_same_layout if case in (CANCELLING, SOLVED) else assert_close)(found, expected)
 
     # At one point the prior's spread cannot hide a parameter that is read wrongly.
     fit = as_fit(theirs, [0] * DRAWS)
     expected = pm.sample_posterior_predictive(fit, random_seed=2, **shared, **REFERENCE)
     assert_alike(case, lj.sample_posterior_predictive(fit, random_seed=2, **shared), expected)
+
+
+def test_the_log_likelihood_of_a_differential_equation_is_that_of_its_closed_form():
+    model = CASES[SOLVED]()
+    draws = {"rate": [2.1, 0.7], "capacity": [3.0, 1.5], "sigma": [0.1, 0.5]}
+    posterior = xr.Dataset({name: (("chain", "draw"), [v]) for name, v in draws.items()})
+    fit = xr.DataTree.from_dict({"posterior": posterior})
+    found = lj.compute_log_likelihood(
+        fit, model=model, extend_inferencedata=False, progressbar=False
+    )
+    rate, capacity, sigma = np.array(list(draws.values()))[..., None]
+    curve = capacity / (1 + (capacity / 0.2 - 1) * np.exp(-rate * np.array(model.coords["hour"])))
+    exact = stats.lognorm.logpdf(model.rvs_to_values[model["density"]].eval(), sigma, scale=curve)
+    # The solver's tolerance of 1.5e-8, times a residual of up to 1 over a variance of 0.01.
+    np.testing.assert_allclose(found["density"][0], exact, rtol=0, atol=1.5e-6)
 
 
 def test_a_censored_tail_is_as_exact_as_one_minus_a_rounded_cdf():

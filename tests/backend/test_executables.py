@@ -1,7 +1,9 @@
 """The cache of compiled programs on disk, and that in memory."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -123,3 +125,17 @@ def test_an_option_that_xla_refuses_is_left_out_and_the_others_stay(dropped, fol
     lowered = executables.lower(lambda x: x * 7, [X], device)
     assert executables.executable(lowered, device, dropped)(X).tolist() == [0, 7, 14]
     assert tried[-1] == executables.CPU_OPTIONS
+
+
+def test_programs_that_are_gone_are_freed_as_others_are_made(monkeypatch):
+    class Holder:
+        pass
+
+    monkeypatch.setattr(executables, "PROGRAMS_BETWEEN_COLLECTIONS", 3)
+    device, holder = jax.devices("cpu")[0], Holder()
+    holder.itself, watched = holder, weakref.ref(holder)
+    gc.collect()
+    del holder
+    for _ in range(3):
+        executables.executable(executables.lower(lambda x: -x, [np.float32(0)], device), device)
+    assert watched() is None

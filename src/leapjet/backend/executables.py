@@ -6,7 +6,9 @@ process.
 
 import contextlib
 import functools
+import gc
 import hashlib
+import itertools
 import os
 import pickle
 import platform
@@ -30,11 +32,15 @@ from leapjet.backend.upstream.numpy import cpu_features
 LARGEST_CACHE_BYTES = 512 * 2**20
 # A fit has about three programs. They take their data as arguments, and so hold none of it.
 KEPT_PROGRAMS = 24
+# Each program holds many of the 65,530 mappings that Linux allows a process. Those of a model that
+# is gone wait for a full collection of garbage, which Python alone may put off for too long.
+PROGRAMS_BETWEEN_COLLECTIONS = 32
 
 type CompilerOptions = Mapping[str, str | int]
 
 _recent: dict[Hashable, Compiled] = {}
 _recent_lock = threading.Lock()
+_requests = itertools.count(1)
 
 
 def cache_folder() -> Path | None:
@@ -66,6 +72,8 @@ def executable(
 ) -> Compiled:
     """Load the compiled program from a cache, or compile it and put it there."""
     options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
+    if next(_requests) % PROGRAMS_BETWEEN_COLLECTIONS == 0:
+        gc.collect()
     text = lowered.as_text()
     # A program that calls back holds the address of a Python function in this process.
     if calls_back(text):
