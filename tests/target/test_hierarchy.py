@@ -1,5 +1,7 @@
 """The density in learnt coordinates is PyMC's, with the Jacobian, whatever has been learnt."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -70,6 +72,28 @@ def test_any_stand_in_gives_an_exact_change_of_variables(name):
     back = Transport(target)(*(part[None, None] for part in found.model), stand_ins)
     for part, expected in zip(back, (position, found.gradient, found.compensation), strict=False):
         np.testing.assert_allclose(part[0, 0], expected, 1e-7, 1e-7)
+
+
+@pytest.mark.parametrize("name", cases(["walk", "cumulative_sum", "student_rows"]))
+def test_the_form_for_a_gpu_gives_the_same(name):
+    target, rng = oracle.target_of(hierarchies.build(name)), np.random.default_rng(0)
+    latents = target.code.latents.latents.learner.latents
+    position = rng.uniform(-0.7, 0.7, target.coordinates.size)
+
+    @partial(jax.jit, static_argnums=0)
+    def both(parallel, stand_ins):
+        functions = target.code.functions(target.arguments)
+        hierarchy = functions.hierarchy._replace(parallel=parallel)
+        found = functions._replace(hierarchy=hierarchy).evaluate(stand_ins, (), position)
+        return found, hierarchy.transport(stand_ins, *(part[None] for part in found.model), 1)
+
+    for used in (np.True_, np.False_):
+        stand_ins = tuple(arbitrary(each, rng)._replace(used=used) for each in latents)
+        with target.precision.scope():
+            results = both(True, stand_ins), both(False, stand_ins)
+        jax.tree.map(
+            partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-11), *jax.device_get(results)
+        )
 
 
 @pytest.mark.parametrize("name", cases(hierarchies.NORMAL))

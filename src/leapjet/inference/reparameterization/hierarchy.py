@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from leapjet.inference.arrays import AnyArray
+from leapjet.inference.arrays import AnyArray, select
 from leapjet.inference.integrators import Evaluation, ModelPoint
 from leapjet.inference.reparameterization.latent import Latent, LatentMap, Parts, StandIn, joined
 
@@ -113,9 +113,8 @@ class Hierarchy(NamedTuple):
             companions = [values[place] for place in member.latent.companions]
             return own.forward(*member.latent.terms(stand_in, companions), coordinate)
 
-        return lax.cond(
-            stand_in.used, mapped, lambda: (coordinate, jnp.zeros((), coordinate.dtype))
-        )
+        unmapped = coordinate, jnp.zeros((), coordinate.dtype)
+        return self._if_used(member, stand_in, mapped, unmapped)
 
     def _pulled(
         self,
@@ -152,5 +151,13 @@ class Hierarchy(NamedTuple):
                 after[place] += jnp.where(jnp.isfinite(part), part, 0)
             return after
 
-        changed = lax.cond(stand_in.used, pulled, lambda: before)
+        changed = self._if_used(member, stand_in, pulled, before)
         return [changed.get(place, gradient) for place, gradient in enumerate(gradients)]
+
+    def _if_used[T](
+        self, member: LatentFunctions, stand_in: StandIn, work: Callable[[], T], otherwise: T
+    ) -> T:
+        """On a GPU a branch waits for the host, which costs more than any map but a block's."""
+        if self.parallel and not member.latent.has_blocks:
+            return select(stand_in.used, work(), otherwise)
+        return lax.cond(stand_in.used, work, lambda: otherwise)
