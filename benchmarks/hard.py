@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["accuracy", "speed"])
     parser.add_argument("--seeds", type=int, default=3, help="for accuracy")
-    parser.add_argument("--limit", type=float, default=40, help="seconds for each call, for speed")
+    parser.add_argument("--limit", type=float, default=20, help="seconds for each call, for speed")
     args = parser.parse_args()
     text = _accuracy(args.seeds) if args.table == "accuracy" else _speed(args.limit)
     print(text)
