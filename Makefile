@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue
+.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -69,6 +69,14 @@ tutorial: setup
 apple: $(UV)
 	PATH="$(PATH):$(PYENV)" UV_PROJECT_ENVIRONMENT=out/apple JAX_PLATFORMS=mps,cpu \
 		$(UV) run --frozen --no-dev --extra apple python -m benchmarks.apple
+
+# PART picks one part, and DEVICE=cpu rehearses on the vectorised driver. Where uv cannot reach an
+# index, run the module with any Python that has leapjet's dependencies.
+DEVICE := gpu
+gpu-check: $(UV)
+	PATH="$(PATH):$(PYENV)" $(if $(filter cpu,$(DEVICE)),,UV_PROJECT_ENVIRONMENT=out/cuda) \
+		$(UV) run --frozen $(if $(filter cpu,$(DEVICE)),,--extra cuda) \
+		python -m benchmarks.gpu_check --device $(DEVICE) $(PART)
 
 # Hours. Nothing else should run meanwhile.
 bench: setup

@@ -47,6 +47,7 @@ class SampleConfig:
     max_treedepth: int = MAX_TREEDEPTH
     metric: str = "auto"
     reparameterize: bool = True
+    kernel: str = "auto"
     vectorised: bool = False
     """Whether all chains run in one program under masks, or each on its own with real branches."""
     threads: int = 1
@@ -88,6 +89,7 @@ class SampleConfig:
         precision: str | Precision = "auto",
         metric: str = "auto",
         reparameterize: Any = True,
+        kernel: str = "auto",
         engine: str = "leapjet",
         chain_method: str | None = None,
         store: Any = None,
@@ -120,6 +122,7 @@ class SampleConfig:
             **_checked_nuts(**nuts),
             metric="low_rank" if pymc.full_mass_matrix and metric == "auto" else metric,
             reparameterize=arguments.flag("reparameterize", reparameterize),
+            kernel=arguments.choice("kernel", kernel, ["auto", "nuts"]),
             vectorised=method == "vectorized" or len(devices) > 1,
             threads=1 if method == "sequential" else threads,
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),

@@ -42,6 +42,7 @@ def sample(
     precision: str = "auto",
     metric: str = "auto",
     reparameterize: bool = True,
+    kernel: str = "auto",
     engine: str = "leapjet",
     chain_method: str | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -103,6 +104,10 @@ def sample(
         written centred or not. The posterior is the same, and so are the variables of the result,
         whose attr "reparameterized" names those that were sampled in other coordinates. Only
         leapjet's own engine does this.
+    kernel
+        "auto" mixes NUTS with independence proposals, which need no gradient, if the model is
+        costly and the warm-up finds its posterior close to a normal one. They are exact too.
+        "nuts" is NUTS alone. The result's attr "kernel" is "nuts" or "nuts+independence".
     engine
         "leapjet" is this library's sampler. "numpyro" and "blackjax" run that library's NUTS on
         leapjet's density, with its own warm-up of 1,000 draws by default.

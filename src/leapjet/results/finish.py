@@ -46,6 +46,7 @@ def _attrs(storage: Storage) -> dict[str, object]:
         "precision": config.precision.name,
         "metric_rank": len(warmup.parameters.low_rank.variances) if warmup else 0,
         "reparameterized": warmup.parameters.reparameterized if warmup else [],
+        "kernel": warmup.parameters.kernel if warmup else "nuts",
         "tuning_steps": status.tuning_steps,
         "tuning_gradients": status.tuning_gradients,
         "graph_time": storage.layout.graph_time,

@@ -39,6 +39,11 @@ class AdaptedParameters(NamedTuple):
         """The names of the variables that are sampled in learnt coordinates."""
         return [name for name, stand_in in self.stand_ins.items() if stand_in.used]
 
+    @property
+    def kernel(self) -> str:
+        """The name of the transitions that make the draws."""
+        return "nuts"
+
     def of_chains(self, rows: np.ndarray) -> Self:
         """Return the parameters of the chains with these numbers."""
         return self._replace(

@@ -50,7 +50,7 @@ class Description:
         names_diagonal = "adapt_diag" in self._config.init and self._config.metric == "auto"
         if names_diagonal and recorded["settings"]["metric"] == "diag":
             now = now | {"settings": now["settings"] | {"metric": "diag"}}
-        # A store of format 1 has no such setting, and goes on in the model's own coordinates.
+        # A store that is older than a setting goes on as its checkpoint says.
         recorded = recorded | {"settings": now["settings"] | recorded["settings"]}
         if difference := _difference(recorded, now):
             raise _refusal(path, difference)
@@ -71,6 +71,7 @@ def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
         "max_treedepth": config.max_treedepth,
         "metric": config.metric,
         "reparameterize": config.reparameterize,
+        "kernel": config.kernel,
         "chain_method": "vectorized" if config.vectorised else "parallel",
         "discard_tuned_samples": not config.keep_warmup,
         "precision": config.precision.name,
