@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.stages import Lowered
 
 from leapjet.backend import executables
@@ -25,6 +25,9 @@ from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation
 from leapjet.target.discrete import DiscreteUpdates, Sweep
 from leapjet.target.hierarchy import LatentCode
+
+# Positions are evaluated together until they compute this many array entries, which bounds memory.
+BATCH_ENTRIES = 2**26
 
 
 class TargetArguments(NamedTuple):
@@ -56,6 +59,18 @@ class TargetCode:
         update = partial(self.sweep, arguments.discrete) if self.sweep else None
         hierarchy = self.latents.hierarchy(arguments.latents) if self.latents else None
         return TargetFunctions(density, update, hierarchy)
+
+    def log_densities(self, arguments: TargetArguments, positions: Array) -> Array:
+        """Give the log density at each row of `positions`, inside a program, without gradients.
+
+        The model must have no discrete variables. A position with a fault has -inf.
+        """
+        count = len(positions)
+        room = max(1, BATCH_ENTRIES // max(1, self.trace.cost))
+        # A remainder would be compiled a second time.
+        batch = max(size for size in range(1, min(count, room) + 1) if count % size == 0)
+        density = partial(self._evaluate, arguments.density.arrays)
+        return lax.map(lambda position: density(position, ()).logp, positions, batch_size=batch)
 
     @property
     def key(self) -> Hashable:
