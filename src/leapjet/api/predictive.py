@@ -31,6 +31,7 @@ type Names = Iterable[str] | str | None
 
 _log = logging.getLogger("leapjet")
 _SAMPLE_DIMS = ("chain", "draw")
+_INVALID = ("raise", "mask")
 # Of these only `random_seed` can change a result, and it is honoured.
 _COMPILE_KEYS = ("mode", "allow_input_downcast", "accept_inplace", "on_unused_input", "random_seed")
 # Each call has streams of its own, so that one seed can serve a whole analysis. `sample` has 0, 1.
@@ -49,6 +50,7 @@ def sample_prior_predictive(
     compile_kwargs: Mapping[str, Any] | None = None,
     *,
     progressbar: bool = True,
+    invalid: str = "raise",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
@@ -74,6 +76,10 @@ def sample_prior_predictive(
         These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
     progressbar
         Whether to show the progress.
+    invalid
+        What to do where a draw meets an invalid parameter, such as a negative scale. "raise"
+        raises an error. "mask" gives NaN for those entries and for what is computed from them,
+        and counts them in a warning. A variable of integers that gets a NaN becomes one of floats.
     device, precision
         Where to compute, and in which precision, as in `sample`.
 
@@ -86,7 +92,7 @@ def sample_prior_predictive(
     ------
     LeapjetError
         If an argument cannot be used, if a prior is improper, if a draw meets an invalid
-        parameter such as a negative scale, or if the result would not fit in memory.
+        parameter and `invalid` is "raise", or if the result would not fit in memory.
 
     Examples
     --------
@@ -99,6 +105,7 @@ def sample_prior_predictive(
     (1, 200, 3)
     """
     call = _Call(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
+    arguments.choice("invalid", invalid, _INVALID)
     model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
     options = arguments.idata_kwargs(idata_kwargs, groups.PRIOR_KEYS)
     outputs = _variables(model, "var_names", var_names)
@@ -106,7 +113,7 @@ def sample_prior_predictive(
     _warn_of_potentials(model, "prior")
     recipe = recipes.drawing(call.graphs, outputs, set())
     _log.info("Sampling: [%s]", ", ".join(recipe.drawn))
-    arrays = call.run(recipe, stored, "Sampling the prior", "Ask for fewer draws")
+    arrays = call.run(recipe, stored, "Sampling the prior", "Ask for fewer draws", invalid=invalid)
     return groups.prior(model, arrays, options) if return_inferencedata else arrays
 
 
@@ -128,6 +135,7 @@ def sample_posterior_predictive(
     idata_kwargs: Mapping[str, Any] | None = None,
     backend: str | None = None,
     compile_kwargs: Mapping[str, Any] | None = None,
+    invalid: str = "raise",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
@@ -166,6 +174,10 @@ def sample_posterior_predictive(
         Options for the result, such as "coords" and "dims".
     backend, compile_kwargs
         These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    invalid
+        What to do where a draw meets an invalid parameter, such as a negative scale. "raise"
+        raises an error. "mask" gives NaN for those entries and for what is computed from them,
+        and counts them in a warning. A variable of integers that gets a NaN becomes one of floats.
     device, precision
         Where to compute, and in which precision, as in `sample`.
 
@@ -178,7 +190,8 @@ def sample_posterior_predictive(
     ------
     LeapjetError
         If an argument cannot be used, if a variable of the trace has the wrong shape, if a draw
-        meets an invalid parameter, or if the result would not fit in memory.
+        meets an invalid parameter and `invalid` is "raise", or if the result would not fit in
+        memory.
 
     Examples
     --------
@@ -195,6 +208,7 @@ def sample_posterior_predictive(
     call = _Call(
         model, device, precision, compile_kwargs, random_seed, _POSTERIOR, progressbar, theme
     )
+    arguments.choice("invalid", invalid, _INVALID)
     model, dims = call.graphs.model, _dims(sample_dims)
     allowed = groups.PREDICTION_KEYS if predictions else groups.PRIOR_KEYS
     options = {"sample_dims": dims} | arguments.idata_kwargs(idata_kwargs, allowed)
@@ -215,7 +229,7 @@ def sample_posterior_predictive(
     recipe = recipes.drawing(call.graphs, [v for v in outputs if v not in kept], kept)
     label = f"Sampling: [{', '.join(recipe.drawn)}]"
     _log.info("%s", label)
-    arrays = call.run(recipe, stored, label, resizable=True)
+    arrays = call.run(recipe, stored, label, resizable=True, invalid=invalid)
     arrays |= {v.name: stored.array(v).copy() for v in outputs if v in kept}
     if not return_inferencedata:
         return arrays
@@ -423,11 +437,12 @@ class _Call:
         label: str,
         fewer: str = THINNING,
         resizable: bool = False,
+        invalid: str | None = None,
     ) -> dict[str, np.ndarray]:
         evaluator = ForwardEvaluator(self.graphs, ModelData(), self.device, self.precision)
         console = self.console if recipe.names else None
         with tally(label, math.prod(draws.shape), console) as advance:
-            return evaluator.run(recipe, draws, self.seed, advance, fewer, resizable)
+            return evaluator.run(recipe, draws, self.seed, advance, fewer, resizable, invalid)
 
 
 def _dims(sample_dims: Sequence[str] | None) -> list[str]:
