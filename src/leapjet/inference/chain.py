@@ -38,6 +38,9 @@ BEGIN, LEAP, MERGE, FINISH, UPDATE, REFINE = map(np.int32, range(6))
 
 # Under masks a discrete update costs as much when no chain is due, so it is offered this seldom.
 STEPS_BETWEEN_UPDATES = 8
+# A GPU waits for the host at each turn of a loop whose length is not known when it is compiled. So
+# masked steps come in rounds of a fixed length, and only the number of rounds is left open.
+STEPS_PER_ROUND = STEPS_BETWEEN_UPDATES
 
 
 class ChainState(NamedTuple):
@@ -119,7 +122,10 @@ class NutsKernel:
         capacity: int,
         masked: bool,
     ) -> tuple[ChainState, Draws]:
-        """Take up to `steps` steps of the integrator, and make up to `capacity` draws."""
+        """Take up to `steps` steps of the integrator, and make up to `capacity` draws.
+
+        Under masks the steps are rounded up to whole rounds.
+        """
         settings = settings._replace(until=jnp.minimum(settings.until, chain.draws + capacity))
         phases = _Phases(target, settings, self.integrator, masked)
         loop = _masked_loop if masked else _branching_loop
@@ -275,7 +281,7 @@ def _branching_loop(
 def _masked_loop(
     phases: _Phases, chain: ChainState, draws: Draws, steps: AnyArray
 ) -> tuple[ChainState, Draws]:
-    """Take the same steps in a form for `vmap`: a counted loop that computes every branch."""
+    """Take the same steps in a form for `vmap`: counted loops that compute every branch."""
     first = chain.draws
 
     def step(_: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
@@ -296,14 +302,13 @@ def _masked_loop(
         draws = write_draw(draws, _latest_draw(chain), chain.draws - first)
         return select(chain.phase == FINISH, phases.finish(chain), chain), draws
 
-    if not phases.target.update:
-        return lax.fori_loop(0, steps, step, (chain, draws))
-
     # Without a trajectory, one step evaluates the density and the next records the draw.
-    between = STEPS_BETWEEN_UPDATES if len(chain.point.position) else 2
+    length = STEPS_PER_ROUND if len(chain.point.position) else 2
 
     def round_(_: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
-        chain, draws = lax.fori_loop(0, between, step, carry)
-        return select(chain.phase == UPDATE, phases.update(chain), chain), draws
+        chain, draws = lax.fori_loop(0, length, step, carry)
+        if phases.target.update:
+            chain = select(chain.phase == UPDATE, phases.update(chain), chain)
+        return chain, draws
 
-    return lax.fori_loop(0, 1 + (steps - 1) // between, round_, (chain, draws))
+    return lax.fori_loop(0, 1 + (steps - 1) // length, round_, (chain, draws))

@@ -18,6 +18,7 @@ from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
 from leapjet.config import SampleConfig
 from leapjet.inference.arrays import AnyArray
+from leapjet.inference.chain import STEPS_PER_ROUND
 from leapjet.inference.draws import Draws
 from leapjet.inference.kernel import SETTINGS_AXES, Kernel, KernelSettings, KernelState
 from leapjet.target.target import Target, TargetArguments
@@ -208,11 +209,12 @@ class Vectorised(Driver):
             # Steps after the last chain has come to rest are wasted, so aim a little short.
             wanted = min((until - before).max(), self._capacity)
             steps = int(np.clip(0.8 * wanted * self._steps_per_draw, 1, self._pace.steps))
+            steps += -steps % STEPS_PER_ROUND
             started = time.perf_counter()
             with self._target.precision.scope():
                 chains, draws = program(self._arguments, chains, settings, np.int32(steps))
             made = np.asarray(chains.draws) - before
-            if steps == self._pace.steps:
+            if steps >= self._pace.steps:
                 self._pace.observe(time.perf_counter() - started)
             slowest = made[(until - before).argmax()]
             guess = steps / slowest if slowest else self._steps_per_draw * 1.5
