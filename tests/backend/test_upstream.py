@@ -70,7 +70,9 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     assert {name for source in sources for name in private_names(source)} <= own
 
 
-@pytest.mark.parametrize("option", [*of_jax.CPU_OPTIONS.items(), *of_jax.WIDE_VECTORS.items()])
+@pytest.mark.parametrize(
+    "option", (of_jax.CPU_OPTIONS | of_jax.WIDE_VECTORS | of_jax.GPU_OPTIONS).items()
+)
 def test_xla_knows_the_option(option):
     lowered(lambda x: -x).compile(dict([option]))
 

@@ -26,7 +26,7 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
 from leapjet.backend.overheads import fewer_overheads
-from leapjet.backend.upstream.jax import CPU_OPTIONS, calls_back, hoisted_constants
+from leapjet.backend.upstream.jax import CPU_OPTIONS, GPU_OPTIONS, calls_back, hoisted_constants
 from leapjet.backend.upstream.numpy import cpu_features
 
 LARGEST_CACHE_BYTES = 512 * 2**20
@@ -64,6 +64,13 @@ def lower(
         return traced.lower(lowering_platforms=(platform,) if platform else None)
 
 
+def options_for(platform: str, cpu_options: CompilerOptions | None = None) -> CompilerOptions:
+    """Give the options that XLA gets for each program. None is set for the whole process."""
+    if platform == "cpu":
+        return {**CPU_OPTIONS, **(cpu_options or {})}
+    return GPU_OPTIONS if platform == "gpu" else {}
+
+
 def executable(
     lowered: Lowered,
     device: jax.Device,
@@ -71,7 +78,7 @@ def executable(
     others: Sequence[jax.Device] = (),
 ) -> Compiled:
     """Load the compiled program from a cache, or compile it and put it there."""
-    options = {**CPU_OPTIONS, **(cpu_options or {})} if device.platform == "cpu" else {}
+    options = options_for(device.platform, cpu_options)
     if next(_requests) % PROGRAMS_BETWEEN_COLLECTIONS == 0:
         gc.collect()
     text = lowered.as_text()

@@ -11,6 +11,16 @@ CPU_OPTIONS: dict[str, str | int] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
 }
+# With these an NVIDIA GPU repeats its results bit for bit, from one compilation to the next too.
+GPU_OPTIONS: dict[str, str | int] = {
+    "xla_gpu_exclude_nondeterministic_ops": True,
+    # Without this, the option above turns a scatter into a loop with one turn for each index.
+    "xla_gpu_enable_scatter_determinism_expander": True,
+    # Autotuning chooses by the clock among kernels that round differently. Triton's products
+    # depend on it for their speed, and those of cuBLAS do not.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 

@@ -1,5 +1,7 @@
 """These rules read and write by index. An index out of range is an error, where JAX would clamp."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +24,7 @@ from leapjet.lowering import host
 from leapjet.lowering.registry import host_rule, raw_rule
 from leapjet.lowering.values import Datum, NeedsValue, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
+from leapjet.numerics import grouping
 
 READS = (Subtensor, AdvancedSubtensor)
 WRITES = (IncSubtensor, AdvancedIncSubtensor)
@@ -190,6 +193,9 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
         return _write_block(array, update, resolved, op.set_instead_of_inc)
     if isinstance(op, AdvancedIncSubtensor) and isinstance(resolved[0], jax.Array | np.ndarray):
         check_write_broadcast(op, node, array, update, resolved[0])
+    is_planned = walk.platform != "cpu" and isinstance(op, AdvancedIncSubtensor)
+    if is_planned and _has_indices_on_host(indices):
+        return _write_by_reading(walk, op, array, update, indices, resolved)
     place = array.at[_jax_index(node, resolved)]
     # On Apple's GPUs a write out of range is undefined, so there even checked indices are clipped.
     mode = "clip" if walk.platform == "mps" else "promise_in_bounds"
@@ -199,6 +205,54 @@ def write(walk: Walk, node: Apply, x: Value, y: Value, *flat: Value) -> Value:
     if getattr(op, "ignore_duplicates", False):
         return place.set(place.get(**options) + update, **options)
     return place.add(update, **options)
+
+
+def _has_indices_on_host(indices: Sequence[Any]) -> bool:
+    arrays = [index for index in indices if not isinstance(index, slice)]
+    return bool(arrays) and not any(map(is_traced, arrays))
+
+
+def _write_by_reading(
+    walk: Walk, op: Any, x: Array, y: Array, indices: Sequence[Any], resolved: Sequence[Any]
+) -> Array:
+    """Write at indices that the host has, without the scatter that a GPU runs in no fixed order."""
+    axes = [axis for axis, index in enumerate(indices) if not isinstance(index, slice)]
+    spans = [resolved[axis] if axis not in axes else range(n) for axis, n in enumerate(x.shape)]
+    lengths = [x.shape[axis] for axis in axes]
+    rest = [len(span) for axis, span in enumerate(spans) if axis not in axes]
+    selected = np.broadcast_shapes(*(shape_of(indices[axis]) for axis in axes))
+    # As in NumPy, the axes of the indices stay where they are if no slice comes between them.
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    y = jnp.broadcast_to(y, (*rest[:first], *selected, *rest[first:]))
+    if y.size == 0:
+        return x
+    y = jnp.moveaxis(y, range(first, first + len(selected)), range(len(selected)))
+    y = y.reshape(-1, *rest)
+    length = math.prod(lengths)
+    places = walk.derive(_flat_places, *(indices[axis] for axis in axes), *lengths)
+    old = jnp.moveaxis(x[tuple(map(_as_slice, spans))], axes, range(len(axes)))
+    old = old.reshape(length, *rest)
+    if op.set_instead_of_inc or op.ignore_duplicates:
+        writers = walk.array(walk.derive(grouping.last_writers, places, length))
+        if op.set_instead_of_inc:
+            new = grouping.replace_by_place(old, y, writers)
+        else:
+            new = old + grouping.replace_by_place(jnp.zeros_like(old), y, writers)
+    else:
+        plan = walk.derive(grouping.summing_tables, places, length)
+        count = len(plan.value if isinstance(plan, Datum) else plan)
+        tables = [walk.array(walk.derive(operator.getitem, plan, i)) for i in range(count)]
+        new = old + grouping.sum_by_place(y, tables)
+    new = jnp.moveaxis(new.reshape(*lengths, *rest), range(len(axes)), axes)
+    return _write_block(x, new, spans, replace=True)
+
+
+def _flat_places(*indices_then_lengths: Any) -> np.ndarray:
+    """Turn one index for each of several axes into positions in those axes flattened."""
+    count = len(indices_then_lengths) // 2
+    return np.ravel(
+        np.ravel_multi_index(indices_then_lengths[:count], indices_then_lengths[count:])
+    )
 
 
 def _is_whole_traced_mask(node: Apply, flat: Sequence[Value]) -> bool:
