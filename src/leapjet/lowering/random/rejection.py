@@ -1,15 +1,20 @@
 """Sample whole arrays by rejection, at a cost close to the mean number of attempts.
 
 Redrawing an array until its last element is accepted costs the *largest* number of attempts for
-every element: twelve rounds for a million elements, where the mean is 1.4. So the array, with
-any `vmap` axes, is cut into lanes, and a lane moves to its next element once one is accepted.
+every element: twelve rounds for a million elements, where the mean is 1.4. So on a CPU the array,
+with any `vmap` axes, is cut into lanes, and a lane moves to its next element once one is accepted.
+
+A GPU has arithmetic to spare, but waits for the host at each test of whether all have ended. So it
+does redraw the whole array, and makes several attempts between two tests.
+
 An attempt's random numbers depend on the key, the element's position and the attempt's number
-alone, so the lanes leave no trace in the result.
+alone, so neither lanes nor rounds leave a trace in the result.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +25,14 @@ from jax.typing import ArrayLike
 from leapjet.lowering.random.stream import Shape, Stream, positions, real, threefry, to_uniform
 
 type Proposer = Callable[..., tuple[Array, Array]]
+type Candidates = tuple[Array, Array]
+"""Each element's latest candidate, and whether it was rejected."""
 
 # Every proposal here is accepted one time in five or more, and 0.8**256 is 2e-25.
 MAX_ATTEMPTS = 256
 # A counted loop pays for every attempt, and stops at 0.8**96, or 5e-10.
 COUNTED_ATTEMPTS = 96
+ATTEMPTS_PER_ROUND = 8
 _MIN_LANES = 128
 _MAX_DEPTH = 511
 
@@ -39,34 +47,34 @@ def rejection_sample(
     """
     if math.prod(shape) == 0:
         return jnp.zeros(shape, real())
+    operands: tuple[Any, ...] = (positions(shape), stream.reserve(), *stream.key, where, *params)
     if stream.counted:
-        return _counted(propose, stream, shape, params)
-    operands = (positions(shape), stream.reserve(), *stream.key, where, *params)
+        start = jnp.zeros(shape, real()), jnp.ones(shape, bool)
+        return _attempts(propose, operands, np.uint32(0), COUNTED_ATTEMPTS, start)[0]
     aligned = [lax.broadcast_to_rank(lax.stop_gradient(x), len(shape)) for x in operands]
     return _over_all_axes(propose)(*aligned)
 
 
-def _counted(propose: Proposer, stream: Stream, shape: Shape, params: tuple[Array, ...]) -> Array:
-    """Make the same draws as the lanes, with no scatter and no test of whether all have ended."""
-    slot = stream.reserve()
-    key = stream.key
-    position = positions(shape)
+def _attempts(
+    propose: Proposer, operands: Sequence[Any], made: Any, count: int, found: Candidates
+) -> Candidates:
+    """Make `count` more attempts at every element, with no test of whether all have ended."""
+    position, slot, key0, key1, _, *params = operands
 
-    def attempt(tries: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        first = slot + 2 * tries.astype(np.uint32)
-        u, v = (to_uniform(threefry(key, position, first + i)) for i in (0, 1))
+    def attempt(tries: Array, found: Candidates) -> Candidates:
+        first = slot + 2 * (made + tries.astype(np.uint32))
+        u, v = (to_uniform(threefry((key0, key1), position, first + i)) for i in (0, 1))
         candidate, rejected = propose(u, v, *params)
-        result, pending = state
+        result, pending = found
         return jnp.where(pending, candidate, result), pending & rejected
 
-    start = jnp.zeros(shape, real()), jnp.ones(shape, bool)
-    return lax.fori_loop(np.int32(0), np.int32(COUNTED_ATTEMPTS), attempt, start)[0]
+    return lax.fori_loop(np.int32(0), np.int32(count), attempt, found)
 
 
 @functools.cache
 def _over_all_axes(propose: Proposer) -> Callable[..., Array]:
-    """Wrap `_run_lanes` so that `vmap` adds an axis to its operands, and leaves its loop alone."""
-    run = jax.custom_batching.custom_vmap(jax.jit(functools.partial(_run_lanes, propose)))
+    """Wrap `_run` so that `vmap` adds an axis to its operands, and leaves its loop alone."""
+    run = jax.custom_batching.custom_vmap(jax.jit(functools.partial(_run, propose)))
 
     @run.def_vmap
     def add_axis(_: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
@@ -75,11 +83,28 @@ def _over_all_axes(propose: Proposer) -> Callable[..., Array]:
     return run
 
 
-def _run_lanes(propose: Proposer, *operands: Array) -> Array:
+def _run(propose: Proposer, *operands: Array) -> Array:
     shape = np.broadcast_shapes(*(x.shape for x in operands))
-    size = math.prod(shape)
-    if size == 0:
+    if math.prod(shape) == 0:
         return jnp.zeros(shape, real())
+    lanes, rounds = (functools.partial(run, propose, shape) for run in (_run_lanes, _run_rounds))
+    return lax.platform_dependent(*operands, cpu=lanes, default=rounds)
+
+
+def _run_rounds(propose: Proposer, shape: Shape, *operands: Array) -> Array:
+    def round_(state: tuple[Array, Candidates]) -> tuple[Array, Candidates]:
+        made, found = state
+        found = _attempts(propose, operands, made, ATTEMPTS_PER_ROUND, found)
+        return made + np.uint32(ATTEMPTS_PER_ROUND), found
+
+    _, _, _, _, where, *_ = operands
+    start = jnp.uint32(0), (jnp.zeros(shape, real()), jnp.broadcast_to(where, shape))
+    _, (result, _) = lax.while_loop(lambda s: (s[0] < MAX_ATTEMPTS) & s[1][1].any(), round_, start)
+    return result
+
+
+def _run_lanes(propose: Proposer, shape: Shape, *operands: Array) -> Array:
+    size = math.prod(shape)
     # An odd depth keeps the lanes from competing for the same cache sets.
     depth = min(size // _MIN_LANES, _MAX_DEPTH) | 1
     starts = lax.iota(np.uint32, -(-size // depth)) * np.uint32(depth)
