@@ -15,6 +15,7 @@ from leapjet.lowering.registry import raw_rule, rule, traced_rule
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 from leapjet.numerics.factors import inexact, matmul
+from leapjet.numerics.sylvester import with_lapack, without_lapack
 
 # Up to this many unknowns, one dense system is cheaper than two Schur forms.
 MOST_DIRECT_UNKNOWNS = 144
@@ -76,24 +77,10 @@ def sylvester(walk: Walk, node: Apply, *values: Value) -> Any:
         inner = isinstance(node.op, SolveSylvester)
         return walk.run(node.op.fgraph, values) if inner else walk.on_host(node, values)
     a, b, c = inexact(*map(walk.array, values))
-    if c.size > MOST_DIRECT_UNKNOWNS and walk.platform == "cpu":
-        return _bartels_stewart(a, b, c)
+    if c.size > MOST_DIRECT_UNKNOWNS:
+        return (with_lapack if walk.platform == "cpu" else without_lapack)(a, b, c)
     rows, columns = (jnp.eye(n, dtype=c.dtype) for n in c.shape)
     return jnp.linalg.solve(jnp.kron(a, columns) + jnp.kron(rows, b.T), c.ravel()).reshape(c.shape)
-
-
-def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
-    """Solve `A X + X B = C` a column at a time, in Schur form (Bartels and Stewart 1972)."""
-    (r, u), (s, v) = jsl.schur(a, "complex"), jsl.schur(b, "complex")
-    right, identity = u.conj().T @ c @ v, jnp.eye(len(a), dtype=r.dtype)
-
-    def column(k: Array, y: Array) -> Array:
-        return y.at[:, k].set(
-            jsl.solve_triangular(r + s[k, k] * identity, right[:, k] - y @ s[:, k])
-        )
-
-    x = u @ lax.fori_loop(0, len(b), column, jnp.zeros_like(right)) @ v.conj().T
-    return x if c.dtype.kind == "c" else x.real
 
 
 @raw_rule(SolveDiscreteARE)
