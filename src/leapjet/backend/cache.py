@@ -23,7 +23,7 @@ class ExecutableCache:
 
     def __init__(self) -> None:
         self._entries: dict[ExecutableKey, Compiled] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[ExecutableKey, threading.Lock] = {}
 
     def get(
         self,
@@ -32,7 +32,7 @@ class ExecutableCache:
         cpu_options: CompilerOptions | None = None,
     ) -> Compiled:
         """Return the executable for `key`, and compile what `lower` gives if there is none yet."""
-        with self._lock:
+        with self._locks.setdefault(key, threading.Lock()):
             if key not in self._entries:
                 device, *others = key.devices
                 self._entries[key] = executable(lower(), device, cpu_options, others)

@@ -11,6 +11,7 @@ from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.runners.blas import one_blas_thread
 from leapjet.runners.drivers import Driver, Segment, Threaded, Vectorised
 from leapjet.runners.external import ExternalRun
+from leapjet.runners.mixed import MixedRun, may_mix
 from leapjet.runners.nuts import NutsRun
 from leapjet.runners.run import Run
 from leapjet.target.target import Target
@@ -34,7 +35,7 @@ def run_chains(
 def new_run(target: Target, start: Checkpoint | WarmStart | None, config: SampleConfig) -> Run:
     """Prepare the run of the engine that `config` names."""
     if config.engine == "leapjet":
-        return NutsRun(target, config, start)
+        return (MixedRun if may_mix(target, start, config) else NutsRun)(target, config, start)
     return ExternalRun(target, config)
 
 

@@ -1,6 +1,6 @@
 """A run of leapjet's own NUTS, whose chains meet after each window of the warm-up."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +11,7 @@ from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup import step_size
-from leapjet.inference.warmup.adaptation import WindowAdaptation
+from leapjet.inference.warmup.adaptation import WarmupState, WindowAdaptation
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.parameters import BLOCK_WIDTH, AdaptedParameters, WarmStart
@@ -45,11 +45,24 @@ class NutsRun(Run):
 
     def begin(self) -> Plan[None]:
         """Restore the chains from the checkpoint, or else find a start for each."""
-        # XLA compiles on one core, so the transport compiles beside the kernel.
+        # XLA compiles on one core, so the other programs compile beside the kernel.
         with ThreadPoolExecutor(1, "leapjet-compile") as pool:
-            if self.target.code.latents:
-                pool.submit(Transport(self.target).compiled)
+            for compile_program in self.other_programs():
+                pool.submit(compile_program)
             yield from self._start()
+
+    def other_programs(self) -> Iterator[Callable[[], object]]:
+        """Give the calls that compile what the run needs besides the kernel."""
+        if self.target.code.latents:
+            yield Transport(self.target).compiled
+
+    def first_state(self) -> Plan[WarmupState]:
+        """Begin the warm-up from the gradients at the starts, or from the warm start."""
+        gradients = np.array([chain.point.gradient for chain in self.chains], float)
+        state = self._adaptation.init(gradients, self._warm.parameters if self._warm else None)
+        self._change_coordinates({}, state.parameters)
+        yield from ()
+        return state
 
     def _start(self) -> Plan[None]:
         if self._resumed:
@@ -65,9 +78,8 @@ class NutsRun(Run):
         if self._resumed:
             state = self._resumed.warmup
         else:
-            gradients = np.array([chain.point.gradient for chain in self.chains], float)
-            state = self._adaptation.init(gradients, self._warm.parameters if self._warm else None)
-            self._change_coordinates({}, state.parameters)
+            state = yield from self.first_state()
+            state = state._replace(gradients=self.status.tuning_gradients)
         while window := state.window:
             expected = self._adaptation.schedule.expected_length(state.progress, window)
             self.status = self.status._replace(total=expected + self.config.draws)

@@ -78,7 +78,7 @@ class Run(ABC):
         yield self._enter("sampling")._replace(
             first_draw=self._passed_on, checkpoint=self.checkpoint
         )
-        yield from self._sample(parameters)
+        yield from self.sample(parameters)
 
     def latest_block(self) -> DrawBlock:
         """Report the progress, with the draws that all chains have made since the last report."""
@@ -195,7 +195,8 @@ class Run(ABC):
             rounding.check_at_draws(self.target, draws)
             self._needs_check = False
 
-    def _sample(self, parameters: AdaptedParameters) -> Plan[None]:
+    def sample(self, parameters: AdaptedParameters) -> Plan[None]:
+        """Make the draws that are kept, in segments as long as memory allows."""
         coordinates = self.target.coordinates
         entries = sum(form.size for form in coordinates.forms) + len(SampleStats._fields)
         entries += coordinates.size if self.target.code.latents else 0

@@ -8,7 +8,8 @@ import numpy as np
 
 from leapjet.inference import refinement
 from leapjet.inference.draws import Draws, SampleStats
-from leapjet.inference.warmup import agreement, mass_matrix, step_size
+from leapjet.inference.normal import Normal
+from leapjet.inference.warmup import agreement, coverage, mass_matrix, step_size
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
@@ -21,6 +22,9 @@ ROUGH_AFTER = 30
 # No one matrix fits a rough posterior. Under the whole update its trajectories turn before they
 # reach the narrow parts, so `metric="auto"` applies only this power of it.
 ROUGH_POWER = 0.5
+# On a normal, about four steps in five are accepted when the step size is this over the 4-norm of
+# the frequencies.
+NORMAL_STEP = 1.4
 
 
 class WarmupState(NamedTuple):
@@ -104,6 +108,21 @@ class WindowAdaptation:
             self.schedule.next_window(progress), WarmupState(parameters, progress, None)
         )
 
+    def from_normal(self, normal: Normal, chains: int) -> WarmupState:
+        """Begin as after an earlier fit, with the parameters that suit this normal."""
+        x, g = normal.factor.T, np.linalg.inv(normal.factor)
+        scale = mass_matrix.diagonal(x, g, len(x), 1, np)
+        variances, vectors = np.linalg.eigh((x / scale).T @ (x / scale))
+        order = np.argsort(-np.abs(np.log(variances)))
+        kept = order[: min(mass_matrix.matters(variances, np).sum(), self.largest_rank)]
+        low_rank = LowRankUpdate(vectors.T[kept], variances[kept])
+        if self.step_cost is not None:
+            low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
+        variances[order[: len(low_rank.variances)]] = 1
+        steps = np.full(chains, NORMAL_STEP * np.sum(variances**-2.0) ** -0.25)
+        scales = np.tile(scale, (chains, 1))
+        return self.init(scales, AdaptedParameters(scales, low_rank, np.ones(chains, bool), steps))
+
     # Chains that are still far away can overflow the estimates, which then count for nothing.
     @np.errstate(all="ignore")
     def update(
@@ -130,6 +149,7 @@ class WindowAdaptation:
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:
+            state = _without_poor_normal(state, made)
             return self._settle(state, made.stats, step_sizes), {}
         state = state._replace(parameters=state.parameters._replace(step_sizes=step_sizes))
         if progress.inherited:
@@ -201,6 +221,14 @@ class WindowAdaptation:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()
         sources = np.flatnonzero(parameters.pooled).tolist()
         return dict(zip(sorted(self.movable.intersection(caught)), sources, strict=False))
+
+
+def _without_poor_normal(state: WarmupState, made: Draws) -> WarmupState:
+    """Give up independence proposals if NUTS has diverged, or found a region that they lack."""
+    normal, later = state.parameters.normal, made.between(made.length // 4, made.length)
+    if normal is None or coverage.covers_draws(normal, later):
+        return state
+    return state._replace(parameters=state.parameters._replace(normal=None))
 
 
 def _count_divergences(

@@ -7,12 +7,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.metrics import InverseMassMatrix
+from leapjet.inference.normal import Normal
 from leapjet.inference.reparameterization.latent import StandIn
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate
 
 # With branches, the kernel applies this many directions at a time, and stops after the last in use.
 BLOCK_WIDTH = 8
+_NORMAL = ("normal_mean", "normal_factor")
 
 
 class AdaptedParameters(NamedTuple):
@@ -27,6 +29,8 @@ class AdaptedParameters(NamedTuple):
     """How often a step may be halved where it is too long."""
     stand_ins: Mapping[str, StandIn] = {}
     """By name, those of the latent variables whose coordinates are being learnt."""
+    normal: Normal | None = None
+    """Where independence proposals come from, if they are mixed with NUTS."""
 
     @classmethod
     def unit(cls, chains: int, size: int) -> Self:
@@ -42,7 +46,7 @@ class AdaptedParameters(NamedTuple):
     @property
     def kernel(self) -> str:
         """The name of the transitions that make the draws."""
-        return "nuts"
+        return "nuts+independence" if self.normal else "nuts"
 
     def of_chains(self, rows: np.ndarray) -> Self:
         """Return the parameters of the chains with these numbers."""
@@ -77,6 +81,7 @@ class AdaptedParameters(NamedTuple):
             "variances": self.low_rank.variances,
             "halvings": np.array(self.halvings),
             "latents": np.array(list(self.stand_ins), str),
+            **(dict(zip(_NORMAL, self.normal, strict=True)) if self.normal else {}),
             **{
                 f"latent_{number}_{field}": np.asarray(part)
                 for number, stand_in in enumerate(self.stand_ins.values())
@@ -93,7 +98,8 @@ class AdaptedParameters(NamedTuple):
             for number, name in enumerate(arrays.get("latents", ()))
         }
         own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
-        return cls(*own, int(arrays.get("halvings", 0)), stand_ins)
+        normal = Normal(*(arrays[name] for name in _NORMAL)) if _NORMAL[0] in arrays else None
+        return cls(*own, int(arrays.get("halvings", 0)), stand_ins, normal)
 
 
 class WarmStart(NamedTuple):
