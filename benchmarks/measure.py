@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,11 @@ SETUP_SECONDS = 120
 
 
 def measure(
-    module: str, arguments: Sequence[object], calls: Sequence[str], limit: float
+    module: str,
+    arguments: Sequence[object],
+    calls: Sequence[str],
+    limit: float,
+    environment: Mapping[str, str] | None = None,
 ) -> list[dict[str, Any]]:
     """Run a worker that prints a line of JSON once it is ready, and one after each of `calls`.
 
@@ -34,7 +38,7 @@ def measure(
         with subprocess.Popen(
             command,
             cwd=ROOT,
-            env=os.environ | empty,
+            env={**os.environ, **empty, **(environment or {})},
             stdout=subprocess.PIPE,
             stderr=errors,
             text=True,

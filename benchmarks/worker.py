@@ -18,7 +18,7 @@ import numpy as np
 import pymc as pm
 from threadpoolctl import threadpool_limits
 
-from benchmarks import models, posteriordb
+from benchmarks import large_models, models, ode_models, posteriordb
 from tests.models import hard
 
 KEPT_DRAWS = 4000
@@ -26,7 +26,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 type Fit = Callable[[int], Any]
 
 
-def leapjet(model: pm.Model, device: str, chains: int | None, precision: str = "auto") -> Fit:
+def leapjet(model: pm.Model, device: str, chains: int | None, **options: str) -> Fit:
     import leapjet as lj
 
     return lambda seed: lj.sample(
@@ -34,8 +34,8 @@ def leapjet(model: pm.Model, device: str, chains: int | None, precision: str = "
         random_seed=seed,
         device=device,
         chains=chains,
-        precision=precision,
         progressbar=False,
+        **options,
     )
 
 
@@ -101,15 +101,29 @@ SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro, p
 def score(fit: Any, model: pm.Model) -> dict[str, Any]:
     names = [rv.name for rv in model.free_RVs]
     ess, rhat = az.ess(fit, var_names=names), az.rhat(fit, var_names=names)
+    tail = az.ess(fit, var_names=names, method="tail", prob=(0.05, 0.95))
     attrs = fit.posterior.attrs
     return {
         "ess": min(float(np.nanmin(ess[name])) for name in names),
+        "tail": min(float(np.nanmin(tail[name])) for name in names),
         "rhat": max(float(np.nanmax(rhat[name])) for name in names),
         "chains": fit.posterior.sizes["chain"],
         "gradients": int(fit.sample_stats["n_steps"].sum()),
         "divergences": int(fit.sample_stats["diverging"].sum()),
         "split": {key: value for key, value in attrs.items() if key.endswith("_time")},
+        "kernel": attrs.get("kernel"),
     }
+
+
+def moments(fit: Any, model: pm.Model) -> list[list[float]]:
+    """Give the mean and the standard deviation of every entry, and their Monte Carlo errors."""
+    draws = fit.posterior.dataset[[rv.name for rv in model.free_RVs]]
+    values = draws.mean(("chain", "draw")), draws.std(("chain", "draw"))
+    errors = az.mcse(draws, method="mean"), az.mcse(draws, method="sd")
+    return [
+        [float(x) for part in pair for array in part.values() for x in array.values.flat]
+        for pair in (values, errors)
+    ]
 
 
 def main() -> None:
@@ -120,19 +134,23 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chains", type=int)
     parser.add_argument("--precision", help="for leapjet")
+    parser.add_argument("--kernel", help="for leapjet")
+    parser.add_argument("--moments", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
 
-    model = (models.CASES | models.DISCRETE | hard.CASES | posteriordb.cases())[args.model]()
-    own = {"precision": args.precision} if args.precision else {}
+    cases = models.CASES | models.DISCRETE | large_models.CASES | ode_models.ODE | hard.CASES
+    model = (cases | posteriordb.cases())[args.model]()
+    own = {name: value for name in ("precision", "kernel") if (value := getattr(args, name))}
     call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
     print(json.dumps({"call": "ready"}), flush=True)
     for label, seed in (("cold", args.seed), ("warm", args.seed + 1000)):
         start = time.perf_counter()
         fit = call(seed)
         seconds = time.perf_counter() - start
-        print(json.dumps({"call": label, "seconds": seconds, **score(fit, model)}), flush=True)
+        found = score(fit, model) | ({"moments": moments(fit, model)} if args.moments else {})
+        print(json.dumps({"call": label, "seconds": seconds, **found}), flush=True)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,10 @@ class Search(NamedTuple):
         """Whether no step along the present direction leads higher."""
         return self.length < SHORTEST
 
+    def restarted(self, covariance: np.ndarray) -> Self:
+        """Go on from the same point with another estimate of the curvature."""
+        return self._replace(covariance=covariance, length=1.0)
+
     @np.errstate(all="ignore")
     def observe(self, logp: float, gradient: np.ndarray) -> Self:
         """Go to the proposal if it is high enough, and otherwise shorten the step."""

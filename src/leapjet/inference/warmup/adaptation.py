@@ -146,10 +146,15 @@ class WindowAdaptation:
             seen = self.coordinates.transported(draws, state.parameters.stand_ins)
             progress = progress._replace(inherited=agreement.still_serves(seen, state.parameters))
             final = progress.inherited and not has_length
+        normal = state.parameters.normal
+        if final and normal and not coverage.covers_draws(normal, made):
+            state = state._replace(parameters=state.parameters._replace(normal=None))
+            # A warm-up that was cut short for a normal posterior now runs in full.
+            final = has_length or not progress.inherited
+            progress = progress._replace(inherited=False)
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:
-            state = _without_poor_normal(state, made)
             return self._settle(state, made.stats, step_sizes), {}
         state = state._replace(parameters=state.parameters._replace(step_sizes=step_sizes))
         if progress.inherited:
@@ -221,14 +226,6 @@ class WindowAdaptation:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()
         sources = np.flatnonzero(parameters.pooled).tolist()
         return dict(zip(sorted(self.movable.intersection(caught)), sources, strict=False))
-
-
-def _without_poor_normal(state: WarmupState, made: Draws) -> WarmupState:
-    """Give up independence proposals if NUTS has diverged, or found a region that they lack."""
-    normal, later = state.parameters.normal, made.between(made.length // 4, made.length)
-    if normal is None or coverage.covers_draws(normal, later):
-        return state
-    return state._replace(parameters=state.parameters._replace(normal=None))
 
 
 def _count_divergences(

@@ -48,7 +48,8 @@ def covers(normal: Normal, log_densities: LogDensities, generator: np.random.Gen
 
 
 def covers_draws(normal: Normal, draws: Draws) -> bool:
-    """Tell whether these draws of NUTS have kept to where the proposals go, and none diverged."""
+    """Tell whether a window of NUTS has kept to where the proposals go, and has not diverged."""
+    draws = draws.between(draws.length // 4, draws.length)
     weights = normal.log_weights(np.concatenate(draws.position), np.ravel(draws.stats.lp))
     is_even = weights.max() - np.median(weights) < np.log(HIGHEST_WEIGHT)
     return bool(is_even and not draws.stats.diverging.any())

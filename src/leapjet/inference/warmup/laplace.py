@@ -10,17 +10,15 @@ import numpy as np
 from leapjet.inference.bfgs import Search
 from leapjet.inference.normal import Normal
 
-# BFGS needs more steps the more coordinates there are.
-BASE_STEPS = 100
-STEPS_FOR_EACH_COORDINATE = 1
-MOST_REFITS = 6
-# A fit stands once the next would stretch no axis by more than this factor, nor move by this much.
+# A climb is cut short here, since measuring the Hessian then costs less than BFGS's learning it.
+MOST_STEPS = 40
+MOST_HESSIANS = 6
+# A Hessian stands if it stretches none of the axes along which it was measured by more than this.
 SETTLED_STRETCH = 2.0
-SETTLED_SHIFT = 1.0
+LARGEST_STRETCH = 1e4
 # Searches from this many standard deviations away, in random directions, look for other modes.
 SCOUTS = 16
 SCOUTING_DISTANCE = 5.0
-SCOUTING_STEPS = 40
 
 type Evaluate[Y] = Callable[[np.ndarray], Generator[Y, None, tuple[np.ndarray, np.ndarray]]]
 """Gives the log densities and the gradients at rows of positions."""
@@ -30,25 +28,20 @@ def fit[Y](
     evaluate: Evaluate[Y], starts: np.ndarray, generator: np.random.Generator
 ) -> Generator[Y, None, Normal | None]:
     """Climb from each start. The result is None if they do not all lead to one smooth mode."""
-    size = starts.shape[1]
-    searches = yield from _begun(evaluate, starts)
-    steps = BASE_STEPS + STEPS_FOR_EACH_COORDINATE * size
-    searches = yield from _climb(evaluate, searches, steps, lambda search: search.has_arrived)
-    best = max(searches, key=lambda search: search.logp)
-    if not best.has_arrived or (normal := (yield from _normal_at(evaluate, best))) is None:
+    searches = yield from _climb(evaluate, (yield from _begun(evaluate, starts)))
+    found = yield from _normal_near(evaluate, max(searches, key=lambda search: search.logp))
+    if found is None:
         return None
-    mode = normal._replace(mean=best.position)
+    normal, mode = found
+    around = normal._replace(mean=mode)
 
     def is_home(search: Search) -> bool:
-        return bool(np.linalg.norm(mode.whitened(search.position)) < 1)
+        return bool(np.linalg.norm(around.whitened(search.position)) < 1)
 
-    offsets = SCOUTING_DISTANCE * generator.standard_normal((SCOUTS // 2, size))
-    scouts = yield from _begun(evaluate, mode.positions(np.concatenate([offsets, -offsets])))
+    offsets = SCOUTING_DISTANCE * generator.standard_normal((SCOUTS // 2, len(mode)))
+    searches += yield from _begun(evaluate, around.positions(np.vstack([offsets, -offsets])))
     covariance = normal.factor @ normal.factor.T
-    searches = [search._replace(covariance=covariance, length=1.0) for search in searches + scouts]
-    searches = yield from _climb(
-        evaluate, searches, SCOUTING_STEPS, lambda search: is_home(search) or search.has_arrived
-    )
+    searches = yield from _climb(evaluate, [s.restarted(covariance) for s in searches], is_home)
     return normal if all(map(is_home, searches)) else None
 
 
@@ -59,11 +52,15 @@ def _begun[Y](evaluate: Evaluate[Y], positions: np.ndarray) -> Generator[Y, None
 
 
 def _climb[Y](
-    evaluate: Evaluate[Y], searches: list[Search], steps: int, is_done: Callable[[Search], bool]
+    evaluate: Evaluate[Y],
+    searches: list[Search],
+    is_done: Callable[[Search], bool] = lambda _: False,
 ) -> Generator[Y, None, list[Search]]:
     searches = list(searches)
-    for _ in range(steps):
-        going = [i for i, search in enumerate(searches) if not (search.is_lost or is_done(search))]
+    for _ in range(MOST_STEPS):
+        going = [
+            i for i, s in enumerate(searches) if not (s.has_arrived or s.is_lost or is_done(s))
+        ]
         if not going:
             break
         found = yield from evaluate(np.array([searches[i].proposal for i in going]))
@@ -72,33 +69,37 @@ def _climb[Y](
     return searches
 
 
-def _normal_at[Y](evaluate: Evaluate[Y], mode: Search) -> Generator[Y, None, Normal | None]:
-    """Fit a normal to the gradients at one standard deviation to each side along its own axes.
+def _normal_near[Y](
+    evaluate: Evaluate[Y], search: Search
+) -> Generator[Y, None, tuple[Normal, np.ndarray] | None]:
+    """Measure the Hessian and climb under it, until neither changes. Give the normal and the mode.
 
+    The gradients are taken one standard deviation to each side, along the latest normal's axes.
     Their differences give the Hessian. Their sums give the mean gradient under the normal, to
     second order, and a Newton step on that moves the centre from the mode towards the mean.
     """
-    assert mode.covariance is not None
-    centre, size = mode.position, len(mode.position)
-    variances, vectors = np.linalg.eigh(mode.covariance)
+    if search.covariance is None:
+        return None
+    variances, vectors = np.linalg.eigh(search.covariance)
     axes = (vectors * np.sqrt(np.abs(variances))).T
-    for _ in range(MOST_REFITS):
-        logp, gradients = yield from evaluate(np.vstack([centre + axes, centre - axes, centre]))
-        if not (np.isfinite(logp).all() and np.isfinite(gradients).all()):
+    for _ in range(MOST_HESSIANS):
+        centre = search.position
+        logp, gradients = yield from evaluate(np.vstack([centre + axes, centre - axes]))
+        # Gradients this large are far from any posterior, and their squares would overflow.
+        if not (np.isfinite(logp).all() and np.abs(gradients).max() < 1e100):
             axes = axes / 10
             continue
-        ahead, behind, (middle,) = np.split(gradients @ axes.T, [size, 2 * size])
+        ahead, behind = np.split((gradients - search.gradient) @ axes.T, 2)
         slopes = (behind - ahead) / 2
-        precisions, vectors = np.linalg.eigh(slopes + slopes.T)
-        if not np.abs(precisions).min() > 0:
-            return None
-        stretches = np.abs(precisions / 2) ** -0.5
+        precisions, vectors = np.linalg.eigh((slopes + slopes.T) / 2)
+        stretches = np.maximum(np.abs(precisions), LARGEST_STRETCH**-2) ** -0.5
         whitening = (vectors * stretches).T
         axes = whitening @ axes
-        if precisions[0] > 0 and np.abs(np.log(stretches)).max() < np.log(SETTLED_STRETCH):
-            drift = ((ahead + behind - 2 * middle) / 2).sum(axis=0)
-            shift = whitening @ (middle + drift)
-            centre = centre + shift @ axes
-            if np.abs(shift).max() < SETTLED_SHIFT:
-                return Normal(centre, np.linalg.qr(axes, mode="r").T)
+        is_near = np.linalg.norm(axes @ search.gradient) < 1
+        (search,) = yield from _climb(evaluate, [search.restarted(axes.T @ axes)])
+        is_settled = precisions[0] > 0 and np.abs(np.log(stretches)).max() < np.log(SETTLED_STRETCH)
+        if is_near and is_settled and search.has_arrived:
+            shift = axes @ search.gradient + whitening @ (ahead + behind).sum(axis=0) / 2
+            factor = np.linalg.qr(axes, mode="r").T
+            return Normal(search.position + shift @ axes, factor), search.position
     return None
