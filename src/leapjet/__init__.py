@@ -9,6 +9,7 @@ from leapjet.api.compiled import CompiledModel
 from leapjet.api.compiling import compile, function
 from leapjet.api.default import as_default
 from leapjet.api.many import sample_many
+from leapjet.api.optimum import find_MAP
 from leapjet.api.predictive import (
     compute_deterministics,
     compute_log_likelihood,
@@ -31,6 +32,7 @@ __all__ = [
     "compile",
     "compute_deterministics",
     "compute_log_likelihood",
+    "find_MAP",
     "function",
     "posterior",
     "sample",
