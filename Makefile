@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-bart test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
+.PHONY: setup demo test test-all test-ecosystem test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -22,16 +22,16 @@ test: setup
 
 test-all: setup
 	$(PYTEST) -m ""
-	$(MAKE) test-bart
+	$(MAKE) test-ecosystem
 
-# Importing pymc-bart registers its step method, so it stays out of the other tests' environment.
-# The import comes first because the test would skip if it failed.
-BART := out/bart
-test-bart: $(UV)
-	PATH="$(PATH):$(PYENV)" $(UV) venv --quiet --allow-existing --python 3.12 $(BART)
-	$(UV) pip install --quiet --python $(BART) --editable . pymc-bart pytest hypothesis
-	$(BART)/bin/python -c "import pymc_bart"
-	OPENBLAS_NUM_THREADS=1 $(BART)/bin/pytest tests/model/test_step_methods.py
+# Libraries under as_default(). They hold other packages back, and importing pymc-bart registers
+# its step method, so they have an environment of their own.
+ECOSYSTEM := out/ecosystem
+test-ecosystem: $(UV)
+	PATH="$(PATH):$(PYENV)" $(UV) venv --quiet --allow-existing --python ">=3.12" $(ECOSYSTEM)
+	$(UV) pip install --quiet --python $(ECOSYSTEM) --editable . \
+		--requirement tests/ecosystem/requirements.txt --override tests/ecosystem/overrides.txt
+	OPENBLAS_NUM_THREADS=1 $(ECOSYSTEM)/bin/pytest tests/ecosystem
 
 # The oldest supported JAX, which is also the one that Apple's plugin needs. TESTS picks files.
 test-jax-0.11: setup

@@ -1,5 +1,6 @@
 """The arguments of a fit, checked, with their defaults filled in."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,9 +13,9 @@ import numpy as np
 from leapjet import arguments
 from leapjet.backend.devices import DeviceLike, resolve_devices, usable_cores
 from leapjet.backend.precision import FLOAT64, Precision, resolve_precision
-from leapjet.errors import ArgumentError, CallError
+from leapjet.errors import ArgumentError, CallError, quoted
+from leapjet.synonyms import EXTERNAL_ENGINES, in_own_names
 
-EXTERNAL_ENGINES = ("numpyro", "blackjax")
 TARGET_ACCEPT = 0.8
 MAX_TREEDEPTH = 10
 KEPT_DRAWS = 4000
@@ -25,6 +26,19 @@ TRACED_TUNE = 500
 # A trajectory's points are numbered in 32 bits, and so are a chain's draws.
 LARGEST_TREEDEPTH = 30
 MOST_DRAWS = 2**30
+# Unless `draws` is given, a run to a target ESS ends at the larger of these numbers of draws: one
+# for each chain, and one for each effective draw that was asked for.
+LEAST_CAP = 10_000
+CAP_FOR_EACH_EFFECTIVE_DRAW = 25
+# PyMC's ways to start. A diagonal is its default, so naming one forbids no low-rank update here.
+_INITS = (
+    "auto",
+    "jitter+adapt_diag",
+    "jitter+adapt_diag_grad",
+    "adapt_diag",
+    "jitter+adapt_full",
+    "adapt_full",
+)
 _IDATA_KEYS = (
     "coords",
     "dims",
@@ -40,9 +54,11 @@ class SampleConfig:
     """How a model is to be sampled. `leapjet.sample` documents the fields that it shares."""
 
     draws: int
+    """The draws to keep from each chain. With a `target_ess`, it is the most that may be made."""
     tune: int | None
     """The length of the warm-up, or None if it is to end when the mass matrix has settled."""
     chains: int
+    target_ess: float | None = None
     target_accept: float = TARGET_ACCEPT
     max_treedepth: int = MAX_TREEDEPTH
     metric: str = "auto"
@@ -70,12 +86,18 @@ class SampleConfig:
     checks: bool = False
 
     @classmethod
-    def from_arguments(
+    def from_arguments(cls, **given: Any) -> Self:
+        """Check the arguments of `leapjet.sample`, other than the model."""
+        return cls._from_own_names(**in_own_names(given))
+
+    @classmethod
+    def _from_own_names(
         cls,
         *,
         draws: Any = None,
         tune: Any = None,
         chains: Any = None,
+        target_ess: Any = None,
         random_seed: Any = None,
         target_accept: Any = None,
         max_treedepth: Any = None,
@@ -94,53 +116,59 @@ class SampleConfig:
         chain_method: str | None = None,
         store: Any = None,
         warm_start: Any = None,
-        **others: Any,
+        cores: Any = None,
+        init: Any = "auto",
+        jitter_max_retries: Any = 10,
+        quiet: Any = False,
+        **unknown: Any,
     ) -> Self:
-        """Check the arguments of `leapjet.sample`, other than the model."""
-        pymc = arguments.read_pymc_arguments(others)
-        nuts = pymc.nuts_settings(
-            target_accept=target_accept, max_treedepth=max_treedepth, chain_method=chain_method
-        )
+        if unknown:
+            raise CallError(f"sample() has no argument {quoted(unknown)}.")
         idata_kwargs = arguments.idata_kwargs(idata_kwargs, _IDATA_KEYS)
         devices = tuple(resolve_devices(device))
         policy = resolve_precision(precision, devices[0].platform)
         on_cpu = policy.platform == "cpu"
-        method = nuts.pop("chain_method", "parallel" if on_cpu else "vectorized")
+        method = ("parallel" if on_cpu else "vectorized") if chain_method is None else chain_method
         arguments.choice("chain_method", method, ["parallel", "vectorized", "sequential"])
         arguments.choice("metric", metric, ["auto", "diag", "low_rank"])
-        if draws is None and chains is None and not on_cpu:
-            draws, chains = KEPT_DRAWS // GPU_CHAINS, GPU_CHAINS
-        chains = arguments.count("chains", 4 if chains is None else chains, 1)
+        init = arguments.choice("init", init.lower() if isinstance(init, str) else init, _INITS)
+        if target_ess is not None:
+            target_ess = arguments.positive("target_ess", target_ess)
+        if chains is None and isinstance(initvals, list | tuple) and initvals:
+            chains = len(initvals)
+        draws, chains = _sizes(draws, chains, target_ess, on_cpu)
         # More threads than cores let the system share them out, so that all chains end together.
-        threads = min(chains, pymc.cores or 4 * usable_cores())
+        most = 4 * usable_cores() if cores is None else arguments.count("cores", cores, 1)
         config = cls(
-            draws=arguments.count(
-                "draws", KEPT_DRAWS // 4 if draws is None else draws, 0, MOST_DRAWS
-            ),
+            draws=draws,
             tune=None if tune is None else arguments.count("tune", tune, 0, MOST_DRAWS - 1),
             chains=chains,
-            **_checked_nuts(**nuts),
-            metric="low_rank" if pymc.full_mass_matrix and metric == "auto" else metric,
+            target_ess=target_ess,
+            **_checked_nuts(
+                TARGET_ACCEPT if target_accept is None else target_accept,
+                MAX_TREEDEPTH if max_treedepth is None else max_treedepth,
+            ),
+            metric="low_rank" if init.endswith("adapt_full") and metric == "auto" else metric,
             reparameterize=arguments.flag("reparameterize", reparameterize),
             kernel=arguments.choice("kernel", kernel, ["auto", "nuts"]),
             vectorised=method == "vectorized" or len(devices) > 1,
-            threads=1 if method == "sequential" else threads,
+            threads=1 if method == "sequential" else min(chains, most),
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),
             devices=devices,
             precision=policy,
             seed=arguments.seed_sequence(random_seed),
             seeded=random_seed is not None,
-            init=pymc.init,
-            jitter=pymc.jitter,
-            start_attempts=pymc.start_attempts,
+            init=init,
+            jitter=not init.startswith("adapt"),
+            start_attempts=1 + arguments.count("jitter_max_retries", jitter_max_retries, 0),
             initvals=initvals,
             warm_start=warm_start,
             var_names=var_names,
             idata_kwargs=idata_kwargs,
             keep_warmup=bool(idata_kwargs.get("save_warmup", not discard_tuned_samples)),
             store=None if store is None else _folder(store),
-            progress=bool(progressbar) and not pymc.quiet,
-            checks=compute_convergence_checks and not pymc.quiet,
+            progress=bool(progressbar) and not quiet,
+            checks=compute_convergence_checks and not quiet,
         )
         config._refuse_conflicts()
         return config
@@ -218,9 +246,20 @@ class SampleConfig:
                 raise ArgumentError(f"engine={self.engine!r} cannot {wish}. Use engine='leapjet'.")
 
 
-def _checked_nuts(
-    target_accept: Any = TARGET_ACCEPT, max_treedepth: Any = MAX_TREEDEPTH
-) -> dict[str, Any]:
+def _sizes(draws: Any, chains: Any, target_ess: float | None, on_cpu: bool) -> tuple[int, int]:
+    """Check the numbers of draws and of chains, and choose those that are not given."""
+    has_many_chains = draws is None and chains is None and not on_cpu
+    usual_chains = GPU_CHAINS if has_many_chains else 4
+    chains = arguments.count("chains", usual_chains if chains is None else chains, 1)
+    if draws is not None:
+        return arguments.count("draws", draws, 0, MOST_DRAWS), chains
+    if target_ess is None:
+        return KEPT_DRAWS // usual_chains, chains
+    cap = max(CAP_FOR_EACH_EFFECTIVE_DRAW * target_ess / chains, LEAST_CAP)
+    return math.ceil(min(cap, MOST_DRAWS)), chains
+
+
+def _checked_nuts(target_accept: Any, max_treedepth: Any) -> dict[str, Any]:
     return {
         "target_accept": arguments.probability("target_accept", target_accept),
         "max_treedepth": arguments.count("max_treedepth", max_treedepth, 1, LARGEST_TREEDEPTH),

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from functools import cache, wraps
 
+from pymc.exceptions import SamplingError
+
 
 class LeapjetError(Exception):
     """The base class of every error that leapjet raises.
@@ -10,7 +12,8 @@ class LeapjetError(Exception):
     Its one argument is the message, which names your variable or argument and the way out. Each
     error is also the fitting builtin: a `ValueError` for a faulty value, data set, model or
     store, a `TypeError` for a faulty call, an `IndexError` for an index out of range, and a
-    `NotImplementedError` for a graph that cannot become a JAX program.
+    `NotImplementedError` for a graph that cannot become a JAX program. Where PyMC raises its
+    `SamplingError`, because the chains have nowhere to start, the error is that too.
 
     Examples
     --------
@@ -41,6 +44,14 @@ class DataError(LeapjetError, ValueError):
 
 class DataIndexError(DataError, IndexError):
     """An index is out of range."""
+
+
+class StartError(ModelError, SamplingError):
+    """The model has no point at which a chain could start."""
+
+
+class DataStartError(DataError, SamplingError):
+    """The data leaves no point at which a chain could start."""
 
 
 class PrecisionError(LeapjetError, ValueError):

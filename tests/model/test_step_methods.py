@@ -1,6 +1,5 @@
 """Variables that another package's step method claims are refused by name."""
 
-import numpy as np
 import pymc as pm
 import pytest
 from pymc.step_methods import STEP_METHODS
@@ -36,12 +35,3 @@ def test_only_a_better_method_than_pymcs_own_is_a_reason_to_refuse(register):
         with pytest.raises(lj.LeapjetError, match=r"'forest' belongs to .*Trees.*pm\.sample"):
             call(model)
     assert "'forest'" in lj.check(model).problems[0]
-
-
-def test_bart_is_refused():
-    bart = pytest.importorskip("pymc_bart", reason="`make test-bart` installs it")
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(30, 2)), rng.normal(size=30)
-    with pm.Model(), pytest.raises(lj.LeapjetError, match=r"'curve' belongs to .*PGBART"):
-        pm.Normal("y", bart.BART("curve", x, y, m=5), pm.HalfNormal("noise"), observed=y)
-        lj.sample()

@@ -17,6 +17,7 @@ from leapjet.results import convergence, progress
 from leapjet.results.finish import finish_result, record_postprocessing
 from leapjet.results.layout import plan_result
 from leapjet.results.opening import open_storage
+from leapjet.results.stopping import Stopping
 from leapjet.results.warm_starts import read_warm_start
 from leapjet.runners.loop import run_chains
 from leapjet.target.build import build_target
@@ -28,6 +29,7 @@ def sample(
     *,
     tune: int | None = None,
     chains: int | None = None,
+    target_ess: float | None = None,
     model: BaseModel | None = None,
     random_seed: Any = None,
     target_accept: float | None = None,
@@ -57,13 +59,19 @@ def sample(
     Parameters
     ----------
     draws
-        The number of draws to keep from each chain, 1,000 by default.
+        The number of draws to keep from each chain, 1,000 by default. With `target_ess` it is the
+        most that a chain may make.
     tune
         The number of warm-up draws of each chain. By default the warm-up ends by itself, when
         the chains agree and the mass matrix has settled.
     chains
-        The number of chains, 4 by default. If neither `draws` nor `chains` is given, a GPU runs
-        16 chains of 250 draws.
+        The number of chains: 4 by default, or one for each entry of a list of `initvals`. If
+        neither `draws` nor `chains` is given, a GPU runs 16 chains of 250 draws.
+    target_ess
+        Draw until every entry of every free variable has this effective sample size (ESS) over
+        all chains, in the bulk and in the tails, and an R-hat under 1.01. A run that reaches its
+        cap first ends with a warning. The cap is `draws`, or else 10,000 draws of each chain, or
+        25 draws in all for each effective one if that is more.
     model
         The PyMC model. By default it is that of the enclosing `with` block.
     random_seed
@@ -121,8 +129,9 @@ def sample(
         An earlier result, or its path. The chains start from its positions, mass matrix and step
         size, which shortens the warm-up.
     **kwargs
-        The other arguments of `pm.sample`, such as `cores` and `init`. One that cannot be
-        honoured, such as `step`, is refused by name.
+        The other arguments of `pm.sample`, such as `cores`, `init` and `step=pm.NUTS(...)`, and
+        those of nutpie and NumPyro, such as `maxdepth`. One that cannot be honoured, such as
+        `callback`, is refused by name.
 
     Returns
     -------
@@ -160,10 +169,13 @@ def sample(
     layout = plan_result(target, config)
     with open_storage(layout, start) as storage:
         blocks = run_chains(target, storage.checkpoint or start, config)
-        with progress.display(config.progress) as report, storage.receiving(), closing(blocks):
+        stopping = Stopping(storage)
+        display = progress.display(config.progress, note=stopping.note)
+        with display as report, storage.receiving(), closing(blocks):
             for block in blocks:
-                storage.append(block)
-                report(block.status)
+                report(stopping.take(block))
+                if stopping.has_ended:
+                    break
         fit = finish_result(storage)
     if config.checks and not storage.interrupted:
         # The draws are safe by now, and Ctrl-C must not cost them.

@@ -12,6 +12,7 @@ from leapjet.model.graphs import ModelGraphs
 from leapjet.results import convergence
 from leapjet.results.finish import finish_result
 from leapjet.results.layout import plan_result
+from leapjet.results.stopping import Stopping
 from leapjet.results.storage import MemoryStorage
 from leapjet.results.warm_starts import read_warm_start
 from leapjet.runners.loop import new_run
@@ -33,6 +34,7 @@ class PreparedFit(NamedTuple):
 
     run: Run
     storage: MemoryStorage
+    stopping: Stopping
 
     def finish(self) -> CheckedFit:
         """Make the result, once the storage has had every block."""
@@ -40,6 +42,8 @@ class PreparedFit(NamedTuple):
         result = finish_result(self.storage)
         graphs = self.run.target.graphs
         troubles = convergence.troubles(result, graphs) if self.run.config.checks else []
+        if self.storage.shortfall:
+            troubles.append("not reached target_ess")
         return CheckedFit(result, troubles)
 
 
@@ -54,4 +58,5 @@ def prepare(graphs: ModelGraphs, dataset: Dataset, config: SampleConfig) -> Prep
     target = build_target(graphs, data, config)
     layout = plan_result(target, config)
     start = read_warm_start(config.warm_start, target.coordinates)
-    return PreparedFit(new_run(target, start, config), MemoryStorage(layout))
+    storage = MemoryStorage(layout)
+    return PreparedFit(new_run(target, start, config), storage, Stopping(storage))

@@ -100,15 +100,23 @@ def _finished(
     fits: dict[int, PreparedFit], driver: Driver, stop: threading.Event | None = None
 ) -> Outcomes:
     positions = list(fits)
-    errors = {}
+    running, errors = set(fits), {}
     with closing(run_together([fit.run for fit in fits.values()], driver)) as blocks:
         for number, block in blocks:
             if stop and stop.is_set():
                 raise KeyboardInterrupt
+            position = positions[number]
+            # A fit that has reached its target goes on with its stack, but keeps no more draws.
+            if position not in running:
+                continue
             if isinstance(block, LeapjetError):
-                errors[positions[number]] = block.with_traceback(None)
+                errors[position] = block.with_traceback(None)
             else:
-                fits[positions[number]].storage.append(block)
+                fits[position].stopping.take(block)
+            if position in errors or fits[position].stopping.has_ended:
+                running.remove(position)
+            if not running:
+                break
     for position, fit in fits.items():
         yield position, errors.get(position) or _attempt(fit.finish)
 

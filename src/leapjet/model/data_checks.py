@@ -12,7 +12,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
 
-from leapjet.errors import DataError, LeapjetError, quoted
+from leapjet.errors import DataError, DataStartError, LeapjetError, quoted
 from leapjet.lowering.host import source_names
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.model import missing_data
@@ -56,7 +56,9 @@ class DataChecks:
         for variable, value in missing_data.arrays_with_gaps(self.terms, data):
             if np.isnan(value).any() and self._is_nan_used(variable, value, data):
                 gaps = np.where(np.isnan(value), np.nan, 0)
-                raise DataError(f"{missing_data.described(variable, gaps)} {missing_data.WAY_OUT}")
+                raise DataStartError(
+                    f"{missing_data.described(variable, gaps)} {missing_data.WAY_OUT}"
+                )
 
     @cached_property
     def compared(self) -> list[Variable]:

@@ -9,7 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
-from leapjet.errors import DataError, LeapjetError, ModelError, quoted
+from leapjet.errors import DataError, DataStartError, LeapjetError, ModelError, StartError, quoted
 from leapjet.lowering.rewriting import rewritten
 from leapjet.model import missing_data
 from leapjet.model.conditions import necessary
@@ -32,7 +32,7 @@ def diagnose(starts: Starts, otherwise: LeapjetError | None = None) -> LeapjetEr
     centre = starts.centre(generator)
     for rv in graphs.model.free_RVs:
         if not np.isfinite(centre[graphs.model.rvs_to_values[rv].name]).all():
-            return ModelError(
+            return StartError(
                 f"The start of '{rv.name}' is not finite, or lies outside its support. Give it "
                 "initvals strictly inside the support, and check the parameters of its prior."
             )
@@ -46,10 +46,10 @@ def diagnose(starts: Starts, otherwise: LeapjetError | None = None) -> LeapjetEr
     # A term that fails everywhere is the cause, and one that fails only at the centre is not.
     findings = persistent or findings
     if not findings:
-        return otherwise or ModelError(
+        return otherwise or StartError(
             "The density overflows at every start tried. Rescale the data, or give initvals."
         )
-    kind = DataError if any(isinstance(found, DataError) for found in findings) else ModelError
+    kind = DataStartError if any(isinstance(found, DataError) for found in findings) else StartError
     return kind("There is no point to start from.\n" + "\n".join(map(str, findings)))
 
 

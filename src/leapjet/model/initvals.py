@@ -41,8 +41,12 @@ def _read(graphs: ModelGraphs, data: ModelData, initvals: Any) -> dict[Variable,
     given = {}
     by_name = {value.name: model.values_to_rvs[value] for value in graphs.value_vars}
     by_name |= {rv.name: rv for rv in model.free_RVs}
-    for key, value in initvals.items():
-        name: Any = getattr(key, "name", key)
+    named: dict[Any, Any] = {getattr(key, "name", key): value for key, value in initvals.items()}
+    if {by_name[name] for name in named if name in by_name} == set(model.free_RVs):
+        # A whole point, such as a mode or a draw, comes with its Deterministics.
+        for deterministic in model.deterministics:
+            named.pop(deterministic.name, None)
+    for name, value in named.items():
         if name not in by_name:
             raise ArgumentError(
                 f"initvals names '{name}', which is not a free variable of the model. "

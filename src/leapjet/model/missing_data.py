@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.math import Dot
 
-from leapjet.errors import DataError
+from leapjet.errors import DataStartError
 from leapjet.model.data import ModelData
 
 WAY_OUT = "Drop or fill those entries, or give them a distribution so that PyMC imputes them."
@@ -91,4 +91,4 @@ _BOUNDING = (ps.Switch, ps.Clip, ps.Minimum, ps.Maximum, ps.LogicalComparison, p
 def refuse_infinity(model: BaseModel, data: ModelData) -> None:
     """Blame an infinite predictor, if any, for a density or gradient that is not finite."""
     if found := infinite_predictors(model, data):
-        raise DataError(f"{' '.join(found)} {WAY_OUT}")
+        raise DataStartError(f"{' '.join(found)} {WAY_OUT}")

@@ -4,7 +4,7 @@ from pymc.step_methods import STEP_METHODS
 from pytensor.graph.basic import Variable
 
 from leapjet.backend.upstream import pymc as upstream
-from leapjet.errors import ModelError, quoted
+from leapjet.errors import ModelError, StartError, quoted
 from leapjet.model.graphs import ModelGraphs
 
 
@@ -15,7 +15,7 @@ def refuse_unsuitable(graphs: ModelGraphs, continuous_only: str | None = None) -
     """
     model = graphs.model
     if not model.free_RVs:
-        raise ModelError(
+        raise StartError(
             "The model has no free variable, so there is nothing to sample. Add a prior."
         )
     for value in graphs.value_vars:

@@ -18,6 +18,9 @@ def finish_result(storage: Storage) -> xr.DataTree:
     """Build the `DataTree`, add the log densities that were asked for, and give warnings."""
     layout = storage.layout
     fit = storage.to_datatree(_attrs(storage))
+    for name in ("posterior", "warmup_posterior") if layout.hidden else ():
+        if name in fit.children:
+            fit[name] = _without(fit[name].to_dataset(), layout.hidden)
     for message in _incidents(storage):
         warnings.warn(message, stacklevel=4)
     target = layout.target
@@ -35,6 +38,13 @@ def record_postprocessing(fit: xr.DataTree, storage: Storage) -> None:
     """Note in the result how long it has been since the last draw was made."""
     for group in ("posterior", "sample_stats"):
         fit[group].attrs["postprocessing_time"] = time.perf_counter() - storage.received_at
+
+
+def _without(dataset: xr.Dataset, names: list[str]) -> xr.Dataset:
+    """Drop variables, with the dimensions that only they have."""
+    rest = dataset.drop_vars(names)
+    used = {"chain", "draw"}.union(*(variable.dims for variable in rest.data_vars.values()))
+    return rest.drop_dims([dim for dim in rest.dims if dim not in used])
 
 
 def _attrs(storage: Storage) -> dict[str, object]:
@@ -72,9 +82,13 @@ def _incidents(storage: Storage) -> Iterator[str]:
             "thousandth of the mass of the others' region, and were moved to the others. The attr "
             "'moved_chains' records this. To keep every chain where it starts, give initvals."
         )
+    if storage.shortfall:
+        yield storage.shortfall
     if storage.interrupted:
+        planned = "" if layout.config.target_ess else f" of {storage.length}"
         yield (
-            f"Sampling was interrupted. The result holds the first {storage.draws} of "
-            f"{layout.config.draws} draws of each chain, whose convergence is unchecked"
+            f"Sampling was interrupted. The result holds the first "
+            f"{min(storage.draws, storage.length)}{planned} draws of each chain, whose convergence "
+            "is unchecked"
             f"{', and no log densities' if layout.log_densities else ''}."
         )

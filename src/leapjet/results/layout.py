@@ -22,6 +22,8 @@ class ResultLayout:
     outputs: Outputs
     labels: Labels
     log_densities: dict[str, Recipe]
+    hidden: list[str]
+    """The free variables that `var_names` leaves out, but that are held to judge their ESS."""
     graph_time: float
     """The seconds spent on the graphs of the target and of the result."""
 
@@ -33,14 +35,16 @@ def plan_result(target: Target, config: SampleConfig) -> ResultLayout:
     names = chosen_names(target.graphs, config.var_names)
     if options.get("include_transformed"):
         names += [model.rvs_to_values[rv].name for rv in model.free_RVs if rv.name in names]
-    outputs = Outputs(target, list(dict.fromkeys(names)))
+    judged = model.free_RVs if config.target_ess else []
+    hidden = [rv.name for rv in judged if rv.name not in names]
+    outputs = Outputs(target, list(dict.fromkeys(names + hidden)))
     labels = Labels(model, target.data, options.get("coords"), options.get("dims"))
     # A refit with the same shapes and labels is spared the rehearsal.
     key = ("rehearsed", *outputs.forms.items(), labels.fingerprint())
     target.graphs.cached(key, lambda: labels.rehearse(outputs.forms))
     log_densities = _log_densities(target.graphs, config, names)
     seconds = target.graph_time + time.perf_counter() - started
-    return ResultLayout(target, config, outputs, labels, log_densities, seconds)
+    return ResultLayout(target, config, outputs, labels, log_densities, hidden, seconds)
 
 
 def _log_densities(graphs: ModelGraphs, config: SampleConfig, kept: list[str]) -> dict[str, Recipe]:

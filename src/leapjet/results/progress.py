@@ -41,10 +41,10 @@ def _step(sizes: np.ndarray) -> str:
     return "?" if np.isnan(sizes).any() else f"{np.median(sizes):.3g}"
 
 
-def _table(status: Status, left: str) -> Table:
+def _table(status: Status, left: str, note: str) -> Table:
     chains = len(status.draws)
     headers = ("Chain", status.phase.capitalize(), "Draws", "Divergences", "Step size", "Time left")
-    table = Table(*headers, box=None)
+    table = Table(*headers, box=None, caption=Text(note) if note else None, caption_justify="left")
     for group in np.array_split(np.arange(chains), min(chains, MOST_ROWS)):
         done = int(status.draws[group].min())
         divergences = int(status.divergences[group].sum())
@@ -59,17 +59,22 @@ def _table(status: Status, left: str) -> Table:
     return table
 
 
-def _line(status: Status, left: str) -> Text:
+def _line(status: Status, left: str, note: str) -> Text:
     return Text(
         f"{status.phase}: {status.draws.min()}/{status.total} draws in {len(status.draws)} chains, "
         f"{status.divergences.sum()} divergences, step size {_step(status.step_sizes)}, "
-        f"time left {left}"
+        f"time left {left}{note and '; '}{note}"
     )
 
 
 @contextmanager
-def display(enabled: bool, console: Console | None = None) -> Iterator[Callable[[Status], None]]:
-    """Show the progress of a run, and give the function to report it to."""
+def display(
+    enabled: bool, console: Console | None = None, note: Callable[[], str] = str
+) -> Iterator[Callable[[Status], None]]:
+    """Show the progress of a run, and give the function to report it to.
+
+    `note` gives a line to show with it.
+    """
     if not enabled:
         yield lambda status: None
         return
@@ -81,9 +86,9 @@ def display(enabled: bool, console: Console | None = None) -> Iterator[Callable[
 
         def draw(status: Status) -> None:
             if redraw:
-                redraw(_table(status, clock.left(status)))
+                redraw(_table(status, clock.left(status), note()))
             else:
-                console.print(_line(status, clock.left(status)), soft_wrap=True)
+                console.print(_line(status, clock.left(status), note()), soft_wrap=True)
 
         def report(status: Status) -> None:
             nonlocal shown_at, latest

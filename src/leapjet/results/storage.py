@@ -40,6 +40,10 @@ class Storage(ABC):
 
     def __init__(self, layout: ResultLayout) -> None:
         self.layout = layout
+        self.length = layout.config.draws if layout.config.target_ess is None else 0
+        """The draws of each chain that the result is to hold. A run to a target extends it."""
+        self.shortfall: str | None = None
+        """Why the run has ended before it reached its target, if it has."""
         self.checkpoint: Checkpoint | None = None
         """The state after the draws that are held, if a run can resume from there."""
         self.draws = self.warmup_draws = 0
@@ -57,6 +61,14 @@ class Storage(ABC):
     @abstractmethod
     def to_datatree(self, attrs: Mapping[str, object]) -> xr.DataTree:
         """Return the result, with these attrs on its posterior and its statistics."""
+
+    @abstractmethod
+    def posterior(self) -> xr.Dataset:
+        """Return the draws that have been written, up to `length`, without a copy."""
+
+    def extend(self, length: int) -> None:
+        """Let the result hold more draws, or raise a `MemoryError` and change nothing."""
+        self.length = length
 
     @abstractmethod
     def _write(self, block: DrawBlock, values: dict[str, np.ndarray]) -> None:
@@ -135,28 +147,44 @@ class MemoryStorage(Storage):
         super().__init__(layout)
         config = layout.config
         if config.keep_warmup:
-            self._allocate(config.draws + 2 * (LIKELY_TUNE if config.tune is None else config.tune))
-        self._arrays = self._allocate(config.draws)
+            self._allocate(self.length + 2 * (LIKELY_TUNE if config.tune is None else config.tune))
+        self._arrays = self._allocate(self.length)
         self._stats = self._arrays.pop("/sample_stats")
         self._warmup: list[tuple[dict[str, np.ndarray], np.ndarray]] = []
 
     def to_datatree(self, attrs: Mapping[str, object]) -> xr.DataTree:
         """Return the result, whose arrays are views of those held here."""
         labels = self.layout.labels
-        kept = {name: values[:, : self.draws] for name, values in self._arrays.items()}
         groups = {
-            "posterior": labels.dataset(kept).assign_attrs(attrs),
+            "posterior": self.posterior().assign_attrs(attrs),
             "sample_stats": statistics_dataset(self._stats[:, : self.draws]).assign_attrs(attrs),
         }
         if self._warmup:
             blocks, stats = zip(*self._warmup, strict=True)
-            joined = {name: np.concatenate([b[name] for b in blocks], axis=1) for name in kept}
+            joined = {n: np.concatenate([b[n] for b in blocks], axis=1) for n in self._arrays}
             groups["warmup_posterior"] = labels.dataset(joined)
             groups["warmup_sample_stats"] = statistics_dataset(np.concatenate(stats, axis=1))
         groups |= labels.data_groups()
         if self.checkpoint:
             groups["sampler"] = sampler_group(self.checkpoint, self.layout.target.coordinates)
         return xr.DataTree.from_dict(groups)
+
+    def posterior(self) -> xr.Dataset:
+        """Return views of the draws that have been written."""
+        kept = {name: values[:, : self.draws] for name, values in self._arrays.items()}
+        return self.layout.labels.dataset(kept)
+
+    def extend(self, length: int) -> None:
+        """Move the draws into longer arrays."""
+        longer = self._allocate(length)
+        stats = longer.pop("/sample_stats")
+        stats[:, : self.draws] = self._stats[:, : self.draws]
+        self._stats = stats
+        for name, held in self._arrays.items():
+            whole = longer.pop(name).astype(held.dtype, copy=False)
+            whole[:, : self.draws] = held[:, : self.draws]
+            self._arrays[name] = whole
+        super().extend(length)
 
     def _allocate(self, draws: int) -> dict[str, np.ndarray]:
         stats = (self.layout.config.chains, draws, len(STAT_TYPES)), np.dtype(float)

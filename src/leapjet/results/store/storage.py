@@ -173,7 +173,7 @@ class ZarrStorage(Storage):
             if array.document != folder.documents[path]:
                 folder.put_document(path, array.document)
         # An Op may hold large arrays, which are too slow to digest at every commit.
-        stage = (tuning, self.draws >= self.layout.config.draws)
+        stage = (tuning, self.draws >= self.length)
         if stage != self._committed_stage:
             self._description.forget_working_state(self._run["call"])
         sums = {path: array.checksum for path, array in self._arrays.items()}
@@ -199,6 +199,10 @@ class ZarrStorage(Storage):
         groups |= self.layout.labels.data_groups()
         return xr.DataTree.from_dict(groups | {"sampler": sampler})
 
+    def posterior(self) -> xr.Dataset:
+        """Give the draws that have been written, which are read when they are used."""
+        return self._filled("posterior", self._empty_draws()["posterior"])
+
     def _filled(self, group: str, empty: xr.Dataset) -> xr.Dataset:
         variables = {
             name: self._array(group, str(name)).variable(blank.variable)
@@ -209,4 +213,4 @@ class ZarrStorage(Storage):
         dataset.attrs = self._folder.documents[group]["attributes"]
         if group.startswith("warmup_"):
             return dataset
-        return dataset.isel(draw=slice(self.layout.config.draws))
+        return dataset.isel(draw=slice(self.length))

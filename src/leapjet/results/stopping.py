@@ -1,0 +1,180 @@
+"""Ending a run once its draws have reached the effective sample size that the user asked for.
+
+The draws are judged at certain lengths, and each length follows from the draws up to the last one.
+So where a run ends does not depend on the sizes of its blocks. A run that is resumed judges its
+stored draws at the same lengths again, and ends where it would have without the break.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from leapjet.inference.blocks import DrawBlock, Status
+from leapjet.results.convergence import FEWEST_DRAWS, LARGEST_RHAT
+from leapjet.results.diagnostics import BATCHES, rhat_and_ess, suspicion, tail_ess
+from leapjet.results.storage import Storage
+from leapjet.results.unknowns import Entry, Unknowns
+
+# From one judgement to the next, the chains grow by the factor that should reach the target, times
+# a margin, but within these limits.
+MARGIN = 1.05
+LEAST_GROWTH = 1.1
+MOST_GROWTH = 2.0
+# The tails are judged at the 5% and 95% quantiles, as in the literature, and at these, as in ArviZ.
+ARVIZ_TAILS = (0.11, 0.89)
+
+
+class Mixing(NamedTuple):
+    """The least bulk or tail ESS and the largest R-hat, with the entries that have them."""
+
+    ess: float
+    slowest: str
+    rhat: float
+    furthest_apart: str
+
+    def reaches(self, target_ess: float) -> bool:
+        """Tell whether the run may end."""
+        return self.ess >= target_ess and self.rhat < LARGEST_RHAT
+
+    def growth(self, target_ess: float) -> float:
+        """Estimate the factor by which the chains must grow, since R-hat - 1 falls as ESS rises."""
+        return max(target_ess / self.ess, (self.rhat - 1) / (LARGEST_RHAT - 1))
+
+
+class Stopping:
+    """Passes a run's blocks on to its storage, until the draws there reach `target_ess`.
+
+    Without a target, it passes every block on.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._config = storage, storage.layout.config
+        self._mixing: Mixing | None = None
+        self._divergences = np.zeros(self._config.chains, int)
+        self.has_ended = False
+        """Whether the run is to stop now, although it has more draws to give."""
+        if self._config.target_ess:
+            storage.extend(min(FEWEST_DRAWS, self._config.draws))
+
+    def take(self, block: DrawBlock) -> Status:
+        """Store as much of a block as is needed, and return the progress to show."""
+        storage, status, target_ess = self._storage, block.status, self._config.target_ess
+        if target_ess is None:
+            storage.append(block)
+            return status
+        if block.tuning:
+            storage.append(block)
+            return status._replace(total=status.total - self._config.draws + storage.length)
+        rest: DrawBlock | None = block
+        while rest and not self.has_ended:
+            part, rest = _cut(rest, storage.length)
+            storage.append(part)
+            if part.draws:
+                self._divergences += (part.draws.stats.diverging != 0).sum(axis=1)
+                if part.first_draw + part.draws.length == storage.length:
+                    storage.flush()
+            while storage.draws >= storage.length and not self.has_ended:
+                self._judge(target_ess)
+        total = status.tuning_steps + storage.length
+        return status._replace(
+            total=total, draws=np.minimum(status.draws, total), divergences=self._divergences.copy()
+        )
+
+    def note(self) -> str:
+        """Say how near the target the draws were when they were last judged."""
+        target_ess, mixing = self._config.target_ess, self._mixing
+        if target_ess is None:
+            return ""
+        if mixing is None:
+            return f"ESS ?/{target_ess:.0f}"
+        return f"ESS {math.floor(mixing.ess)}/{target_ess:.0f}, R-hat {mixing.rhat:.3f}"
+
+    def _judge(self, target_ess: float) -> None:
+        """End the run, or else extend the storage to the length of the next judgement."""
+        storage, cap = self._storage, self._config.draws
+        mixing = self._mixing = _mixing(storage, target_ess)
+        if mixing and mixing.reaches(target_ess):
+            self.has_ended = True
+        elif storage.length == cap:
+            self._fall_short(
+                "its cap", "Raise the cap with draws=, unless the chains disagree or diverge."
+            )
+        else:
+            growth = MARGIN * mixing.growth(target_ess) if mixing else MOST_GROWTH
+            length = math.ceil(storage.length * np.clip(growth, LEAST_GROWTH, MOST_GROWTH))
+            try:
+                storage.extend(min(length, cap))
+            except MemoryError:
+                self._fall_short("the end of the memory", "Write the draws to disk with store=.")
+
+    def _fall_short(self, limit: str, way_out: str) -> None:
+        facts = "The draws are too few to judge, or never vary."
+        if mixing := self._mixing:
+            facts = (
+                f"The ESS is {math.floor(mixing.ess)} in {mixing.slowest}, and R-hat is "
+                f"{mixing.rhat:.3f} in {mixing.furthest_apart}."
+            )
+        self._storage.shortfall = (
+            f"Sampling reached {limit}, at {self._storage.length} draws of each chain, before "
+            f"target_ess={self._config.target_ess:.10g} with an R-hat under {LARGEST_RHAT}. "
+            f"{facts} {way_out}"
+        )
+        self.has_ended = True
+
+
+def _cut(block: DrawBlock, length: int) -> tuple[DrawBlock, DrawBlock | None]:
+    """Divide a block where the chains have `length` draws, if it goes beyond that."""
+    count = length - block.first_draw
+    if not block.draws or block.draws.length <= count:
+        return block, None
+    rest = block.draws.between(count, block.draws.length)
+    return next(block.split(count)), block._replace(first_draw=length, draws=rest)
+
+
+def _mixing(storage: Storage, target_ess: float) -> Mixing | None:
+    """Judge the entries that a rough score doubts, and all entries only once those have passed."""
+    if storage.length < 2 * BATCHES:
+        return None
+    fit = xr.DataTree.from_dict({"posterior": storage.posterior()})
+    unknowns = Unknowns(fit, storage.layout.target.graphs)
+    doubted = unknowns.search(unknowns.variables, lambda _, block: suspicion(block))
+    mixing = _worst(unknowns, doubted)
+    is_all = len(doubted) == sum(map(unknowns.size, unknowns.variables))
+    if is_all or (mixing and not mixing.reaches(target_ess)):
+        return mixing
+    return _worst(unknowns, unknowns.search(unknowns.variables, lambda _, block: _scores(block)))
+
+
+def _scores(entries: np.ndarray) -> np.ndarray:
+    """Give each entry's R-hat and its ESS in the bulk and the tails, so that higher is worse."""
+    rhat, bulk = rhat_and_ess(entries)
+    low, high = np.quantile(entries.astype(float), ARVIZ_TAILS, axis=(1, 2), keepdims=True)
+    # The lower tail of each truth value is where it is false, and its upper tail is empty.
+    inner = np.minimum(tail_ess(entries > low), tail_ess(entries <= high))
+    return np.array([rhat, -bulk, -tail_ess(entries), -inner])
+
+
+def _worst(unknowns: Unknowns, entries: list[Entry]) -> Mixing | None:
+    """Take the worse of our estimates and ArviZ's, which differ a little and which users will see.
+
+    An entry that never varies, such as the diagonal of a correlation matrix, has neither.
+    """
+    # ArviZ takes a moment to import, which a fit without a target is spared.
+    import arviz as az
+
+    entries = [entry for entry in entries if np.ptp(entry.draws)]
+    if not entries:
+        return None
+    values = np.array([entry.draws for entry in entries])
+    axes = {"chain_axis": 1, "draw_axis": 2}
+    with np.errstate(all="ignore"):
+        rhat, *negated = _scores(values)
+        bulk = az.ess(values, method="bulk", **axes)
+        tails = [az.ess(values, method="tail", prob=p, **axes) for p in ((0.05, 0.95), ARVIZ_TAILS)]
+        if values.shape[1] > 1:
+            rhat = np.fmax(rhat, az.rhat(values, **axes))
+    ess = np.fmin.reduce([*np.negative(negated), bulk, *tails])
+    slowest, furthest_apart = (unknowns.label(entries[i]) for i in (ess.argmin(), rhat.argmax()))
+    return Mixing(float(ess.min()), slowest, float(rhat.max()), furthest_apart)
