@@ -30,6 +30,7 @@ MOST_DRAWS = 2**30
 # for each chain, and one for each effective draw that was asked for.
 LEAST_CAP = 10_000
 CAP_FOR_EACH_EFFECTIVE_DRAW = 25
+_OPTIMIZING_INITS = ("map", "jitter+map", "advi", "advi+adapt_diag", "advi_map")
 # PyMC's ways to start. A diagonal is its default, so naming one forbids no low-rank update here.
 _INITS = (
     "auto",
@@ -38,6 +39,7 @@ _INITS = (
     "adapt_diag",
     "jitter+adapt_full",
     "adapt_full",
+    *_OPTIMIZING_INITS,
 )
 _IDATA_KEYS = (
     "coords",
@@ -205,6 +207,11 @@ class SampleConfig:
     def device(self) -> jax.Device:
         """The device for all work that is not spread over several."""
         return self.devices[0]
+
+    @property
+    def optimizes_starts(self) -> bool:
+        """Whether an optimiser chooses the starts. A warm start is better than any of its."""
+        return self.init in _OPTIMIZING_INITS and self.warm_start is None
 
     @property
     def resumable(self) -> bool:

@@ -78,7 +78,8 @@ def _meanings(name: str, value: Any) -> Iterator[tuple[str, str, Any]]:
     written = f"{name}="
     if name in _NESTS:
         for key, entry in arguments.known_keys(name, value, _NESTED).items():
-            yield from ((f"{at} inside {written}", *rest) for at, *rest in _meanings(key, entry))
+            for source, setting, meant in _meanings(key, entry):
+                yield f"{source} inside {written}", setting, meant
     elif name in _REFUSED:
         nothing, way_out = _REFUSED[name]
         if value is not nothing:

@@ -1,6 +1,7 @@
 import sys
 import types
 import warnings
+from functools import partial
 
 import bambi
 import numpy as np
@@ -12,7 +13,8 @@ from pymc.exceptions import SamplingError
 from pytensor.compile.ops import wrap_py
 
 import leapjet as lj
-from tests.fitting import QUIET, assert_mean, fit, shared_grouped
+from leapjet.api import sampling
+from tests.fitting import QUIET, assert_mean, exact_means, fit, shared_grouped
 
 # PyMC's own calls compile nothing in this mode.
 PLAIN = {"compile_kwargs": {"mode": "FAST_COMPILE"}}
@@ -138,6 +140,30 @@ def test_pymc_gets_the_overrides_that_it_takes_and_the_warning_names_the_others(
     assert "without 'target_accept', 'target_ess' and 'device'" in str(warning.message)
 
 
+def test_pymcs_processes_run_after_a_fit_with_no_second_warning():
+    fit(shared_grouped())
+    with normal(), lj.as_default(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", DeprecationWarning)
+        result = pm.sample(5, step=pm.Slice(**PLAIN), **BRIEF | {"chains": 2, "cores": 2})
+    assert result.posterior["x"].shape == (2, 5)
+    assert [warning.category for warning in caught] == [UserWarning]
+
+
+def test_a_failure_of_leapjets_own_goes_to_pymc_but_ctrl_c_does_not(monkeypatch):
+    def fail(error, *arguments):
+        raise error
+        yield
+
+    with shared_grouped(), lj.as_default():
+        monkeypatch.setattr(sampling, "run_chains", partial(fail, KeyboardInterrupt()))
+        with pytest.raises(KeyboardInterrupt):
+            pm.sample(5, **BRIEF)
+        monkeypatch.setattr(sampling, "run_chains", partial(fail, ZeroDivisionError()))
+        with pytest.warns(UserWarning, match="It failed with ZeroDivisionError"):
+            assert pm.sample(5, nuts_sampler="pymc", **BRIEF).posterior.sizes["draw"] == 5
+
+
 def test_a_trace_of_pymcs_own_can_be_used_afterwards():
     with normal(), lj.as_default(), warnings.catch_warnings(action="ignore"):
         trace = pm.sample(5, return_inferencedata=False, **BRIEF)
@@ -192,6 +218,18 @@ def test_overrides_win_under_whatever_name_a_library_uses():
     np.testing.assert_array_equal(
         result.posterior["mean"], fit(model, **overrides).posterior["mean"]
     )
+
+
+def test_find_map_runs_on_leapjet_and_starts_a_fit_or_goes_to_pymc():
+    with without_gradient(), lj.as_default():
+        mode, (warning,) = handed_back(lambda: pm.find_MAP(progressbar=False, **PLAIN))
+    assert "PyMC's own find_MAP" in str(warning.message)
+    assert np.isfinite(mode["x"])
+    with shared_grouped() as model, lj.as_default(fallback=False):
+        mode = pm.find_MAP(progressbar=False, device="cpu")
+        result = pm.sample(10, initvals=mode, random_seed=1, **QUIET)
+    np.testing.assert_allclose(mode["mean"], exact_means(model)[0], atol=1e-3)
+    assert result.posterior.attrs["engine"] == "leapjet"
 
 
 def test_absurd_prior_draws_are_masked():

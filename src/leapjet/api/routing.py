@@ -10,7 +10,7 @@ import numpy as np
 from pymc.exceptions import SamplingError
 
 from leapjet import synonyms
-from leapjet.api import predictive, sampling
+from leapjet.api import optimum, predictive, sampling
 from leapjet.config import SampleConfig
 from leapjet.errors import CallError, DataError, LeapjetError, StoreError, quoted
 
@@ -20,10 +20,11 @@ OURS: dict[str, Callable[..., Any]] = {
     "sample_posterior_predictive": predictive.sample_posterior_predictive,
     "compute_log_likelihood": predictive.compute_log_likelihood,
     "compute_deterministics": predictive.compute_deterministics,
+    "find_MAP": optimum.find_MAP,
 }
 
-# PyMC would do no better with these, or would hide a fault. A warning is raised only on request.
-_FINAL = (DataError, SamplingError, StoreError, MemoryError, OSError, Warning)
+# PyMC would do no better with these, or would hide a fault. The last two are the user's own wish.
+_FINAL = (DataError, SamplingError, StoreError, MemoryError, OSError, Warning, KeyboardInterrupt)
 # `pm.sample` passes these on to its NUTS without listing them.
 _OF_NUTS = {"target_accept", "max_treedepth"}
 _OVERRIDES_OF_EVERY_CALL = ("device", "precision")
@@ -64,7 +65,7 @@ def route(
     overrides = policy.overrides
     if name == "sample":
         if len(args) == 1 and "draws" not in kwargs:
-            args, kwargs = (), {"draws": args[0], **kwargs}
+            kwargs["draws"], args = args[0], ()
         # PyMC would refuse these mistakes too, or never see them.
         synonyms.check_nuts_sampler(kwargs.get("nuts_sampler"))
         own = _only_ours(name, original)
@@ -87,7 +88,10 @@ def route(
         generator.bit_generator.state = state
     token = _is_in_pymc.set(True)
     try:
-        return original(*args, **theirs)
+        with warnings.catch_warnings():
+            # JAX runs here only for leapjet's sake, and the chains that PyMC forks do not use it.
+            warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
+            return original(*args, **theirs)
     finally:
         _is_in_pymc.reset(token)
 

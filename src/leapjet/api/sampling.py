@@ -19,6 +19,7 @@ from leapjet.results.layout import plan_result
 from leapjet.results.opening import open_storage
 from leapjet.results.stopping import Stopping
 from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import run_chains
 from leapjet.target.build import build_target
 
@@ -164,7 +165,7 @@ def sample(
     given = {name: value for name, value in locals().items() if name not in ("model", "kwargs")}
     graphs = ModelGraphs(resolve_model(model))
     config = SampleConfig.from_arguments(**given, **kwargs)
-    target = build_target(graphs, ModelData(), config)
+    target = with_good_starts(build_target(graphs, ModelData(), config), config)
     start = read_warm_start(config.warm_start, target.coordinates)
     layout = plan_result(target, config)
     with open_storage(layout, start) as storage:

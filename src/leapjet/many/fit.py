@@ -15,6 +15,7 @@ from leapjet.results.layout import plan_result
 from leapjet.results.stopping import Stopping
 from leapjet.results.storage import MemoryStorage
 from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import new_run
 from leapjet.runners.run import Run
 from leapjet.target.build import build_target
@@ -55,7 +56,7 @@ def prepare(graphs: ModelGraphs, dataset: Dataset, config: SampleConfig) -> Prep
             f"{type(dataset).__name__}. For a table, give dict(table[names])."
         )
     data = ModelData.read(graphs.model, dataset)
-    target = build_target(graphs, data, config)
+    target = with_good_starts(build_target(graphs, data, config), config)
     layout = plan_result(target, config)
     start = read_warm_start(config.warm_start, target.coordinates)
     storage = MemoryStorage(layout)

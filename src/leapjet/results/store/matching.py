@@ -77,6 +77,7 @@ def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
         "precision": config.precision.name,
         "var_names": list(layout.outputs.forms),
         "jitter": config.jitter,
+        "optimized_starts": config.optimizes_starts,
         "random_seed": config.run_seed.generate_state(4).tolist() if config.seeded else None,
         "initvals": _digest(config.initvals),
         "warm_start": warm_start and _warm_start_digest(warm_start),
