@@ -24,7 +24,7 @@ def ctrl_c_raises():
 
 def interrupt_when(monkeypatch, condition):
     @contextmanager
-    def display(enabled):
+    def display(enabled, note):
         sent = []
 
         def report(status):

@@ -13,6 +13,7 @@ import xarray as xr
 import leapjet as lj
 from leapjet.api import sampling
 from leapjet.results import storage
+from leapjet.runners import mixed
 from leapjet.runners.loop import run_chains
 from tests.fitting import QUIET, assert_normal, exact_means, fit, shared_grouped
 
@@ -120,6 +121,19 @@ def test_a_store_resumes_to_the_same_end(tmp_path, monkeypatch):
         assert_same_draws(to_target(1500, store=path), expected)
     assert_same_draws(to_target(2500, store=path), to_target(2500))
     xr.testing.assert_equal(to_target(1500, store=path).posterior, expected.posterior)
+
+
+@pytest.mark.exhaustive
+def test_a_run_with_independence_proposals_ends_at_its_target_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(mixed, "LEAST_COST", 0)
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("x", shape=3), observed=[1.0, 2.0, 3.0])
+    expected = fit(model, None, target_ess=1500)
+    assert expected.posterior.attrs["kernel"] == "nuts+independence"
+    assert_reached(expected, ["x"], 1500)
+    with pytest.warns(UserWarning, match="its cap"):
+        fit(model, 133, target_ess=1500, store=tmp_path)
+    assert_same_draws(fit(model, None, target_ess=1500, store=tmp_path), expected)
 
 
 def test_the_progress_shows_the_ess(capsys):
