@@ -1,5 +1,7 @@
 """`CompiledModel` as a user's JAX code sees it."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -162,3 +164,18 @@ def test_labelled_data_is_matched_by_its_dims():
         pm.Potential("first_shop", pm.Flat("weight") * sales[0].sum())
     by_day = xr.DataArray([[1.0, 10.0], [2.0, 20.0]], dims=("day", "shop"))
     assert float(lj.compile(model).logp({"weight": 1.0}, {"sales": by_day})) == 3
+
+
+def test_a_compiled_model_pickles_after_use_with_its_data_device_and_precision():
+    with pm.Model() as model:
+        seen = pm.Data("seen", [1.0, 2.0])
+        pm.CustomDist("y", pm.Normal("x"), logp=lambda y, x: -abs(y - x), observed=seen)
+    device = jax.devices("cpu")[1]
+    compiled = lj.compile(model, device=device, precision="float32")
+    before = compiled.logp({"x": 0.0})
+    stored = pickle.dumps(compiled)
+    seen.set_value(np.array([5.0, 5.0]))
+    after = pickle.loads(stored).logp({"x": 0.0})
+    assert (after, after.dtype, after.devices()) == (before, np.float32, {device})
+    assert after == pytest.approx(-3 - np.log(2 * np.pi) / 2)
+    assert pickle.loads(stored).logp({"x": 0.0}, {"seen": [0.0, 1.0]}) == pytest.approx(before + 2)

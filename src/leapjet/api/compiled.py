@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.type import random_generator_type
 
+from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import Precision
 from leapjet.config import SampleConfig
 from leapjet.errors import ArgumentError, DataError, UnsupportedError, brief, quoted
@@ -45,6 +47,8 @@ class CompiledModel:
     The methods compute in their own precision. Your JAX code around them needs
     `jax.enable_x64(True)`, or JAX rounds their inputs and results to float32.
 
+    An instance can be pickled. The copy has its own model, with the data of that moment.
+
     Examples
     --------
     >>> import jax, numpy as np, pymc as pm, leapjet as lj
@@ -61,6 +65,11 @@ class CompiledModel:
         self._graphs = ModelGraphs(model)
         self._device = device
         self._precision = precision
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain pickle cannot take a PyMC model, and neither can take a device or an executable.
+        device = self._device.platform, self._device.id
+        return _unpickled, (cloudpickle.dumps(self._graphs.model), *device, self._precision)
 
     @brief
     def logp(self, point: Arrays, data: Arrays | None = None) -> jax.Array:
@@ -384,6 +393,13 @@ class CompiledModel:
                 return rejecting(logp, fault), gradients
         bound.trace.raise_for(fault)
         return logp, gradients
+
+
+def _unpickled(model: bytes, platform: str, number: int, precision: Precision) -> CompiledModel:
+    """Load a model onto the device with this number, or else onto the first of its platform."""
+    first = resolve_device(platform)
+    same = [device for device in first.client.local_devices() if device.id == number]
+    return CompiledModel(cloudpickle.loads(model), same[0] if same else first, precision)
 
 
 def _named(variables: Sequence[Variable], values: Sequence[Any]) -> dict[str, Any]:
