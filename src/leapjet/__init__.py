@@ -17,6 +17,7 @@ from leapjet.api.predictive import (
     sample_prior_predictive,
 )
 from leapjet.api.sampling import sample
+from leapjet.api.smc import sample_smc
 from leapjet.api.symbolic import posterior
 from leapjet.audit.report import Report
 from leapjet.errors import LeapjetError
@@ -39,4 +40,5 @@ __all__ = [
     "sample_many",
     "sample_posterior_predictive",
     "sample_prior_predictive",
+    "sample_smc",
 ]

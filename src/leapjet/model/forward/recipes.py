@@ -47,6 +47,28 @@ def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[V
     return graphs.cached(("drawing", tuple(outputs), tuple(cut)), build)
 
 
+def unconstrained_prior(graphs: ModelGraphs) -> Recipe:
+    """Build the recipe that draws each value variable from the prior, through its transform.
+
+    A prior that depends on an observed variable reads the data, as its density does.
+    """
+    model = graphs.model
+
+    def build() -> Recipe:
+        names = {variable: name for name, variable in model.named_vars.items()}
+        outputs = []
+        for rv in (model.values_to_rvs[value] for value in graphs.value_vars):
+            transform = model.rvs_to_transforms.get(rv)
+            outputs.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
+            names[outputs[-1]] = rv.name
+        seen = {rv: model.rvs_to_values[rv].astype(rv.type.dtype) for rv in model.observed_RVs}
+        copies, rngs = separated(outputs, seen, names)
+        drawn = sorted(rv.name for rv in model.free_RVs)
+        return _recipe(graphs, [], rngs, graphs.value_vars, copies, drawn)
+
+    return graphs.cached("unconstrained prior", build)
+
+
 def densities(graphs: ModelGraphs, rvs: Sequence[Variable]) -> Recipe:
     """Build the recipe for the pointwise log densities of `rvs`, on the user's scale.
 
