@@ -50,6 +50,8 @@ class TracedFunction:
     """Its callbacks take their turns at this depth: see `turns.user_code`."""
     executables: ExecutableCache = field(default_factory=ExecutableCache)
     """Callers keep here what they have compiled from this trace."""
+    plans: dict[Hashable, Any] = field(default_factory=dict)
+    """And here the fused loops that they have planned for it."""
 
     @cached_property
     def jitted(self) -> Callable[..., list[jax.Array]]:

@@ -8,8 +8,7 @@ import numpy as np
 
 from leapjet.backend.overheads import fewer_overheads
 from leapjet.config import SampleConfig
-from leapjet.lowering import tiles
-from leapjet.model import guard, initvals
+from leapjet.model import initvals
 from leapjet.model.data import ModelData
 from leapjet.model.density import Part
 from leapjet.model.graphs import ModelGraphs
@@ -18,11 +17,9 @@ from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import build_density
 from leapjet.target.discrete import discrete_updates
+from leapjet.target.fusion import with_loops
 from leapjet.target.hierarchy import bind_latents
-from leapjet.target.target import Target, TargetArguments, TargetCode
-
-# Tiles change the order of a sum, whose rounding in float32 is this large at most.
-SINGLE_TOLERANCE = 1e-3
+from leapjet.target.target import DensityData, Target, TargetArguments, TargetCode
 
 
 @fewer_overheads()
@@ -54,7 +51,7 @@ def build_target(
     density = build_density(
         graphs, data, coordinates.forms, precision, part=part, jacobian=jacobian
     )
-    # An array that serves twice is passed once, so that a tile of it is read once.
+    # An array that serves twice is passed once, so that a loop over rows reads it once.
     placed = density.bound.on(config.device)
     distinct = {id(array): array for array in placed}
     uses = tuple([*distinct].index(id(array)) for array in placed)
@@ -62,36 +59,18 @@ def build_target(
         graphs=graphs,
         data=data,
         code=TargetCode(density.bound.trace, coordinates, uses),
-        arguments=TargetArguments(tiles.Data([*distinct.values()], {})),
+        arguments=TargetArguments(DensityData([*distinct.values()])),
         bound=density.bound,
         device=config.device,
         starts=starts,
     )
     if precision.platform == "cpu" and not config.vectorised:
-        target = _in_tiles(target, point)
+        target = with_loops(target, density.graph)
     if graphs.discrete:
         target = _with_discrete_updates(target, point)
     if config.reparameterize and config.engine == "leapjet":
         target = _with_latents(target)
     return replace(target, graph_time=time.perf_counter() - started)
-
-
-def _in_tiles(whole: Target, point: Point) -> Target:
-    """Work on large data in tiles, if that is seen to give the same density and gradient."""
-    arrays = whole.arguments.density.arrays
-    if not tiles.pay(arrays):
-        return whole
-    with whole.precision.scope():
-        arguments = TargetArguments(jax.device_put(tiles.cut(arrays), whole.device))
-    tiled = replace(whole, code=replace(whole.code, tiled=True), arguments=arguments)
-    start = whole.coordinates.from_model(point)
-    tolerance = guard.TOLERANCE if whole.precision.is_full else SINGLE_TOLERANCE
-    if guard.is_close(
-        tiled.logdensity_and_grad(*start), whole.logdensity_and_grad(*start), tolerance
-    ):
-        return tiled
-    guard.warn_of_mismatch()
-    return whole
 
 
 def _with_latents(target: Target) -> Target:

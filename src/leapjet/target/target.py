@@ -16,7 +16,7 @@ from leapjet.backend.precision import Precision
 from leapjet.inference.chain import STEPS_BETWEEN_UPDATES
 from leapjet.inference.integrators import Evaluation
 from leapjet.inference.kernel import DiscreteState, TargetFunctions
-from leapjet.lowering import tiles
+from leapjet.lowering.fused.plan import Plan
 from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
@@ -30,10 +30,18 @@ from leapjet.target.hierarchy import LatentCode
 BATCH_ENTRIES = 2**26
 
 
+class DensityData(NamedTuple):
+    """The data that the density reads."""
+
+    arrays: Sequence[Array]
+    packed: Sequence[Array] = ()
+    """The copies that its fused loops read."""
+
+
 class TargetArguments(NamedTuple):
     """The arrays on the device that a target's functions read. New data changes only these."""
 
-    density: tiles.Data
+    density: DensityData
     discrete: Any = ()
     latents: Any = ()
 
@@ -46,16 +54,16 @@ class TargetCode:
     coordinates: Coordinates
     uses: tuple[int, ...]
     """For each argument of the trace, its place among the distinct arrays."""
-    tiled: bool = False
+    loops: Plan | None = None
+    """`evaluate` with its work on rows in fused loops, where those pay."""
     sweep: Sweep | None = None
     latents: LatentCode | None = None
 
     def functions(self, arguments: TargetArguments) -> TargetFunctions:
         """Supply the data, inside a program."""
-        if self.tiled:
-            density = partial(tiles.in_tiles, self._evaluate, arguments.density)
-        else:
-            density = partial(self._evaluate, arguments.density.arrays)
+        arrays, packed = arguments.density
+        evaluate = partial(self.loops, packed) if self.loops else self.evaluate
+        density = partial(evaluate, arrays)
         update = partial(self.sweep, arguments.discrete) if self.sweep else None
         hierarchy = self.latents.hierarchy(arguments.latents) if self.latents else None
         return TargetFunctions(density, update, hierarchy)
@@ -69,17 +77,24 @@ class TargetCode:
         room = max(1, BATCH_ENTRIES // max(1, self.trace.cost))
         # A remainder would be compiled a second time.
         batch = max(size for size in range(1, min(count, room) + 1) if count % size == 0)
-        density = partial(self._evaluate, arguments.density.arrays)
-        return lax.map(lambda position: density(position, ()).logp, positions, batch_size=batch)
+        arrays, packed = arguments.density
+
+        def logp(position: Array) -> Array:
+            if self.loops:
+                return self.loops.first_result(packed, arrays, position, ())
+            return self.evaluate(arrays, position, ()).logp
+
+        return lax.map(logp, positions, batch_size=batch)
 
     @property
     def key(self) -> Hashable:
         """What tells this code from other code of the same trace."""
-        return self.uses, self.tiled, self.sweep, self.latents
+        return self.uses, self.loops, self.sweep, self.latents
 
-    def _evaluate(
+    def evaluate(
         self, arrays: Sequence[Array], position: Array, discrete: Sequence[Array]
     ) -> Evaluation:
+        """Compute the density and its gradient with XLA alone."""
         values = self.coordinates.to_model(position, discrete)
         outputs, fault = self.trace.call([arrays[i] for i in self.uses], *values)
         return as_evaluation(outputs, fault, position, self.coordinates.n_continuous)
@@ -133,7 +148,7 @@ class Target:
         """Evaluate the target from the host, with the code that a sampler runs on the device."""
         pairs = zip(discrete, self.coordinates.discrete_forms, strict=True)
         values = tuple(np.asarray(value, form.dtype) for value, form in pairs)
-        key = ExecutableKey("density", (self.device,), (self.code.uses, self.code.tiled))
+        key = ExecutableKey("density", (self.device,), (self.code.uses, self.code.loops))
         with self.precision.scope():
             program = self.executables.get(key, self.lowered)
             found = program(

@@ -1,0 +1,81 @@
+"""XLA's foreign function interface, as LLVM sees it. Its header is `xla/ffi/api/c_api.h`."""
+
+# XLA refuses a handler whose version it no longer serves.
+VERSION = (0, 1)
+
+STRUCTURES = {
+    "InternalExtension": "i64 struct_size, i32 type, ptr next",
+    "Metadata_Extension": "%InternalExtension extension_base, ptr metadata",
+    "Api_Version": "i64 struct_size, ptr extension_start, i32 major_version, i32 minor_version",
+    "Metadata": "i64 struct_size, %Api_Version api_version, i32 traits",
+    "Buffer": "i64 struct_size, ptr extension_start, i32 dtype, ptr data, i64 rank, ptr dims",
+    "Args": "i64 struct_size, ptr extension_start, i64 size, ptr types, ptr args",
+    "Rets": "i64 struct_size, ptr extension_start, i64 size, ptr types, ptr rets",
+    "CallFrame": (
+        "i64 struct_size, ptr extension_start, ptr api, ptr ctx, i32 stage, %Args args, %Rets rets"
+    ),
+}
+"""The first fields of each structure, with their types."""
+METADATA_EXTENSION = 1
+
+_TYPES = "\n".join(
+    f"%{name} = type {{{', '.join(field.split()[0] for field in fields.split(', '))}}}"
+    for name, fields in STRUCTURES.items()
+)
+
+
+def handler(name: str, callee: str) -> str:
+    """Write a handler for two operands and one result, the first two of which are matrices.
+
+    It calls `callee(first, its length, second, its length, result)`. When a handler is registered,
+    XLA calls it once to ask for its version.
+    """
+    return f"""
+{_TYPES}
+define internal {{ptr, i64}} @buffer(ptr %list, i64 %number) {{
+  %place = getelementptr ptr, ptr %list, i64 %number
+  %buffer = load ptr, ptr %place
+  %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
+  %data = load ptr, ptr %data.at
+  %dims.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 5
+  %dims = load ptr, ptr %dims.at
+  %length = load i64, ptr %dims
+  %half = insertvalue {{ptr, i64}} poison, ptr %data, 0
+  %both = insertvalue {{ptr, i64}} %half, i64 %length, 1
+  ret {{ptr, i64}} %both
+}}
+define ptr @{name}(ptr %frame) {{
+  %extension.at = getelementptr %CallFrame, ptr %frame, i32 0, i32 1
+  %extension = load ptr, ptr %extension.at
+  %is_plain = icmp eq ptr %extension, null
+  br i1 %is_plain, label %execute, label %extended
+extended:
+  %type.at = getelementptr %InternalExtension, ptr %extension, i32 0, i32 1
+  %type = load i32, ptr %type.at
+  %is_question = icmp eq i32 %type, {METADATA_EXTENSION}
+  br i1 %is_question, label %answer, label %execute
+answer:
+  %metadata.at = getelementptr %Metadata_Extension, ptr %extension, i32 0, i32 1
+  %metadata = load ptr, ptr %metadata.at
+  %version.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1
+  store %Api_Version {{i64 24, ptr null, i32 {VERSION[0]}, i32 {VERSION[1]}}}, ptr %version.at
+  %traits.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 2
+  store i32 0, ptr %traits.at
+  ret ptr null
+execute:
+  %args.at = getelementptr %CallFrame, ptr %frame, i32 0, i32 5, i32 4
+  %args = load ptr, ptr %args.at
+  %rets.at = getelementptr %CallFrame, ptr %frame, i32 0, i32 6, i32 4
+  %rets = load ptr, ptr %rets.at
+  %first = call {{ptr, i64}} @buffer(ptr %args, i64 0)
+  %second = call {{ptr, i64}} @buffer(ptr %args, i64 1)
+  %result = call {{ptr, i64}} @buffer(ptr %rets, i64 0)
+  %a = extractvalue {{ptr, i64}} %first, 0
+  %m = extractvalue {{ptr, i64}} %first, 1
+  %b = extractvalue {{ptr, i64}} %second, 0
+  %n = extractvalue {{ptr, i64}} %second, 1
+  %c = extractvalue {{ptr, i64}} %result, 0
+  call void @{callee}(ptr %a, i64 %m, ptr %b, i64 %n, ptr %c)
+  ret ptr null
+}}
+"""

@@ -1,0 +1,59 @@
+"""Compile a loop for this processor, and make it known to XLA."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+
+from leapjet.backend.upstream import xla_ffi
+
+_lock = threading.Lock()
+# XLA cannot forget a target, so its code must stay for as long as the process does.
+_engines: dict[str, Any] = {}
+
+
+@functools.cache
+def _features() -> str:
+    return llvm.get_host_cpu_features().flatten()
+
+
+def lanes() -> int:
+    """Count the float64 numbers in one of this processor's vectors."""
+    features = _features().split(",")
+    return 8 if "+avx512dq" in features else 4 if "+avx" in features else 2
+
+
+def target_machine(triple: str, processor: str = "", features: str = "") -> Any:
+    """Make LLVM's code generator for a processor."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(processor, features, 2, jit=True)
+
+
+def registered(loop: str) -> str:
+    """Compile the text of a function `@loop`, and return the name by which XLA calls it.
+
+    The name is a digest of the text. Tracing a program registers it, so an executable from the
+    cache on disk, which is looked up by the traced program, finds the same code under that name.
+    """
+    name = f"leapjet_rows_{hashlib.sha256(loop.encode()).hexdigest()[:32]}"
+    with _lock:
+        if name not in _engines:
+            machine = target_machine(
+                llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
+            )
+            # Numba may be using LLVM's global context on another thread.
+            context = llvm.create_context()
+            module = llvm.parse_assembly(loop + xla_ffi.handler(name, "loop"), context)
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            engine = llvm.create_mcjit_compiler(module, machine)
+            engine.finalize_object()
+            handler = ctypes.c_void_p(engine.get_function_address(name))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _engines[name] = engine, context
+    return name

@@ -1,0 +1,75 @@
+"""Give a target's work on rows to fused loops, where that pays and the guard agrees."""
+
+import contextlib
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+from pytensor.graph.fg import FunctionGraph
+
+from leapjet.errors import LeapjetError
+from leapjet.lowering.fused import plan
+from leapjet.model import guard
+from leapjet.model.starts import Point
+from leapjet.target.target import DensityData, Target, TargetArguments
+
+# A density of a lower `Target.cost` cannot pay for a loop, and no time goes into planning one.
+# Benchmarks turn the loops off by making this infinite.
+LEAST_COST: float = 50_000
+# Loops compute in float64. So they serve less precision only for data that outgrows every cache,
+# and otherwise a CPU goes on rounding as other devices would.
+LEAST_BYTES_IN_SINGLE = 32 * 2**20
+# What rounding in float32 may change, relative to the density or its largest slope.
+SINGLE_TOLERANCE = 1e-3
+# The host keeps all the arrays that it computes, so beyond this cost it is no oracle.
+LARGEST_COST_ON_HOST = 2**23
+
+
+def with_loops(plain: Target, graph: FunctionGraph) -> Target:
+    """Return a target of the same density `graph` with fused loops, or else `plain` itself."""
+    trace, coordinates = plain.code.trace, plain.coordinates
+    arrays = plain.arguments.density.arrays
+    is_large = sum(array.nbytes for array in arrays) >= LEAST_BYTES_IN_SINGLE
+    if trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
+        return plain
+    data = [np.asarray(array) for array in arrays]
+    key = (plain.code.uses, plan.facts(data))
+    with plain.precision.scope():
+        if key not in trace.plans:
+            position = jax.ShapeDtypeStruct((coordinates.size,), plain.precision.real)
+            made = plan.planned(plain.code.evaluate, data, position, coordinates.discrete_forms)
+            # Fits on other threads share the first plan, and so its executables.
+            trace.plans.setdefault(key, made)
+        if (loops := trace.plans[key]) is None:
+            return plain
+        packed = jax.device_put(loops.pack(data), plain.device)
+    arguments = TargetArguments(DensityData(arrays, packed))
+    fused = replace(plain, code=replace(plain.code, loops=loops), arguments=arguments)
+    verdicts = plain.bound.verdicts
+    if "loops" not in verdicts:
+        candidates = plain.starts[0].candidates(np.random.default_rng(0))
+        found = map(partial(_agrees, fused, plain, graph), candidates)
+        verdicts["loops"] = next((verdict for verdict in found if verdict is not None), None)
+    if verdicts["loops"] is False:
+        guard.warn_of_mismatch()
+    return fused if verdicts["loops"] else plain
+
+
+def _agrees(fused: Target, plain: Target, graph: FunctionGraph, point: Point) -> bool | None:
+    """Compare densities and gradients at a point, or give None if the plain one is not finite.
+
+    The host compiles nothing, so it is asked first. Its special functions and solvers are others,
+    so where it differs the plain program decides.
+    """
+    start = plain.coordinates.from_model(point)
+    found = fused.logdensity_and_grad(*start)
+    tolerance = guard.TOLERANCE if plain.precision.is_full else SINGLE_TOLERANCE
+    if plain.cost <= LARGEST_COST_ON_HOST:
+        with contextlib.suppress(LeapjetError):
+            outputs = plain.data.evaluate(graph, plain.coordinates.to_model(*start))
+            on_host = outputs[: 1 + plain.coordinates.n_continuous]
+            if np.isfinite(on_host[0]) and guard.is_close(found, on_host, tolerance):
+                return True
+    expected = plain.logdensity_and_grad(*start)
+    return guard.is_close(found, expected, tolerance) if np.isfinite(expected[0]) else None

@@ -1,0 +1,21 @@
+"""Run a JAX function through fused loops, however little they would gain."""
+
+import jax
+import numpy as np
+
+from leapjet.backend.precision import FLOAT64
+from leapjet.lowering.fused import costs, plan
+
+
+def always_fuse(monkeypatch):
+    """Make loops cost next to nothing, and take as few as 5 rows."""
+    monkeypatch.setattr(costs, "of_loop", lambda totals: 1e-6)
+    monkeypatch.setattr(plan, "FEWEST_ROWS", 5)
+
+
+def in_loops(function, data, *others):
+    """Give the plan of `function(data, *others)`, and its results."""
+    with FLOAT64.scope():
+        loops = plan.planned(function, data, *others)
+        results = jax.jit(loops)(loops.pack(data), data, *others)
+    return loops, jax.tree.map(np.asarray, results)
