@@ -210,7 +210,7 @@ class SampleConfig:
 
     @property
     def optimizes_starts(self) -> bool:
-        """Whether an optimiser chooses the starts. A warm start is better than any of its."""
+        """Whether an optimiser chooses the starts. A warm start takes its place."""
         return self.init in _OPTIMIZING_INITS and self.warm_start is None
 
     @property

@@ -232,6 +232,33 @@ def test_find_map_runs_on_leapjet_and_starts_a_fit_or_goes_to_pymc():
     assert result.posterior.attrs["engine"] == "leapjet"
 
 
+@pytest.mark.exhaustive
+def test_smc_runs_on_leapjet():
+    with normal(), lj.as_default(fallback=False, precision="float64", tune=None):
+        result = pm.sample_smc(500, chains=2, random_seed=1, progressbar=False)
+    assert result.posterior.attrs["inference_library"] == "leapjet"
+    assert_mean(result.posterior["x"], 2 / 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda x: pm.Simulator("y", lambda rng, x, size: rng.normal(x, 1, size), x, observed=[1.0]),
+        lambda x: pm.Normal("y", x + pm.Bernoulli("switch", 0.5), observed=1.0),
+    ],
+    ids=["simulator", "discrete"],
+)
+def test_smc_goes_to_pymc_for_a_simulator_or_a_discrete_variable(observe):
+    arguments = {"chains": 1, "cores": 1, "random_seed": 1, **QUIET, **PLAIN}
+    with pm.Model(), lj.as_default():
+        observe(pm.Normal("x"))
+        result, (warning,) = handed_back(lambda: pm.sample_smc(20, **arguments))
+    assert "PyMC's own sample_smc" in str(warning.message)
+    assert result.posterior.attrs["inference_library"] == "pymc"
+    assert result.posterior["x"].shape == (1, 20)
+
+
 def test_absurd_prior_draws_are_masked():
     with pm.Model(), lj.as_default(fallback=False), pytest.warns(UserWarning, match="'y'"):
         pm.Normal("y", 0, pm.Normal("scale"), observed=1.0)

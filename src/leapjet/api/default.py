@@ -70,9 +70,9 @@ def as_default(*, fallback: bool = True, **overrides: Any) -> Default:
     """Make PyMC's own calls run on leapjet, from now on or inside a `with` block.
 
     This replaces `pm.sample`, `pm.sample_prior_predictive`, `pm.sample_posterior_predictive`,
-    `pm.compute_log_likelihood`, `pm.compute_deterministics` and `pm.find_MAP`,
-    in every thread, and in every module that has imported them under those names. It serves
-    libraries that call them for you, such as Bambi. The predictive calls use `invalid="mask"`.
+    `pm.compute_log_likelihood`, `pm.compute_deterministics`, `pm.find_MAP` and `pm.sample_smc`, in
+    every thread, and in every module that has imported them under those names. It serves libraries
+    that call them for you, such as Bambi. The predictive calls use `invalid="mask"`.
 
     Parameters
     ----------

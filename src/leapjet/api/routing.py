@@ -10,7 +10,7 @@ import numpy as np
 from pymc.exceptions import SamplingError
 
 from leapjet import synonyms
-from leapjet.api import optimum, predictive, sampling
+from leapjet.api import optimum, predictive, sampling, smc
 from leapjet.config import SampleConfig
 from leapjet.errors import CallError, DataError, LeapjetError, StoreError, quoted
 
@@ -21,6 +21,7 @@ OURS: dict[str, Callable[..., Any]] = {
     "compute_log_likelihood": predictive.compute_log_likelihood,
     "compute_deterministics": predictive.compute_deterministics,
     "find_MAP": optimum.find_MAP,
+    "sample_smc": smc.sample_smc,
 }
 
 # PyMC would do no better with these, or would hide a fault. The last two are the user's own wish.
