@@ -1,7 +1,7 @@
 """SMC beside `pm.sample_smc`, to the same accuracy: `python -m benchmarks.smc`.
 
-Each sampler begins at its default of 2,000 particles, and doubles them until its runs are accurate
-or the model's time is spent. Every call is the first of a new process, with empty caches.
+Both begin at the default of 2,000 particles. PyMC doubles them until its runs are as accurate as
+leapjet's, or the model's time is spent. Each call is a new process's first, with empty caches.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from benchmarks.measure import measure
 
 MODELS = {"mixture": 20, "regression": 20, "unknown_noise": 31}
 CHAINS = 4
-# With root mean square errors this small, about 19 runs in 20 are within 0.2 and 0.05.
-EVIDENCE_ERROR, SHARE_ERROR = 0.1, 0.025
+# PyMC never has to get under these errors, so that a lucky call of leapjet's sets no harder aim.
+FINEST = {"evidence": 0.05, "share": 0.025}
 IMPORT_SECONDS = 5
 
 
@@ -51,28 +51,36 @@ def work(name: str, sampler: str, draws: str, seed: str) -> None:
     print(json.dumps({"seconds": seconds, **found}), flush=True)
 
 
-def climb(
-    name: str, sampler: str, draws: int, seed: int, deadline: float
-) -> tuple[list, float, bool]:
-    """Give a row for each call, the seconds to the accuracy, and whether that was reached.
+def timed(name: str, sampler: str, draws: int, seed: int, limit: int) -> tuple[dict, list[str]]:
+    """Make one call, and give its figures and its row of the table."""
+    (call,) = measure("benchmarks.smc", ["--worker", name, sampler, draws, seed], ["cold"], limit)
+    row = [f"{name} ({MODELS[name]})", sampler, f"{draws:,}"]
+    if "failure" in call:
+        return call, [*row, call["failure"], "", ""]
+    return call, [*row, f"{call['seconds']:.1f}", *(f"{call[kind]:.3f}" for kind in FINEST)]
 
-    If it was not, the seconds are a lower bound.
-    """
-    rows, seconds = [], 0.0
-    while (limit := math.floor(deadline - time.monotonic() - IMPORT_SECONDS)) > seconds:
-        (call,) = measure(
-            "benchmarks.smc", ["--worker", name, sampler, draws, seed], ["cold"], limit
-        )
-        row = [f"{name} ({MODELS[name]})", sampler, f"{draws:,}"]
-        if "failure" in call:
-            bound = limit if call["failure"].startswith("over") else seconds
-            return [*rows, [*row, call["failure"], "", ""]], bound, False
-        seconds = call["seconds"]
-        rows.append([*row, f"{seconds:.1f}", f"{call['evidence']:.3f}", f"{call['share']:.3f}"])
-        if call["evidence"] <= EVIDENCE_ERROR and call["share"] <= SHARE_ERROR:
-            return rows, seconds, True
-        draws *= 2
-    return rows, seconds, False
+
+def compare(name: str, draws: int, seed: int, deadline: float) -> tuple[list[str], list[list[str]]]:
+    """Give the model's row of the summary, and a row for each call."""
+
+    def left() -> int:
+        return max(math.floor(deadline - time.monotonic() - IMPORT_SECONDS), 1)
+
+    ours, row = timed(name, "leapjet", draws, seed, left())
+    if "failure" in ours:
+        return [name, ours["failure"], "", ""], [row]
+    rows, seconds, bound = [row], 0.0, "over "
+    while bound and (limit := left()) > seconds:
+        theirs, row = timed(name, "pymc", draws, seed, limit)
+        rows.append(row)
+        if "failure" in theirs:
+            seconds = limit if theirs["failure"].startswith("over") else seconds
+            break
+        seconds, draws = theirs["seconds"], 2 * draws
+        if all(theirs[kind] <= max(ours[kind], finest) for kind, finest in FINEST.items()):
+            bound = ""
+    ratio = seconds / ours["seconds"]
+    return [name, f"{ours['seconds']:.1f}", f"{bound}{seconds:.1f}", f"{bound}{ratio:.1f}"], rows
 
 
 def main() -> None:
@@ -87,16 +95,9 @@ def main() -> None:
     calls, ratios = [], []
     for number, name in enumerate(args.models):
         deadline = end - (end - time.monotonic()) * (1 - 1 / (len(args.models) - number))
-        (own, ours, we_did), (other, theirs, they_did) = (
-            climb(name, sampler, args.draws, args.seed, deadline) for sampler in ("leapjet", "pymc")
-        )
-        calls += own + other
-        bound = "" if they_did else "over "
-        ratios.append(
-            [name, f"{ours:.1f}", f"{bound}{theirs:.1f}", f"{bound}{theirs / ours:.1f}"]
-            if we_did
-            else [name, f"over {ours:.1f}", f"{bound}{theirs:.1f}", "unknown"]
-        )
+        ratio, rows = compare(name, args.draws, args.seed, deadline)
+        ratios.append(ratio)
+        calls += rows
     header = [
         "Model (parameters)",
         "Sampler",
@@ -107,7 +108,7 @@ def main() -> None:
     ]
     text = "\n\n".join(
         [
-            pages.table(["Seconds to the accuracy", "leapjet", "PyMC", "Ratio"], ratios),
+            pages.table(["Seconds to the same accuracy", "leapjet", "PyMC", "Ratio"], ratios),
             pages.table(header, calls),
             f"{pages.conditions()} Seed: {args.seed}.",
         ]
