@@ -11,6 +11,7 @@ import xarray as xr
 from scipy import integrate, special, stats
 
 import leapjet as lj
+from leapjet.target import tempered
 from tests.forward import REFERENCE, assert_same_layout
 from tests.models import evidence
 from tests.oracle import without_compilers
@@ -83,6 +84,12 @@ def test_a_seed_repeats_on_any_number_of_threads_and_chains(rates):
     first, again, other = smc(rates, 101), smc(rates, 101, 3, cores=1), smc(rates, 101, seed=2)
     np.testing.assert_array_equal(first.posterior["rate"], again.posterior["rate"][:2])
     assert len({*log_evidence(first), *log_evidence(again), *log_evidence(other)}) == 5
+
+
+def test_the_size_of_a_batch_changes_nothing(rates, monkeypatch):
+    whole = smc(rates, 101)
+    monkeypatch.setattr(tempered, "CACHED_ENTRIES", 1)
+    np.testing.assert_allclose(smc(rates, 101).posterior["rate"], whole.posterior["rate"], 1e-6)
 
 
 def test_the_result_is_laid_out_as_pymcs_and_can_be_saved(rates, tmp_path, capsys):

@@ -143,7 +143,7 @@ def sample_smc(
         reparameterize=False,
     )
     population.refuse_unsuitable_priors(graphs)
-    # Many particles share each pass over the data, which leaves tiles nothing to gain.
+    # Many particles share each pass over the data, as the chains of a vectorised run do.
     batched = replace(config, vectorised=True)
     prior = build_target(graphs, data, batched, part="prior")
     likelihood = build_target(graphs, data, batched, part="likelihood")
