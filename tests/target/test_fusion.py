@@ -93,10 +93,26 @@ def test_rare_branches_are_as_in_the_plain_density(always):
         np.testing.assert_allclose(gradient, expected[1], rtol=1e-9, atol=1e-9)
 
 
+@pytest.mark.filterwarnings("error:.*dtype")
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 def test_less_precision_has_the_closed_form_within_its_rounding(precision, always):
     data = shops(0, 5003)
     assert_closed_form(target_of(sales(data), precision=precision), data, rtol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["float64", "mixed"])
+def test_the_largest_of_all_rows_has_its_slope(precision, always):
+    """The slope goes to the row that equals the maximum, which a second rounding would miss."""
+    x = np.random.default_rng(0).normal(size=(2, 4099))
+    with pm.Model() as model:
+        rows = pm.math.exp(pm.Flat("a") * x[0] + pm.Flat("b") * x[1])
+        pm.Potential("largest", -rows.max() - 1e-3 * rows.sum())
+    target = target_of(model, precision=precision)
+    assert target.code.loops
+    for position in POSITIONS[:, :2] / 3:
+        values = np.exp(position @ x)
+        slopes = -values.max() * x[:, values.argmax()] - 1e-3 * x @ values
+        np.testing.assert_allclose(target.logdensity_and_grad(position)[1], slopes, rtol=1e-5)
 
 
 def test_small_models_and_vectorised_chains_keep_the_plain_density():

@@ -10,6 +10,7 @@ from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import LeapjetError
 from leapjet.lowering.fused import plan
+from leapjet.lowering.fused.translation import Facts
 from leapjet.model import guard
 from leapjet.model.starts import Point
 from leapjet.target.target import DensityData, Target, TargetArguments
@@ -34,7 +35,7 @@ def with_loops(plain: Target, graph: FunctionGraph) -> Target:
     if trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
         return plain
     data = [np.asarray(array) for array in arrays]
-    key = (plain.code.uses, plan.facts(data))
+    key = (plain.code.uses, Facts.of(data))
     with plain.precision.scope():
         if key not in trace.plans:
             position = jax.ShapeDtypeStruct((coordinates.size,), plain.precision.real)

@@ -10,6 +10,7 @@ from leapjet.lowering.fused import costs, plan
 def always_fuse(monkeypatch):
     """Make loops cost next to nothing, and take as few as 5 rows."""
     monkeypatch.setattr(costs, "of_loop", lambda totals: 1e-6)
+    monkeypatch.setattr(costs, "least_of_loop", lambda: 0)
     monkeypatch.setattr(plan, "FEWEST_ROWS", 5)
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from leapjet.lowering.fused.nodes import Node, needed
-from leapjet.lowering.fused.packing import Layout
+from leapjet.lowering.fused.packing import LINE_BYTES, Layout
 from leapjet.lowering.fused.translation import Term
 
 # All positions of a batch go over this much data before any goes on, so the cache serves them.
 CHUNK_BYTES = 2**16
+PREFETCH_BYTES = 2**11
 
 _INSTRUCTIONS = {
     **{name: f"f{name}" for name in ("add", "sub", "mul", "div", "neg")},
@@ -47,29 +48,54 @@ class Sum(NamedTuple):
     step: int
 
 
+class Variant(NamedTuple):
+    """Sums that hold if the inputs at certain places are true or false, as `assumed` says."""
+
+    sums: Sequence[Sum]
+    assumed: Mapping[int, bool]
+
+
 def loop_text(
     layout: Layout,
     lanes: int,
     tables: Mapping[Any, int],
     n_inputs: int,
-    sums: Sequence[Sum],
+    variants: Sequence[Variant],
     n_outputs: int,
 ) -> str:
     """Write `@loop(data, blocks, inputs, positions, outputs)`.
 
     For each position there are `n_inputs` numbers, among which `tables` start at the given places,
-    and `n_outputs` that are added up.
+    and `n_outputs` that are added up by the first variant whose assumptions hold. The last
+    must assume nothing.
     """
-    writer = _Writer(layout, lanes, tables, sums)
-    before, fresh, body = writer.sections()
+    writers = [_Writer(layout, lanes, tables, variant.sums) for variant in variants]
+    functions = [writer.function(f"variant{i}") for i, writer in enumerate(writers)]
+    declarations = sorted(set[str]().union(*(writer.declarations for writer in writers)))
+    choice = []
+    for i, variant in enumerate(variants):
+        choice += [f"br label %try{i}", f"try{i}:"]
+        for place, truth in variant.assumed.items():
+            test = f"{i}.{place}"
+            choice += [
+                f"%at{test} = getelementptr double, ptr %in, i64 {place}",
+                f"%entry{test} = load double, ptr %at{test}",
+                f"%holds{test} = fcmp {'une' if truth else 'oeq'} double %entry{test}, 0.0",
+                f"br i1 %holds{test}, label %after{test}, label %try{i + 1}",
+                f"after{test}:",
+            ]
+        choice += [
+            f"call void @variant{i}(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)",
+            "br label %next_position",
+        ]
     chunk = max(16, CHUNK_BYTES // max(1, layout.block_bytes))
     return f"""
-{chr(10).join(sorted(writer.declarations))}
+{_joined([*declarations, *functions])}
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @llvm.umin.i64(i64, i64)
-define void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs) #0 {{
+define void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs) nounwind {{
 start:
-  {chr(10).join(writer.slots)}
   %bytes = mul i64 %positions, {8 * n_outputs}
   call void @llvm.memset.p0.i64(ptr %outputs, i8 0, i64 %bytes, i1 false)
   %is_empty = icmp eq i64 %positions, 0
@@ -83,18 +109,7 @@ position:
   %which = phi i64 [0, %chunk], [%following, %next_position]
   %in = getelementptr [{n_inputs} x double], ptr %inputs, i64 %which
   %out = getelementptr [{n_outputs} x double], ptr %outputs, i64 %which
-  {before}
-  br label %rows
-rows:
-  %number = phi i64 [%first, %position], [%next, %body]
-  %block = getelementptr [{layout.block_bytes} x i8], ptr %data, i64 %number
-  {fresh}
-  br label %body
-body:
-  {body}
-  %next = add i64 %number, 1
-  %has_rows = icmp ult i64 %next, %end
-  br i1 %has_rows, label %rows, label %next_position
+  {_joined(choice)}
 next_position:
   %following = add i64 %which, 1
   %has_positions = icmp ult i64 %following, %positions
@@ -105,8 +120,11 @@ next_chunk:
 done:
   ret void
 }}
-attributes #0 = {{ nounwind "min-legal-vector-width"="{64 * lanes}" }}
 """
+
+
+def _joined(lines: Sequence[str]) -> str:
+    return "\n  ".join(lines)
 
 
 class _Writer:
@@ -126,8 +144,8 @@ class _Writer:
         self._values: dict[Node, list[str]] = {}
         self._kept: dict[Node, list[str]] = {}
         self.declarations: set[str] = set()
-        self.slots: list[str] = []
-        roots = [x for term, *_ in sums for x in (term.value, term.shift) if x]
+        self._slots: list[str] = []
+        roots = [x for term, *_ in sums for x in term.roots]
         self._nodes = needed(roots)
         computed = [node for node in self._nodes if not node.is_known]
         self._uses = Counter([*roots, *(x for node in computed for x in node.operands)])
@@ -148,8 +166,8 @@ class _Writer:
             if term.value.columns and not self._is_reused(term.value)
         }
 
-    def sections(self) -> tuple[str, str, str]:
-        """Write the work for each position, for each block with new keys, and for every block."""
+    def function(self, name: str) -> str:
+        """Write `name(data, first, end, in, out)`, which adds up some blocks at one position."""
         done = {node for node in self._nodes if not node.columns or self._is_reused(node)}
         self._compute([node for node in self._nodes if not node.columns])
         before = self._taken()
@@ -157,12 +175,46 @@ class _Writer:
             self._reuse(reused)
         fresh = self._taken()
         for term, start, step in self._sums:
-            self._compute(needed([x for x in (term.value, term.shift) if x], done))
+            self._compute(needed(term.roots, done))
             if term.shift:
                 self._scatter(term, start + term.offset, step)
             else:
                 self._accumulate(term, start + term.offset * self._lanes)
-        return before, fresh, self._taken()
+        self._prefetch()
+        return f"""
+define internal void @{name}(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)
+nounwind "min-legal-vector-width"="{64 * self._lanes}" {{
+start:
+  {_joined(self._slots)}
+  {before}
+  br label %rows
+rows:
+  %number = phi i64 [%first, %start], [%next, %body]
+  %block = getelementptr [{self._layout.block_bytes} x i8], ptr %data, i64 %number
+  {fresh}
+  br label %body
+body:
+  {self._taken()}
+  %next = add i64 %number, 1
+  %has_rows = icmp ult i64 %next, %end
+  br i1 %has_rows, label %rows, label %done
+done:
+  ret void
+}}"""
+
+    def _prefetch(self) -> None:
+        """Ask for later data all through the body, so that memory works while the processor does.
+
+        To ask for an address beyond the data's end does nothing.
+        """
+        size = self._layout.block_bytes
+        ahead = size + PREFETCH_BYTES
+        places = [len(self._lines) * offset // size for offset in range(0, size, LINE_BYTES)]
+        for line, place in reversed(list(enumerate(places))):
+            self._lines[place:place] = [
+                f"%ahead{line} = getelementptr i8, ptr %block, i64 {ahead + LINE_BYTES * line}",
+                f"call void @llvm.prefetch.p0(ptr %ahead{line}, i32 0, i32 3, i32 1)",
+            ]
 
     def _is_reused(self, node: Node) -> bool:
         return not node.is_known and node.columns == {self._layout.key}
@@ -175,7 +227,7 @@ class _Writer:
 
     def _taken(self) -> str:
         lines, self._lines = self._lines, []
-        return "\n  ".join(lines)
+        return _joined(lines)
 
     def _let(self, instruction: str) -> str:
         name = f"%v{next(self._names)}"
@@ -189,10 +241,8 @@ class _Writer:
 
     def _reuse(self, nodes: Sequence[Node]) -> None:
         flag = self._let(f"load i8, ptr {self._in_block(self._layout.flag)}")
-        is_new, is_first = (
-            self._let(f"icmp ne i8 {flag}, 0"),
-            self._let("icmp eq i64 %number, %first"),
-        )
+        is_new = self._let(f"icmp ne i8 {flag}, 0")
+        is_first = self._let("icmp eq i64 %number, %first")
         either = self._let(f"or i1 {is_new}, {is_first}")
         self._lines += [f"br i1 {either}, label %fresh, label %body", "fresh:"]
         self._compute(nodes)
@@ -200,7 +250,7 @@ class _Writer:
             if node in self._later_uses:
                 self._kept[node] = [f"%kept{node.number}.{part}" for part in self._parts]
                 for slot, value in zip(self._kept[node], self._values[node], strict=True):
-                    self.slots.append(f"{slot} = alloca {self._type(node)}")
+                    self._slots.append(f"{slot} = alloca {self._type(node)}")
                     self._lines.append(f"store {self._type(node)} {value}, ptr {slot}")
 
     def _compute(self, nodes: Sequence[Node]) -> None:

@@ -6,13 +6,13 @@ Times are nanoseconds for one entry, rounded from measurements on a processor wi
 import math
 from collections.abc import Iterable, Sequence
 
+from leapjet.lowering.fused import functions
 from leapjet.lowering.fused.nodes import needed
 from leapjet.lowering.fused.translation import Total
 
 _IN_LIBRARY = 10.0
 _IN_XLA = {
-    **dict.fromkeys("sin cos tan asin acos atan atan2 sinh cosh".split(), _IN_LIBRARY),  # noqa: SIM905
-    **dict.fromkeys("asinh acosh atanh erf".split(), _IN_LIBRARY),  # noqa: SIM905
+    **dict.fromkeys(functions.IN_LIBRARY, _IN_LIBRARY),
     **dict.fromkeys(["exp", "logistic", "tanh"], 2.0),
     **dict.fromkeys(["log", "log1p", "expm1"], 5.0),
     **dict.fromkeys(["reduce_sum", "reduce_max", "reduce_min", "div", "sqrt"], 0.5),
@@ -27,7 +27,7 @@ _OTHER_IN_A_LOOP = 0.05
 _SCATTER, _COPY, _CALL = 0.6, 0.5, 4000.0
 # A loop must earn its compilation, and its check, within this many calls: a short fit's.
 _CALLS = 20_000
-_COMPILING, _COMPILING_A_NODE = 3e8, 4e5
+_COMPILING, _COMPILING_A_NODE, _NODES_THAT_DOUBLE_IT = 3e8, 3e5, 5000
 
 
 def in_xla(work: Iterable[tuple[str, int]]) -> float:
@@ -43,8 +43,12 @@ def of_loop(totals: Sequence[Total]) -> float:
     row += sum(_SCATTER if term.shift else _OTHER_IN_A_LOOP for term in terms)
     tables = frozenset().union(*(total.tables for total in totals))
     copied = sum(table.aval.size for table in tables) + sum(total.size for total in totals)
-    indexed = sum(x.op == "entry" and bool(x.columns) for x in nodes) + sum(
-        bool(t.shift) for t in terms
-    )
-    compiling = _COMPILING + _COMPILING_A_NODE * (len(nodes) + len(terms) + 8 * indexed)
-    return row * math.prod(totals[0].space) + _COPY * copied + _CALL + compiling / _CALLS
+    gathers = sum(x.op == "entry" and bool(x.columns) for x in nodes)
+    size = len(nodes) + len(terms) + 8 * (gathers + sum(bool(term.shift) for term in terms))
+    compiling = _COMPILING_A_NODE * size * (1 + size / _NODES_THAT_DOUBLE_IT)
+    return row * math.prod(totals[0].space) + _COPY * copied + compiling / _CALLS + least_of_loop()
+
+
+def least_of_loop() -> float:
+    """Estimate what even the smallest loop costs."""
+    return _CALL + _COMPILING / _CALLS

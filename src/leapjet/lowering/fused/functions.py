@@ -8,7 +8,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -20,17 +20,16 @@ _LOG_2 = (0.6931471803691238, 1.9082149292705877e-10)
 _ROUNDER = 1.5 * 2**52 + 1023
 # (expm1(r) - r) / r^2 for |r| <= log(2) / 2, as a Chebyshev approximation in powers of r.
 _EXP = (
-    0.5,
-    0.1666666666666667,
-    0.04166666666666667,
-    0.008333333333326136,
-    0.0013888888888883748,
-    0.00019841269874820627,
-    2.4801587325547743e-05,
-    2.7557255400206422e-06,
-    2.75572736431103e-07,
-    2.5105217004720745e-08,
-    2.0914686968086876e-09,
+    0.5000000000000001,
+    0.16666666666666669,
+    0.04166666666662413,
+    0.008333333333330062,
+    0.0013888888917213717,
+    0.00019841269863053618,
+    2.4801521295954376e-05,
+    2.7557268459997064e-06,
+    2.7620088445409746e-07,
+    2.510038549551032e-08,
 )
 # (2 atanh(s) / s - 2) / s^2 for |s| <= 3 - sqrt(8), likewise in powers of s^2.
 _ATANH = (
@@ -56,13 +55,14 @@ def _fma(a: Node, b: Operand, c: Operand) -> Node:
     return a.then("fma", b, c)
 
 
-def _polynomial(coefficients: Sequence[Operand], x: Node) -> Node:
-    """Evaluate by Estrin's scheme, whose products do not wait for one another as Horner's do."""
-    terms = list(coefficients)
-    while len(terms) > 2:
-        pairs = [_fma(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
-        terms, x = [*pairs, *terms[2 * len(pairs) :]], x * x
-    return _fma(x, terms[1], terms[0])
+def _horner(coefficients: Sequence[float], x: Node) -> Node:
+    *others, last = coefficients
+    return reduce(lambda total, c: _fma(total, x, c), reversed(others), x.graph.constant(last))
+
+
+def _polynomial(coefficients: Sequence[float], x: Node) -> Node:
+    """Evaluate the even and the odd terms apart, so that neither waits for the other."""
+    return _fma(x, _horner(coefficients[1::2], x * x), _horner(coefficients[::2], x * x))
 
 
 def _is_at_most_zero(x: Node) -> bool:
@@ -217,11 +217,25 @@ def _library(name: str, *operands: Node) -> Node:
 
 
 _SAME_NAME = "add sub mul div neg abs sqrt floor ceil lt le eq ne"
-_IN_LIBRARY = "sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf"
+IN_LIBRARY = (
+    "sin",
+    "cos",
+    "tan",
+    "sinh",
+    "cosh",
+    "asin",
+    "acos",
+    "atan",
+    "atan2",
+    "asinh",
+    "acosh",
+    "atanh",
+    "erf",
+)
 
 OF_REALS: dict[str, Callable[..., Node]] = {
     **{name: _basic(name) for name in _SAME_NAME.split()},
-    **{name: partial(_library, name) for name in _IN_LIBRARY.split()},
+    **{name: partial(_library, name) for name in IN_LIBRARY},
     "add_any": operator.add,
     "gt": operator.gt,
     "ge": operator.ge,

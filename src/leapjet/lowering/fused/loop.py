@@ -10,52 +10,68 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.lowering.fused import assembly, native
-from leapjet.lowering.fused.nodes import needed
+from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
-from leapjet.lowering.fused.translation import Total
+from leapjet.lowering.fused.translation import Term, Total
+from leapjet.lowering.fused.usual import UsualCase
 
 # In a total this small, neighbouring rows often add to one entry, and each would wait for the last.
 # So every lane has a copy of it.
 LARGEST_COPIED = 512
+# The usual case is compiled apart if it leaves at most this share of the work.
+LARGEST_SHARE_LEFT = 0.85
 
 
 class Loop:
     """A loop computes some totals from the packed data and from tables."""
 
-    def __init__(self, layout: Layout, totals: Sequence[Total], lanes: int) -> None:
-        self.layout, self.totals, self._lanes = layout, totals, lanes
-        nodes = needed(root for total in totals for root in total.roots)
-        self.tables = list(dict.fromkeys(x.detail[0] for x in nodes if x.op == "entry"))
+    def __init__(
+        self, layout: Layout, totals: Sequence[Total], usual: UsualCase, lanes: int
+    ) -> None:
+        self._layout, self._totals, self._usual, self._lanes = layout, totals, usual, lanes
+        self._nodes = needed(root for total in totals for root in total.roots)
         self._starts = [0, *itertools.accumulate(t.size * self._copies(t) for t in totals)]
+        self.tables = list(dict.fromkeys(x.detail[0] for x in self._nodes if x.op == "entry"))
 
     def __call__(self, packed: Array, tables: Sequence[Any]) -> list[Array]:
         """Compute the totals in float64, inside a program."""
         with jax.enable_x64(True):
             flat = [jnp.ravel(table).astype(float) for table in tables] or [jnp.zeros(1)]
-            name = native.registered(self.text([table.size for table in flat]))
+            name = native.registered(self._text([table.size for table in flat]))
             sums = _batched(name, self._starts[-1])(packed, jnp.concatenate(flat)[None])[0]
-            results = []
-            for total, bounds in zip(self.totals, itertools.pairwise(self._starts), strict=True):
-                own = sums[slice(*bounds)]
-                copies = (
-                    own.reshape(-1, total.size)
-                    if _is_indexed(total)
-                    else own.reshape(total.size, -1).T
+            return [
+                own.reshape(-1, total.size).sum(axis=0)
+                if _is_indexed(total)
+                else own.reshape(total.size, -1).sum(axis=1)
+                for total, own in zip(
+                    self._totals, jnp.split(sums, self._starts[1:-1]), strict=True
                 )
-                results.append(copies.sum(axis=0))
-            return results
+            ]
 
-    def text(self, sizes: Sequence[int]) -> str:
-        """Write the loop for tables of these sizes."""
+    def _text(self, sizes: Sequence[int]) -> str:
         places = dict(zip(self.tables, itertools.accumulate(sizes, initial=0), strict=False))
-        sums = [
-            assembly.Sum(term, start, total.size if self._copies(total) > 1 else 0)
-            for total, start in zip(self.totals, self._starts, strict=False)
-            for term in total.terms
-        ]
+        variants = [assembly.Variant(self._sums(lambda total: total.terms), {})]
+        usual = self._sums(self._usual.terms.__getitem__)
+        left = needed(root for term, *_ in usual for root in term.roots)
+        if self._work(left) <= LARGEST_SHARE_LEFT * self._work(self._nodes):
+            guesses = self._usual.guesses
+            entries = {x.operands[0].detail: guesses[x] for x in self._nodes if x in guesses}
+            assumed = {places[table] + at: truth for (table, at), truth in entries.items()}
+            variants.insert(0, assembly.Variant(usual, assumed))
         return assembly.loop_text(
-            self.layout, self._lanes, places, sum(sizes), sums, self._starts[-1]
+            self._layout, self._lanes, places, sum(sizes), variants, self._starts[-1]
         )
+
+    def _work(self, nodes: Sequence[Node]) -> int:
+        """Count what is done for every block, the step to the next one included."""
+        return 1 + sum(bool(x.columns - {self._layout.key}) for x in nodes)
+
+    def _sums(self, terms: Callable[[Total], Sequence[Term]]) -> list[assembly.Sum]:
+        return [
+            assembly.Sum(term, start, total.size if self._copies(total) > 1 else 0)
+            for total, start in zip(self._totals, self._starts, strict=False)
+            for term in terms(total)
+        ]
 
     def _copies(self, total: Total) -> int:
         return 1 if _is_indexed(total) and total.size > LARGEST_COPIED else self._lanes

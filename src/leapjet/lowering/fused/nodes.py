@@ -81,6 +81,13 @@ class Node:
         """Tell whether the loop reads this value from the packed data."""
         return self.is_known and bool(self.columns)
 
+    @property
+    def is_switch(self) -> bool:
+        """Tell whether this is a boolean from outside the loop, and the same for all rows."""
+        if self.op != "ne" or self.columns:
+            return False
+        return self.operands[0].op == "entry" and self.operands[1].equals(0)
+
     def equals(self, value: float) -> bool:
         """Tell whether this is a constant of that value."""
         return self.op == "constant" and self.detail == value
@@ -170,7 +177,7 @@ class Graph:
         return self._made(name, "library", operands, name, False)
 
     def apply(self, op: str, *given: Operand) -> Node:
-        """Apply an operation. Only simplifications that change no result are made."""
+        """Apply an operation. A simplification changes at most the sign of a zero."""
         operands = tuple(x if isinstance(x, Node) else self.constant(x) for x in given)
         if all(x.op == "constant" for x in operands):
             with np.errstate(all="ignore"):
@@ -216,7 +223,13 @@ def _simpler(op: str, first: Node, *others: Node) -> Node | None:
             return first.operands[0]
         case "select", [yes, no] if first.op == "constant" or yes is no:
             return yes if first.detail else no
+        case "select", [yes, no] if _is_negative(first, no) and yes.op == "neg":
+            return abs(no) if yes.operands[0] is no else None
     return None
+
+
+def _is_negative(condition: Node, x: Node) -> bool:
+    return condition.op == "lt" and condition.operands[0] is x and condition.operands[1].equals(0)
 
 
 def where(condition: Node, yes: Operand, no: Operand) -> Node:

@@ -9,12 +9,13 @@ import numpy as np
 from leapjet.lowering.fused.arrays import DataColumn, Shape
 from leapjet.lowering.fused.nodes import ON_HOST, Node, needed
 
+LINE_BYTES = 64
 # Less work than this is done again sooner than it is kept.
 LEAST_REUSED = 48
 # Sorting pays if at most this share of the blocks then meets a new value.
 LARGEST_SHARE_NEW = 0.25
-# Blocks are filled this many rows at a time, so that they stay in the cache meanwhile.
-ROWS_AT_ONCE = 2**12
+# Blocks are filled this many at a time, so that they stay in the cache meanwhile.
+BLOCKS_AT_ONCE = 2**10
 
 
 class Layout:
@@ -44,26 +45,22 @@ class Layout:
             end += width * self.dtypes[node].itemsize
         self.flag = end
         """With a key, this byte tells whether the block's keys are new."""
-        self.block_bytes = math.ceil((end + bool(self.key)) / 32) * 32
+        self.block_bytes = math.ceil((end + bool(self.key)) / LINE_BYTES) * LINE_BYTES
 
     def pack(self, data: Sequence[np.ndarray]) -> np.ndarray:
         """Copy the data into blocks, with zeros after the last row."""
         rows = math.prod(self.space)
         packed = np.zeros((self.blocks, self.block_bytes), np.uint8)
-        sources = {
-            node: node.detail(data, self.space)
-            for node in _ancestors(list(self.offsets))
-            if node.op == "column"
-        }
+        steps = _ancestors(list(self.offsets))
+        sources = {node: node.detail(data, self.space) for node in steps if node.op == "column"}
         order = None
         if self.key:
             order, packed[:, self.flag] = self._sorted(self.key.detail(data, self.space))
-        steps = _ancestors(list(self.offsets))
-        for start in range(0, rows, ROWS_AT_ONCE * self.width):
-            part = slice(start, start + ROWS_AT_ONCE * self.width)
+        for start in range(0, rows, BLOCKS_AT_ONCE * self.width):
+            part = slice(start, start + BLOCKS_AT_ONCE * self.width)
             chosen = part if order is None else order[part]
             values = _evaluated(steps, {node: column[chosen] for node, column in sources.items()})
-            blocks = packed[start // self.width :][:ROWS_AT_ONCE]
+            blocks = packed[start // self.width :][:BLOCKS_AT_ONCE]
             for node, offset in self.offsets.items():
                 column = self._in_blocks(values[node].astype(self.dtypes[node], copy=False))
                 # A true entry has all its bits set, as a vector instruction wants it.

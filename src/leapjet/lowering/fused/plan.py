@@ -11,17 +11,18 @@ from jax import Array
 from jax.extend.core import Literal
 
 from leapjet.lowering.fused import costs, equations, native, rules
-from leapjet.lowering.fused.arrays import Shape
+from leapjet.lowering.fused.arrays import MOST_COLUMNS, Shape
 from leapjet.lowering.fused.loop import Loop
-from leapjet.lowering.fused.nodes import Node
+from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
-from leapjet.lowering.fused.translation import Step, Total, Translation
+from leapjet.lowering.fused.translation import Facts, Step, Total, Translation
+from leapjet.lowering.fused.usual import usual_case
 
 FEWEST_ROWS = 128
 # So many shapes, those with the most work, are tried as that of the rows.
 SHAPES_TRIED = 4
 # A block has this many vectors, so that the processor always has one to work on.
-VECTORS = 4
+VECTORS = 3
 
 
 class _Round(NamedTuple):
@@ -32,15 +33,18 @@ class _Round(NamedTuple):
 
 
 class Plan:
-    """A function whose work on rows is done by loops. It serves all data of the same `facts`."""
+    """A function whose work on rows is done by loops. It serves all data of the same `Facts`."""
 
     def __init__(self, closed: Any, structure: Any, steps: Sequence[Step | Total]) -> None:
         self._closed, self._structure, self._steps = closed, structure, steps
         self._lanes = native.lanes()
         roots = defaultdict[Shape, list[Node]](list)
-        for loops, _ in _rounds(steps, closed.jaxpr.outvars):
-            for space, totals in loops.items():
-                roots[space] += [root for total in totals for root in total.roots]
+        rounds = _rounds(steps, closed.jaxpr.outvars)
+        totals = [total for loops, _ in rounds for own in loops.values() for total in own]
+        self._usual = usual_case(totals)
+        for total in totals:
+            terms = (*total.terms, *self._usual.terms[total])
+            roots[total.space] += [root for term in terms for root in term.roots]
         dtypes = [variable.aval.dtype for variable in closed.jaxpr.invars]
         self.layouts = [
             Layout(space, own, dtypes, VECTORS * self._lanes) for space, own in roots.items()
@@ -66,7 +70,7 @@ class Plan:
         for loops, steps in _rounds(self._steps, wanted):
             for layout, blocks in zip(self.layouts, packed, strict=True):
                 if totals := loops.get(layout.space):
-                    loop = Loop(layout, totals, self._lanes)
+                    loop = Loop(layout, totals, self._usual, self._lanes)
                     sums = loop(blocks, equations.read(values, loop.tables))
                     values.update(zip(totals, sums, strict=True))
             for function, inputs, outputs in steps:
@@ -75,48 +79,58 @@ class Plan:
         return equations.read(values, wanted)
 
 
-def facts(data: Sequence[np.ndarray]) -> tuple[int, ...]:
-    """List the arrays that hold 0, 1, 2, ... A plan relies on nothing else in the data's values."""
-    return tuple(
-        number
-        for number, array in enumerate(data)
-        if array.dtype.kind in "iu" and np.array_equal(array.ravel(), np.arange(array.size))
-    )
-
-
 def planned(function: Callable[..., Any], data: Sequence[np.ndarray], *others: Any) -> Plan | None:
     """Plan loops for `function(data, *others)`, or give None if they would not pay."""
     closed, structure = equations.flattened(function, data, *others)
-    counting, spaces, best, most = facts(data), list[Shape](), None, 0.0
     if closed.jaxpr.effects:
         return None
+    facts, spaces, best, most = Facts.of(data), list[Shape](), None, 0.0
     for space in _spaces(closed.jaxpr.eqns):
-        # It may replace the last choice, or serve another likelihood beside it.
-        for tried in [[*spaces, space], [*spaces[:-1], space]][: 1 + bool(spaces)]:
-            state = Translation(closed, len(data), counting, tried)
-            rules.translate(state, closed.jaxpr.eqns)
-            for variable in closed.jaxpr.outvars:
-                state.bring_out(variable)
-            rounds = _rounds(state.steps, closed.jaxpr.outvars)
-            loops = [totals for own, _ in rounds for totals in own.values()]
-            gain = costs.in_xla(state.spared.values()) - sum(map(costs.of_loop, loops))
-            if loops and gain > most:
-                spaces, best, most = tried, state, gain
+        # Another likelihood has other lengths. Rows that share one are another view of the same.
+        tried = [*(other for other in spaces if set(other).isdisjoint(space)), space]
+        state, loops = _translated(closed, facts, tried)
+        gain = costs.in_xla(state.spared.values()) - sum(map(costs.of_loop, loops))
+        if loops and gain > most:
+            spaces, best, most = tried, state, gain
     return Plan(closed, structure, best.steps) if best else None
 
 
+def _translated(
+    closed: Any, facts: Facts, spaces: Sequence[Shape]
+) -> tuple[Translation, list[list[Total]]]:
+    """Translate a function, and list the totals of each loop.
+
+    Two loops may round a value differently. If each would compute one that is compared with its own
+    maximum, XLA keeps the barriers, so that the first loop writes the value out for the second.
+    """
+    for for_xla in ((), [rules.BARRIER]):
+        state = Translation(closed, facts, spaces)
+        rules.translate(state, closed.jaxpr, for_xla)
+        rounds = _rounds(state.steps, closed.jaxpr.outvars)
+        loops = [totals for own, _ in rounds for totals in own.values()]
+        computed = (needed(root for total in totals for root in total.roots) for totals in loops)
+        counts = Counter(x for nodes in computed for x in nodes if x in state.pinned)
+        if max(counts.values(), default=0) <= 1:
+            break
+    return state, loops
+
+
 def _spaces(eqns: Sequence[Any]) -> list[Shape]:
-    """List what may be the rows: the longest axis of a large array, or its first or last axes."""
-    work = Counter[Shape]()
+    """List what may be the rows, with the most work first: an array's longest or leading axes."""
+    work = defaultdict[Shape, float](float)
     for equation in eqns:
-        for variable in equation.outvars:
-            shape = tuple(n for n in getattr(variable.aval, "shape", ()) if n != 1)
-            parts = [shape[:end] for end in range(1, len(shape) + 1)]
-            for space in dict.fromkeys([(max(shape, default=1),), *parts]):
-                if math.prod(space) >= FEWEST_ROWS:
-                    work[space] += math.prod(shape)
-    ranked = work.most_common(SHAPES_TRIED)
-    return [space for space, entries in ranked if entries >= ranked[0][1] / 16]
+        if equation.primitive.name in rules.RULES and not rules.only_moves(equation):
+            atoms = (*equation.invars[-1:], *equation.outvars)
+            if equation.primitive.name == "dot_general":
+                atoms = equation.invars
+            largest = max((atom.aval.shape for atom in atoms), key=math.prod)
+            shape = tuple(length for length in largest if length != 1)
+            leading = [shape[:end] for end in range(1, len(shape) + 1)]
+            for space in dict.fromkeys([(max(shape, default=1),), *leading]):
+                if FEWEST_ROWS <= math.prod(space) >= math.prod(shape) / MOST_COLUMNS:
+                    work[space] += costs.in_xla([(equation.primitive.name, math.prod(shape))])
+    ranked = sorted(work, key=lambda space: -work[space])[:SHAPES_TRIED]
+    return [space for space in ranked if work[space] > costs.least_of_loop()]
 
 
 def _rounds(steps: Sequence[Step | Total], wanted: Sequence[Any]) -> list[_Round]:

@@ -7,7 +7,7 @@ so that XLA always has them too.
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -26,24 +26,32 @@ from leapjet.lowering.fused.translation import Translation, each, shaped_as
 MOST_NODES = 12_000
 # A long sum is taken as this many, whose additions do not wait for one another.
 STRANDS = 4
+BARRIER = "optimization_barrier"
 
 type Rule = Callable[[Translation, JaxprEqn], None]
 
 
-def translate(state: Translation, equations: Sequence[JaxprEqn]) -> None:
-    """Give each equation to a loop if it can take it, and to XLA if not."""
-    for equation in equations:
-        rule = RULES.get(equation.primitive.name)
+def translate(state: Translation, jaxpr: Any, for_xla: Collection[str] = ()) -> None:
+    """Give each equation to a loop, unless it cannot take it or its primitive is `for_xla`."""
+    for equation in jaxpr.eqns:
+        rule = None if equation.primitive.name in for_xla else RULES.get(equation.primitive.name)
         kinds = {_kind(atom) for atom in (*equation.invars, *equation.outvars)}
         # XLA broadcasts and slices for nothing, and drops what only a loop has a use for.
-        only_moves = rule in _MOVES and all(map(state.is_outside, equation.invars))
+        is_free = only_moves(equation) and all(map(state.is_outside, equation.invars))
         is_taken = False
         if rule and kinds <= set("fbiu") and len(state.graph) < MOST_NODES:
             with contextlib.suppress(Unsupported):
                 rule(state, equation)
                 is_taken = True
-        if only_moves or not is_taken:
+        if is_free or not is_taken:
             state.leave_to_xla(equation)
+    for variable in jaxpr.outvars:
+        state.bring_out(variable)
+
+
+def only_moves(equation: JaxprEqn) -> bool:
+    """Tell whether an equation rearranges entries, and computes none."""
+    return RULES.get(equation.primitive.name) in (_same, _move_axes, _rearrange)
 
 
 def _kind(atom: Any) -> str:
@@ -103,11 +111,13 @@ def _convert(state: Translation, equation: JaxprEqn) -> None:
 
 
 def _same(state: Translation, equation: JaxprEqn) -> None:
-    """Pass arrays on. A loop computes each value once, and so needs no barrier."""
+    """Pass arrays on. One loop computes each value once, and so needs no barrier."""
     for atom, result in zip(equation.invars, equation.outvars, strict=True):
-        if not state.is_inside(atom):
+        if not isinstance(rows := state.form(atom), Rows):
             raise Unsupported
-        state.define(result, state.form(atom))
+        state.define(result, rows)
+        if equation.primitive.name == BARRIER:
+            state.pinned.update(rows.nodes.flat)
 
 
 def _move_axes(state: Translation, equation: JaxprEqn) -> None:
@@ -250,20 +260,16 @@ def _sum_of_checked(state: Translation, result: Any, rows: Rows) -> bool:
     nodes, conditions, choices = list(rows.nodes.flat), [], []
     while all(x.op == "select" and x.operands[0] is nodes[0].operands[0] for x in nodes):
         condition, yes, no = zip(*(x.operands for x in nodes), strict=True)
-        if condition[0].columns or any(x.columns for x in no):
+        if not condition[0].is_switch or any(x.columns for x in no):
             break
         conditions.append(condition[0])
         choices.append(no)
         nodes = list(yes)
-    entries = [condition.operands[0] for condition in conditions]
-    if not conditions or not all(
-        x.op == "entry" and condition is x.then("ne", 0.0)
-        for x, condition in zip(entries, conditions, strict=True)
-    ):
+    if not conditions:
         return False
-    parts = rows._replace(nodes=np.array([_sum(part) for part in (*choices, nodes)], object))
-    total = state.summed(Rows(parts.nodes, (), rows.space), (1,), len(parts.nodes))
-    tables, places = zip(*(x.detail for x in entries), strict=True)
+    parts = np.array([_sum(part) for part in (*choices, nodes)], object)
+    total = state.summed(Rows(parts, (), rows.space), (1,), len(parts))
+    tables, places = zip(*(x.operands[0].detail for x in conditions), strict=True)
 
     def choose(sums: Any, *arrays: Any) -> list[Any]:
         value = sums[-1]
@@ -285,12 +291,11 @@ def _cumulative_sum(state: Translation, equation: JaxprEqn) -> None:
     state.define(equation.outvars[0], Rows(sums, axes, space))
 
 
-_MOVES = (_same, _move_axes, _rearrange)
 _REARRANGING = "concatenate split rev slice dynamic_slice dynamic_update_slice"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys([*functions.OF_REALS, *functions.OF_BOOLEANS], _arithmetic),
-    **dict.fromkeys(["copy", "optimization_barrier"], _same),
+    **dict.fromkeys(["copy", BARRIER], _same),
     **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose"], _move_axes),
     **dict.fromkeys(_REARRANGING.split(), _rearrange),
     **dict.fromkeys(_WITHIN_A_ROW, _reduce),

@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from leapjet.lowering.fused.arrays import (
     MOST_COLUMNS,
@@ -41,6 +41,11 @@ class Term(NamedTuple):
     offset: int
     shift: Node | None
 
+    @property
+    def roots(self) -> list[Node]:
+        """List the nodes that a loop needs for this term."""
+        return [self.value, self.shift] if self.shift else [self.value]
+
 
 @dataclass(eq=False)
 class Total:
@@ -53,7 +58,7 @@ class Total:
     @property
     def roots(self) -> list[Node]:
         """List the nodes that a loop needs for this total."""
-        return [node for term in self.terms for node in (term.value, term.shift) if node]
+        return [node for term in self.terms for node in term.roots]
 
     @property
     def tables(self) -> frozenset[Any]:
@@ -69,20 +74,41 @@ class Step(NamedTuple):
     outputs: Sequence[Any]
 
 
+class Facts(NamedTuple):
+    """All that a translation relies on in the values of the data's arrays."""
+
+    counting: tuple[int, ...]
+    """The arrays that hold 0, 1, 2, ..."""
+    twins: tuple[int, ...]
+    """For each array, the first that has the same entries. Only integers are compared."""
+
+    @classmethod
+    def of(cls, data: Sequence[np.ndarray]) -> Self:
+        """Look at the data."""
+        whole = {i: array.ravel() for i, array in enumerate(data) if array.dtype.kind in "iu"}
+        counting = [i for i, x in whole.items() if np.array_equal(x, np.arange(x.size))]
+        first: dict[Hashable, int] = {}
+        twins = [
+            first.setdefault((x.dtype, x.tobytes()) if i in whole else i, i)
+            for i, x in enumerate(data)
+        ]
+        return cls(tuple(counting), tuple(twins))
+
+
 class Translation:
     """The state of a pass over the equations. The rules in `rules.py` work on it."""
 
-    def __init__(
-        self, closed: Any, n_data: int, counting: Sequence[int], spaces: Sequence[Shape]
-    ) -> None:
-        """Begin. The first `n_data` inputs are data, and those in `counting` hold 0, 1, 2, ..."""
+    def __init__(self, closed: Any, facts: Facts, spaces: Sequence[Shape]) -> None:
+        """Begin on a function whose first inputs are the data, with these shapes for the rows."""
         self.spaces = spaces
         self.graph = Graph()
         self.steps: list[Step | Total] = []
         self.spared: dict[Hashable, tuple[str, int]] = {}
         """The primitive and the count of entries of each piece of work that XLA is rid of."""
-        self._data = {variable: i for i, variable in enumerate(closed.jaxpr.invars[:n_data])}
-        self._counting = counting
+        self.pinned: set[Node] = set()
+        """These lay behind a barrier: they are compared for equality, and must be computed once."""
+        self._data = dict(zip(closed.jaxpr.invars, facts.twins, strict=False))
+        self._counting = facts.counting
         self._constants = {
             variable: np.asarray(value).ravel()
             for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True)
@@ -108,10 +134,9 @@ class Translation:
         """Give an array as XLA has it, after a loop has written it out if need be."""
         self.bring_out(atom)
         if isinstance(atom, Literal):
-            base = object()
+            base = Var(atom.aval)
             self._constants[base] = np.asarray(atom.val, atom.aval.dtype).ravel()  # type: ignore[attr-defined]
-            if atom.aval.shape:  # type: ignore[attr-defined]
-                self.steps.append(Step(lambda x: [x], [atom], [base]))
+            self.step(lambda x: [x], [atom], [base])
         elif atom in self._views:
             return self._views[atom]
         else:
