@@ -3,6 +3,9 @@
 ArviZ takes longer over a thousand parameters than sampling them does. So a rough score picks the
 entries most in doubt, and only those get the exact R-hat and ESS. A cause is looked for only once
 a symptom has shown.
+
+Many short chains would fail those thresholds by their noise alone. If groups of them have shared a
+start, as the result's attr "superchains" says, each group is judged as one chain would be.
 """
 
 import warnings
@@ -17,7 +20,7 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 
 from leapjet.errors import quoted
 from leapjet.model.graphs import ModelGraphs
-from leapjet.results.diagnostics import rhat_and_ess, suspicion, tail_ess
+from leapjet.results.diagnostics import BATCHES, nested_rhat, rhat_and_ess, suspicion, tail_ess
 from leapjet.results.divergences import explain_divergences
 from leapjet.results.energy import LEAST_BFMI, bfmi, explain_energy
 from leapjet.results.modes import in_separate_modes
@@ -51,12 +54,12 @@ def warn(fit: xr.DataTree, graphs: ModelGraphs, *, reparameterize: bool = True) 
             "only move together with another variable. Fit again from other initvals to tell.",
             stacklevel=4,
         )
-    chains, draws = (fit["sample_stats"].sizes[dim] for dim in ("chain", "draw"))
+    chains = fit["sample_stats"].sizes["chain"]
     messages = [
         SamplerWarning(WarningType.CONVERGENCE, message, level)
         for _, message, level in _checked(fit, unknowns, reparameterize)
     ]
-    if draws < FEWEST_DRAWS:
+    if not _has_enough_draws(fit):
         advice = "The number of samples is too small to check convergence reliably."
     elif chains == 1:
         advice = "Only one chain was sampled, so chains cannot be compared to check convergence."
@@ -72,6 +75,16 @@ def troubles(fit: xr.DataTree, graphs: ModelGraphs) -> list[str]:
     unknowns = Unknowns(fit, graphs)
     frozen = ["a discrete variable that never moves"] if _frozen(unknowns, graphs) else []
     return frozen + list(dict.fromkeys(found.trouble for found in _checked(fit, unknowns, True)))
+
+
+def _superchains(fit: xr.DataTree) -> int:
+    """Count the starts that the chains have had."""
+    return int(fit["posterior"].attrs.get("superchains", fit["sample_stats"].sizes["chain"]))
+
+
+def _has_enough_draws(fit: xr.DataTree) -> bool:
+    chains, draws = (fit["sample_stats"].sizes[dim] for dim in ("chain", "draw"))
+    return draws >= 2 * BATCHES and chains // _superchains(fit) * draws >= FEWEST_DRAWS
 
 
 def _frozen(unknowns: Unknowns, graphs: ModelGraphs) -> list[str]:
@@ -123,29 +136,36 @@ def _findings(fit: xr.DataTree, unknowns: Unknowns, reparameterize: bool) -> Ite
             "Raise `max_treedepth`, or tighten vague priors."
         )
         yield Finding("trajectories at the maximum tree depth", message, "warn")
-    if draws < FEWEST_DRAWS:
+    if not _has_enough_draws(fit):
         return
-    if "energy" in statistics and (bfmi(energy := statistics["energy"].values) < LEAST_BFMI).any():
+    has_energy = "energy" in statistics and draws >= FEWEST_DRAWS
+    if has_energy and (bfmi(energy := statistics["energy"].values) < LEAST_BFMI).any():
         message = explain_energy(unknowns, energy, reparameterize)
         yield Finding(f"an E-BFMI under {LEAST_BFMI}", message, "warn")
     if unknowns.variables and (chains > 1 or deep):
-        yield from _mixing(unknowns, bool(deep), reparameterize)
+        yield from _mixing(unknowns, _superchains(fit), bool(deep), reparameterize)
 
 
-def _mixing(unknowns: Unknowns, deep: bool, reparameterize: bool) -> Iterator[Finding]:
+def _mixing(
+    unknowns: Unknowns, superchains: int, deep: bool, reparameterize: bool
+) -> Iterator[Finding]:
     """Check R-hat and ESS, and look for the modes and ridges behind them or behind deep trees."""
     entries = unknowns.search(unknowns.variables, lambda _, block: suspicion(block))
     values = np.array([entry.draws for entry in entries])
     chains = values.shape[1]
-    (rhat, bulk), tail = rhat_and_ess(values), tail_ess(values)
-    ess = np.minimum(bulk, tail) / chains
+    (split, bulk), tail = rhat_and_ess(values), tail_ess(values)
+    nested, chain = ("nested ", "superchain") if superchains < chains else ("", "chain")
+    rhat = nested_rhat(values, superchains) if nested else split
+    ess = np.minimum(bulk, tail) / superchains
     poor = (rhat > LARGEST_RHAT) | (ess < LEAST_ESS_PER_CHAIN)
     if not (deep or poor.any()):
         return
     apart = [
         name
-        for (name, _, draws), own in zip(entries, rhat, strict=True)
-        if own > LARGEST_RHAT and in_separate_modes(draws, own, name in unknowns.continuous)
+        for (name, _, draws), own, is_poor in zip(entries, split, poor, strict=True)
+        if is_poor
+        and own > LARGEST_RHAT
+        and in_separate_modes(draws, own, name in unknowns.continuous)
     ]
     slow = [entries[i] for i in bulk.argsort() if deep or poor[i]]
     ridges = find_ridges(unknowns, slow, apart, deep)
@@ -155,7 +175,7 @@ def _mixing(unknowns: Unknowns, deep: bool, reparameterize: bool) -> Iterator[Fi
     if separate := [name for name in dict.fromkeys(apart) if name not in on_ridges]:
         message = (
             f"The chains sit in separate modes of {quoted(separate)}: each moves within a mode but "
-            f"seldom or never leaves it, and the rhat statistic reaches {rhat.max():.3f}. The "
+            f"seldom or never leaves it, and the rhat statistic reaches {split.max():.3f}. The "
             "share of draws in a mode says nothing of its mass, and more draws will not help. If "
             "the modes differ only by labels or signs, order or constrain those; otherwise use "
             "pm.sample_smc."
@@ -176,16 +196,17 @@ def _mixing(unknowns: Unknowns, deep: bool, reparameterize: bool) -> Iterator[Fi
 
     if rhat.max() > LARGEST_RHAT:
         message = (
-            f"The rhat statistic is larger than {LARGEST_RHAT} for some parameters, and reaches "
-            f"{rhat.max():.3f} in {located(rhat.argmax())}"
+            f"The {nested}rhat statistic is larger than {LARGEST_RHAT} for some parameters, and "
+            f"reaches {rhat.max():.3f} in {located(rhat.argmax())}"
         )
         yield Finding(f"an R-hat above {LARGEST_RHAT}", message, "warn")
     if ess.min() < LEAST_ESS_PER_CHAIN:
         # Poor tails are news only where the bulk is sound.
-        tails = bool(bulk.min() >= LEAST_ESS_PER_CHAIN * chains)
+        tails = bool(bulk.min() >= LEAST_ESS_PER_CHAIN * superchains)
         sizes, where = (tail, " in the tails") if tails else (bulk, "")
         message = (
-            f"The effective sample size per chain is smaller than {LEAST_ESS_PER_CHAIN}{where} for "
-            f"some parameters, and is {sizes.min() // chains:.0f} in {located(sizes.argmin())}"
+            f"The effective sample size per {chain} is smaller than {LEAST_ESS_PER_CHAIN}{where} "
+            f"for some parameters, and is {sizes.min() // superchains:.0f} in "
+            f"{located(sizes.argmin())}"
         )
-        yield Finding(f"under {LEAST_ESS_PER_CHAIN} effective draws a chain{where}", message)
+        yield Finding(f"under {LEAST_ESS_PER_CHAIN} effective draws a {chain}{where}", message)

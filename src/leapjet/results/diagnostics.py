@@ -38,17 +38,30 @@ def suspicion(entries: np.ndarray) -> np.ndarray:
 
 def rhat_and_ess(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Compute rank-normalised split R-hat and bulk ESS (Vehtari and others, 2021)."""
-    count, chains, draws = entries.shape
-    half = draws // 2
-    rows = _halves(entries).reshape(count, -1)
-    bulk, ordered = _normal_scores(rows)
-    median = ordered[:, rows.shape[1] // 2 - 1 :][:, :2].mean(axis=1, keepdims=True)
-    tails, _ = _normal_scores(np.abs(rows - median))
-    bulk, tails = (scores.reshape(count, 2 * chains, half) for scores in (bulk, tails))
+    bulk, tails = _split_scores(entries)
     with np.errstate(all="ignore"):
         # An entry that never varies has neither.
         rhat = np.nan_to_num(np.fmax(_rhat(bulk), _rhat(tails)), nan=1.0)
         return rhat, np.nan_to_num(_ess(bulk), nan=np.inf)
+
+
+def nested_rhat(entries: np.ndarray, superchains: int) -> np.ndarray:
+    """Compute rank-normalised nested R-hat (Margossian and others, 2024).
+
+    Chain `i` belongs to superchain `i % superchains`, whose chains must share a start. Their mean
+    then keeps what each remembers of that start, and loses most of the noise of a short chain.
+    """
+    members = np.tile(np.arange(entries.shape[1]) % superchains, 2)
+
+    def of(scores: np.ndarray) -> np.ndarray:
+        means, variances = scores.mean(axis=-1), scores.var(axis=-1, ddof=1)
+        groups = [(means[:, members == k], variances[:, members == k]) for k in range(superchains)]
+        between = np.var([m.mean(axis=1) for m, _ in groups], axis=0, ddof=1)
+        within = np.mean([m.var(axis=1, ddof=1) + v.mean(axis=1) for m, v in groups], axis=0)
+        return np.sqrt(1 + between / within)
+
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(np.fmax(*map(of, _split_scores(entries))), nan=1.0)
 
 
 def tail_ess(entries: np.ndarray) -> np.ndarray:
@@ -74,6 +87,17 @@ def correlations(entries: np.ndarray, other: np.ndarray) -> np.ndarray:
 def _halves(entries: np.ndarray) -> np.ndarray:
     half = entries.shape[-1] // 2
     return np.concatenate([entries[..., :half], entries[..., -half:]], axis=1)
+
+
+def _split_scores(entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each half chain's normal scores of its draws, and of their distances from the median."""
+    count, chains, draws = entries.shape
+    rows = _halves(entries).reshape(count, -1)
+    bulk, ordered = _normal_scores(rows)
+    median = ordered[:, rows.shape[1] // 2 - 1 :][:, :2].mean(axis=1, keepdims=True)
+    tails, _ = _normal_scores(np.abs(rows - median))
+    shape = count, 2 * chains, draws // 2
+    return bulk.reshape(shape), tails.reshape(shape)
 
 
 def _normal_scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
