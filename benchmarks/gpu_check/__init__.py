@@ -1,0 +1,1 @@
+"""Prove leapjet on a GPU, or rehearse that on a CPU: `make gpu-check`."""
