@@ -18,7 +18,7 @@ from tests.lowering.fused.helpers import always_fuse
 from tests.models import core, reports, workflows
 from tests.oracle import target_of
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:An optimisation")
+pytestmark = pytest.mark.filterwarnings("ignore", "error:An optimisation", "error:.*dtype")
 
 CASES = core.CASES | reports.CASES | workflows.CASES
 ROWS, GROUPS = 20_003, 9
@@ -93,7 +93,6 @@ def test_rare_branches_are_as_in_the_plain_density(always):
         np.testing.assert_allclose(gradient, expected[1], rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.filterwarnings("error:.*dtype")
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
 def test_less_precision_has_the_closed_form_within_its_rounding(precision, always):
     data = shops(0, 5003)

@@ -66,10 +66,9 @@ def _agrees(fused: Target, plain: Target, graph: FunctionGraph, point: Point) ->
     start = plain.coordinates.from_model(point)
     found = fused.logdensity_and_grad(*start)
     tolerance = guard.TOLERANCE if plain.precision.is_full else SINGLE_TOLERANCE
-    if plain.cost <= LARGEST_COST_ON_HOST:
+    if plain.precision.is_full and plain.cost <= LARGEST_COST_ON_HOST:
         with contextlib.suppress(LeapjetError):
-            outputs = plain.data.evaluate(graph, plain.coordinates.to_model(*start))
-            on_host = outputs[: 1 + plain.coordinates.n_continuous]
+            on_host = plain.data.evaluate(graph, plain.coordinates.to_model(*start))
             if np.isfinite(on_host[0]) and guard.is_close(found, on_host, tolerance):
                 return True
     expected = plain.logdensity_and_grad(*start)

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from scipy import special
 
 from leapjet.backend.precision import FLOAT64
+from leapjet.backend.upstream import xla_ffi
 from leapjet.lowering.fused import assembly, native, plan, rules
 from leapjet.numerics.special.gamma import gammaln
 from tests.lowering.fused.helpers import always_fuse, in_loops
@@ -166,7 +167,7 @@ def test_a_loop_compiles_to_vector_code_for_other_processors(
     with FLOAT64.scope():
         loops = plan.planned(regression, data, w)
         jax.eval_shape(loops, loops.pack(data), data, w)
-    module = native.llvm.parse_assembly(texts[0])
+    module = native.llvm.parse_assembly(texts[0] + xla_ffi.handler("handler", "loop"))
     assert instruction in native.target_machine(triple, processor).emit_assembly(module)
 
 

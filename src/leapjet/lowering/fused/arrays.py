@@ -9,8 +9,8 @@ import numpy as np
 
 type Shape = tuple[int, ...]
 
-# The entries of a row are written out one by one, so this bounds the time that an array takes.
-MOST_COLUMNS = 512
+# A block of wider rows outgrows the first cache, and then XLA's own products are faster.
+MOST_COLUMNS = 256
 
 
 class Unsupported(Exception):

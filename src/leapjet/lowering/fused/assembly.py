@@ -94,7 +94,8 @@ def loop_text(
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 declare i64 @llvm.umin.i64(i64, i64)
-define void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs) nounwind {{
+define internal void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs)
+nounwind {{
 start:
   %bytes = mul i64 %positions, {8 * n_outputs}
   call void @llvm.memset.p0.i64(ptr %outputs, i8 0, i64 %bytes, i1 false)

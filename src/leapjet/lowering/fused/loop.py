@@ -34,19 +34,14 @@ class Loop:
         self.tables = list(dict.fromkeys(x.detail[0] for x in self._nodes if x.op == "entry"))
 
     def __call__(self, packed: Array, tables: Sequence[Any]) -> list[Array]:
-        """Compute the totals in float64, inside a program."""
+        """Compute the totals, inside a program. They are added up in float64 at any precision."""
+        real = jnp.result_type(float)
         with jax.enable_x64(True):
             flat = [jnp.ravel(table).astype(float) for table in tables] or [jnp.zeros(1)]
             name = native.registered(self._text([table.size for table in flat]))
             sums = _batched(name, self._starts[-1])(packed, jnp.concatenate(flat)[None])[0]
-            return [
-                own.reshape(-1, total.size).sum(axis=0)
-                if _is_indexed(total)
-                else own.reshape(total.size, -1).sum(axis=1)
-                for total, own in zip(
-                    self._totals, jnp.split(sums, self._starts[1:-1]), strict=True
-                )
-            ]
+            parts = zip(self._totals, jnp.split(sums, self._starts[1:-1]), strict=True)
+            return [_over_lanes(total, part).astype(real) for total, part in parts]
 
     def _text(self, sizes: Sequence[int]) -> str:
         places = dict(zip(self.tables, itertools.accumulate(sizes, initial=0), strict=False))
@@ -79,6 +74,12 @@ class Loop:
 
 def _is_indexed(total: Total) -> bool:
     return total.terms[0].shift is not None
+
+
+def _over_lanes(total: Total, sums: Array) -> Array:
+    if _is_indexed(total):
+        return sums.reshape(-1, total.size).sum(axis=0)
+    return sums.reshape(total.size, -1).sum(axis=1)
 
 
 def _batched(name: str, n_outputs: int) -> Callable[[Array, Array], Array]:

@@ -12,8 +12,7 @@ import llvmlite.binding as llvm
 from leapjet.backend.upstream import xla_ffi
 
 _lock = threading.Lock()
-# XLA cannot forget a target, so its code must stay for as long as the process does.
-_engines: dict[str, Any] = {}
+_names: set[str] = set()
 
 
 @functools.cache
@@ -34,6 +33,30 @@ def target_machine(triple: str, processor: str = "", features: str = "") -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(processor, features, 2, jit=True)
 
 
+def _this_machine() -> Any:
+    return target_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _features())
+
+
+@functools.cache
+def _engine() -> Any:
+    """Make what holds the machine code. XLA cannot forget a target, so none is ever freed."""
+    return llvm.create_mcjit_compiler(
+        llvm.parse_assembly("", llvm.create_context()), _this_machine()
+    )
+
+
+def _machine_code(text: str) -> Any:
+    # Numba may be using LLVM's global context on another thread.
+    with (
+        _this_machine() as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return llvm.ObjectFileRef.from_data(machine.emit_object(module))
+
+
 def registered(loop: str) -> str:
     """Compile the text of a function `@loop`, and return the name by which XLA calls it.
 
@@ -42,18 +65,11 @@ def registered(loop: str) -> str:
     """
     name = f"leapjet_rows_{hashlib.sha256(loop.encode()).hexdigest()[:32]}"
     with _lock:
-        if name not in _engines:
-            machine = target_machine(
-                llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
-            )
-            # Numba may be using LLVM's global context on another thread.
-            context = llvm.create_context()
-            module = llvm.parse_assembly(loop + xla_ffi.handler(name, "loop"), context)
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            engine = llvm.create_mcjit_compiler(module, machine)
+        if name not in _names:
+            engine = _engine()
+            engine.add_object_file(_machine_code(loop + xla_ffi.handler(name, "loop")))
             engine.finalize_object()
             handler = ctypes.c_void_p(engine.get_function_address(name))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-            _engines[name] = engine, context
+            _names.add(name)
     return name
