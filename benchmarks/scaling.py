@@ -19,8 +19,12 @@ SIZES = {
     "Base": (20_000, 1_000),
     "Rows x 10": (200_000, 1_000),
     "Parameters x 10": (20_000, 10_000),
+    "Both x 10 again": (200_000, 100_000),
+    "And again": (2_000_000, 1_000_000),
 }
-REPEATS = 7
+# A case is compared with the base, unless another is named here.
+BEFORE = {"Both x 10 again": "Parameters x 10", "And again": "Both x 10 again"}
+REPEATS = 3
 
 
 def counts(rows: int, groups: int) -> pm.Model:
@@ -84,7 +88,7 @@ def main() -> None:
             label,
             *(f"{n:,}" for n in SIZES[label]),
             *(
-                f"{run[part]:,.{digits}f} ({run[part] / found['Base'][part]:.1f}x)"
+                f"{run[part]:,.{digits}f} ({run[part] / found[BEFORE.get(label, 'Base')][part]:.1f}x)"
                 for part, digits in (("step", 0), ("memory", 0), ("compile", 1))
             ),
         ]
