@@ -214,6 +214,18 @@ class SampleConfig:
         return self.init in _OPTIMIZING_INITS and self.warm_start is None
 
     @property
+    def superchains(self) -> int:
+        """The number of starts. Chain `i` takes the start `i % superchains`.
+
+        Many chains in one program share their starts, since they tend to be short, and nested
+        R-hat can then judge them. Chains whose starts come from elsewhere keep their own.
+        """
+        is_placed = self.warm_start is not None or isinstance(self.initvals, list | tuple)
+        if not self.vectorised or self.chains < GPU_CHAINS or is_placed or self.optimizes_starts:
+            return self.chains
+        return math.isqrt(self.chains)
+
+    @property
     def resumable(self) -> bool:
         """Whether a later call may take the run up, so that checkpoints in warm-up are of use."""
         return self.store is not None

@@ -1,23 +1,27 @@
 """Many short chains, in groups that share a start, on draws whose truth is known."""
 
+import logging
+
 import arviz as az
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leapjet.config import SampleConfig
 from leapjet.results import convergence
 from leapjet.results.diagnostics import nested_rhat
+from tests.fitting import assert_normal, exact_means, fit, shared_grouped
 from tests.results.synthetic import correlated, result
 
 SUPERCHAINS = 4
 
 
 def troubles(values, superchains=SUPERCHAINS):
-    fit, graphs = result({"x": values})
+    made, graphs = result({"x": values})
     if superchains:
-        fit["posterior"].attrs["superchains"] = superchains
-    return convergence.troubles(fit, graphs)
+        made["posterior"].attrs["superchains"] = superchains
+    return convergence.troubles(made, graphs)
 
 
 @given(st.integers(0, 999), st.floats(0, 0.99), st.integers(10, 300), st.integers(2, 5))
@@ -51,3 +55,25 @@ def test_modes_that_divide_every_superchain_alike_are_found():
 def test_a_drift_that_all_chains_share_is_found():
     values = np.random.default_rng(3).normal(size=(16, 250)) + np.linspace(0, 1.5, 250)
     assert troubles(values) == ["under 100 effective draws a superchain"]
+
+
+def test_many_vectorised_chains_share_starts_and_then_part(caplog):
+    many = {"chains": 16, "chain_method": "vectorized"}
+    starts = fit(shared_grouped(), 0, tune=0, **many).sampler["position"].values
+    np.testing.assert_array_equal(starts, np.tile(starts[:SUPERCHAINS], (4, 1)))
+    assert len(np.unique(starts[:, 0])) == SUPERCHAINS
+    with caplog.at_level(logging.INFO, "pymc"):
+        posterior = fit(shared_grouped(), 90, compute_convergence_checks=True, **many).posterior
+    assert not caplog.text
+    assert posterior.attrs["superchains"] == SUPERCHAINS
+    assert len(np.unique(posterior["width"][:, -1])) == 16
+    assert_normal(posterior["mean"], *exact_means(shared_grouped()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"chains": 15}, {"chain_method": "parallel"}, {"initvals": [{}] * 16}, {"init": "map"}],
+)
+def test_other_chains_keep_their_own_starts(change):
+    config = SampleConfig.from_arguments(**{"chains": 16, "chain_method": "vectorized"} | change)
+    assert config.superchains == config.chains

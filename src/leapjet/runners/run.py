@@ -50,7 +50,11 @@ class Run(ABC):
             step_sizes=np.full(config.chains, np.nan),
         )
         self._generators = [*map(np.random.default_rng, config.run_seed.spawn(config.chains))]
-        pairs = zip(target.starts, self._generators, strict=True)
+        sources = self._generators
+        if (count := config.superchains) < config.chains:
+            seeds = config.run_seed.spawn(config.chains + count)[config.chains :]
+            sources = [np.random.default_rng(seeds[i % count]) for i in range(config.chains)]
+        pairs = zip(target.starts, sources, strict=True)
         self._candidates = [starts.candidates(generator) for starts, generator in pairs]
         self._phase_began = 0.0
         self._needs_check = not target.precision.is_full
