@@ -83,6 +83,9 @@ bench: setup
 	$(BIN)/python -m benchmarks.run --publish
 	$(BIN)/python -m benchmarks.hard accuracy
 	$(BIN)/python -m benchmarks.hard speed
+	for suite in large ode small mechanisms peers; do \
+		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
+	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward
 	$(BIN)/python -m benchmarks.discrete

@@ -178,7 +178,7 @@ def _mixing(
             f"seldom or never leaves it, and the rhat statistic reaches {split.max():.3f}. The "
             "share of draws in a mode says nothing of its mass, and more draws will not help. If "
             "the modes differ only by labels or signs, order or constrain those; otherwise use "
-            "pm.sample_smc."
+            "leapjet.sample_smc, which weighs them."
         )
         yield Finding("chains in separate modes", message)
         return

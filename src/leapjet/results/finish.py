@@ -64,8 +64,8 @@ def _attrs(storage: Storage) -> dict[str, object]:
         "tuning_time": status.seconds.get("tuning", 0.0),
         "sampling_time": status.seconds.get("sampling", 0.0),
     }
-    if config.superchains < config.chains:
-        attrs["superchains"] = config.superchains
+    if 0 < (superchains := (warmup or config).superchains) < config.chains:
+        attrs["superchains"] = superchains
     if warmup and warmup.moved:
         attrs["moved_chains"] = numbers(0, config.chains)[list(warmup.moved)].tolist()
     return attrs

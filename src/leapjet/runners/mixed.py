@@ -72,7 +72,8 @@ class MixedRun(NutsRun):
         if any(starts.is_placed for starts in self.target.starts):
             state = yield from super().first_state()
         else:
-            yield from self._move(normal.positions(generator.standard_normal(starts.shape)))
+            draws = generator.standard_normal((self.config.superchains, starts.shape[1]))
+            yield from self._move(np.resize(normal.positions(draws), starts.shape))
             state = self._adaptation.from_normal(normal, self.config.chains)
         return state._replace(parameters=state.parameters._replace(normal=normal, stand_ins={}))
 

@@ -79,7 +79,9 @@ class NutsRun(Run):
             state = self._resumed.warmup
         else:
             state = yield from self.first_state()
-            state = state._replace(gradients=self.status.tuning_gradients)
+            state = state._replace(
+                gradients=self.status.tuning_gradients, superchains=self.config.superchains
+            )
         while window := state.window:
             expected = self._adaptation.schedule.expected_length(state.progress, window)
             self.status = self.status._replace(total=expected + self.config.draws)

@@ -40,6 +40,8 @@ class WarmupState(NamedTuple):
     """The draws of the latest window, in the model's own coordinates."""
     moved: tuple[int, ...] = ()
     """The chains that have been moved out of a region of negligible mass."""
+    superchains: int = 0
+    """The number of starts that the chains shared, or 0 in a store that does not say."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the state under the names that it has on disk."""
@@ -50,6 +52,7 @@ class WarmupState(NamedTuple):
             "flags": np.array([progress.inherited, progress.rough]),
             "window": np.array(self.window or (), np.int64),
             "moved": np.array(self.moved, np.int64),
+            "superchains": np.array(self.superchains, np.int64),
         }
         if self.previous:
             arrays |= dict(zip(_PREVIOUS, self.previous, strict=True))
@@ -69,6 +72,7 @@ class WarmupState(NamedTuple):
             divergences=divergences,
             previous=WindowDraws(*previous) if previous else None,
             moved=tuple(map(int, arrays.get("moved", ()))),
+            superchains=int(arrays.get("superchains", 0)),
         )
 
 
