@@ -1,7 +1,7 @@
 """A model's latent variables, bound to one data set, for the kernel and for the warm-up."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax import Array
 from pytensor.gradient import NullTypeGradError
+from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.backend.cache import ExecutableCache
@@ -22,7 +23,8 @@ from leapjet.inference.warmup.stand_ins import Learner
 from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import CandidateGraphs, candidates, graphs_of
+from leapjet.model.hierarchy.intercepts import intercepts
+from leapjet.model.hierarchy.latents import Candidate, CandidateGraphs, candidates, graphs_of
 from leapjet.target.coordinates import Coordinates
 
 # A block is factorised in every step, which beyond this size costs more than most funnels do.
@@ -32,6 +34,9 @@ MOST_LATENTS = 24
 # Each entry's dependence on each companion is estimated, and the errors of all of them add up.
 MOST_COMPANION_ENTRIES = 16
 MOST_ACCOMPANIED = 512
+# More groups than this tell their scale so well that their intercept's funnel is not worth a map.
+MOST_GROUPS = 12
+MOST_INTERCEPTS = 3
 
 type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
 """Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
@@ -89,13 +94,12 @@ class Latents:
         """What learns their stand-ins."""
         depths = dict[int, int]()
         for member in self.members:
-            depths[member.latent.number] = 1 + max(
-                (depths.get(i, 0) for i in member.parents), default=0
-            )
+            earlier = member.parents + member.latent.companions
+            depths[member.latent.number] = 1 + max((depths.get(i, 0) for i in earlier), default=0)
         latents = tuple(member.latent for member in self.members)
         scales = np.zeros((len(latents), self.coordinates.size), bool)
         for row, member in zip(scales, self.members, strict=True):
-            for place in member.scales:
+            for place in member.scales + (member.latent.number,) * bool(member.latent.effects):
                 row[self.coordinates.entries(place)] = True
         return Learner(latents, scales, max(depths.values()))
 
@@ -114,12 +118,12 @@ def traceable_members(
         return data.bind(graphs.program(graph, precision), [*forms, *seeds])
 
     found, own_maps = {}, {each.value for each in candidates(graphs)}
-    largest = sorted(candidates(graphs), key=lambda each: -forms[places[each.value]].size)
-    for each in (each for each in candidates(graphs) if each in largest[:MOST_LATENTS]):
+    for each in _chosen(graphs, {value: forms[place].shape for value, place in places.items()}):
         name, number = graphs.model.values_to_rvs[each.value].name, places[each.value]
         latent = Latent(name, number, forms[number].shape, each.form, each.axis, each.initial_steps)
         latent = latent._replace(
-            companions=tuple(places[v] for v in each.beside if v not in own_maps)
+            companions=tuple(places[v] for v in each.beside if v not in own_maps),
+            effects=each.effects,
         )
         if not _fits(latent):
             continue
@@ -132,6 +136,28 @@ def traceable_members(
             member = Member(latent, tuple(each.parts), parents, scales, own)
             found[member] = [parts, pullback, bound(own.prior_gradient)]
     return found
+
+
+def _chosen(graphs: ModelGraphs, shapes: Mapping[Variable, tuple[int, ...]]) -> list[Candidate]:
+    """List the candidates that are worth their time of compiling, parents first."""
+
+    def size(each: Candidate) -> int:
+        return math.prod(shapes[each.value])
+
+    def has_few_groups(each: Candidate) -> bool:
+        """However many entries a block has, its first few may carry all of its mean."""
+        if each.form == "rows":
+            length = shapes[each.value][each.axis]
+            return length <= LARGEST_BLOCK and size(each) <= MOST_GROUPS * length
+        limits = {"independent": MOST_GROUPS, "dense": LARGEST_BLOCK}
+        return size(each) <= limits.get(each.form, -1)
+
+    largest = sorted(candidates(graphs), key=size, reverse=True)[:MOST_LATENTS]
+    kept = [each for each in candidates(graphs) if each in largest]
+    beside = intercepts(graphs, [*filter(has_few_groups, kept)])
+    small = [each for each in beside if size(each) <= MOST_COMPANION_ENTRIES]
+    # An intercept follows the maps that have no parents, and comes before all others.
+    return sorted([*small[:MOST_INTERCEPTS], *kept], key=lambda each: bool(each.parents))
 
 
 def _fits(latent: Latent) -> bool:

@@ -36,6 +36,8 @@ class Transported(NamedTuple):
     x: tuple[AnyArray, ...]
     slopes: tuple[AnyArray, ...]
     """The gradient in `x` of the downstream terms, with the coordinates of children held fixed."""
+    variances: tuple[AnyArray, ...]
+    """Those of the effects beside each intercept."""
 
 
 class Hierarchy(NamedTuple):
@@ -78,9 +80,13 @@ class Hierarchy(NamedTuple):
                 partial(lax.dynamic_update_index_in_dim, index=row, axis=0), found, new
             )
 
-        zeros = tuple(jnp.zeros((len(points), *each.b.shape), points.dtype) for each in stand_ins)
+        def blank(*shape: int) -> Array:
+            return jnp.zeros((len(points), *shape), points.dtype)
+
+        zeros = tuple(blank(*each.b.shape) for each in stand_ins)
+        variances = tuple(blank(member.latent.effects) for member in self.members)
         return lax.fori_loop(
-            0, count, write, Transported(points, gradients, points[:, 0], zeros, zeros)
+            0, count, write, Transported(points, gradients, points[:, 0], zeros, zeros, variances)
         )
 
     def _transported(
@@ -88,19 +94,20 @@ class Hierarchy(NamedTuple):
     ) -> Transported:
         values, gradients = self.split(point), self.split(gradient)
         coordinates, log_jacobian = list(values), jnp.zeros((), point.dtype)
-        xs, slopes = [], []
+        xs, slopes, variances = [], [], []
         for member, stand_in in zip(self.members[::-1], stand_ins[::-1], strict=True):
-            number = member.latent.number
-            own = LatentMap.of(member.latent, member.parts(values), self.parallel)
-            terms = member.latent.terms(stand_in, [values[i] for i in member.latent.companions])
+            latent, number, parts = member.latent, member.latent.number, member.parts(values)
+            own = LatentMap.of(latent, parts, self.parallel)
+            terms = latent.terms(stand_in, parts, [values[i] for i in latent.companions])
             x, coordinate, term = own.inverse(*terms, values[number])
             xs.append(x)
+            variances.append(parts.get("variances", point[:0]))
             slopes.append(own.slope(gradients[number] - member.prior_gradient(values)))
             coordinates[number] = jnp.where(stand_in.used, coordinate, values[number])
             log_jacobian += jnp.where(stand_in.used, term, 0)
             gradients = self._pulled(member, stand_in, values, coordinate, gradients)
-        position, gradient = joined(coordinates), joined(gradients)
-        return Transported(position, gradient, log_jacobian, tuple(xs[::-1]), tuple(slopes[::-1]))
+        taught = (tuple(each[::-1]) for each in (xs, slopes, variances))
+        return Transported(joined(coordinates), joined(gradients), log_jacobian, *taught)
 
     def _mapped(
         self, member: LatentFunctions, stand_in: StandIn, values: list[Array]
@@ -109,9 +116,10 @@ class Hierarchy(NamedTuple):
         coordinate = values[member.latent.number]
 
         def mapped() -> tuple[Array, Array]:
-            own = LatentMap.of(member.latent, member.parts(values), self.parallel)
+            parts = member.parts(values)
+            own = LatentMap.of(member.latent, parts, self.parallel)
             companions = [values[place] for place in member.latent.companions]
-            return own.forward(*member.latent.terms(stand_in, companions), coordinate)
+            return own.forward(*member.latent.terms(stand_in, parts, companions), coordinate)
 
         unmapped = coordinate, jnp.zeros((), coordinate.dtype)
         return self._if_used(member, stand_in, mapped, unmapped)
@@ -136,7 +144,7 @@ class Hierarchy(NamedTuple):
                 varying: Parts, companions: Sequence[Array], u: Array
             ) -> tuple[Array, Array]:
                 own = LatentMap.of(latent, {**parts, **varying}, self.parallel)
-                return own.forward(*latent.terms(stand_in, companions), u)
+                return own.forward(*latent.terms(stand_in, varying, companions), u)
 
             varying = {name: parts[name] for name in member.varying}
             companions = [values[place] for place in latent.companions]

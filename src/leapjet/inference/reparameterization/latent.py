@@ -14,8 +14,10 @@ from leapjet.inference.reparameterization.cholesky import CholeskyMap
 from leapjet.inference.reparameterization.maps import Independent, Prior, Rows, Series
 from leapjet.numerics.factors import diagonal
 
-type Form = Literal["independent", "dense", "rows", "series", "cholesky"]
+type Form = Literal["independent", "dense", "rows", "series", "cholesky", "intercept"]
 """Which map serves a variable. "dense" takes independent entries as one block."""
+
+_FLAT = ("independent", "dense", "intercept")
 
 
 class StandIn(NamedTuple):
@@ -25,7 +27,11 @@ class StandIn(NamedTuple):
     a: AnyArray
     b: AnyArray
     cross: AnyArray
-    """How `b` changes with each entry of the variable's companions, along the last axis."""
+    """How `b` changes with each entry of the variable's companions, along the last axis.
+
+    For an intercept, `a` and `b` are instead divided by `1 + cross v`, where `v` are the variances
+    of the effects beside it.
+    """
 
     def astype(self, dtype: DTypeLike) -> "StandIn":
         """Convert it, on the host, for a device's precision."""
@@ -48,11 +54,13 @@ class Latent(NamedTuple):
     """The places of variables that the data confound with it, as they do an intercept."""
     companion_entries: tuple[int, ...] = ()
     """Where those lie in a position."""
+    effects: int = 0
+    """For an intercept, the number of latent variables whose scales its width follows."""
 
     @property
     def arranged_shape(self) -> tuple[int, ...]:
         """The shape in which its map takes it."""
-        if self.form in ("independent", "dense"):
+        if self.form in _FLAT:
             return (math.prod(self.shape),)
         return np.moveaxis(np.broadcast_to(0, self.shape), self.axis, -1).shape
 
@@ -64,11 +72,17 @@ class Latent(NamedTuple):
     def unused(self) -> StandIn:
         """Make the stand-in under which the variable is its own coordinate."""
         shape = self.arranged_shape
-        shapes = shape + shape[-1:] * self.has_blocks, shape, (*shape, len(self.companion_entries))
+        crossed = self.effects or len(self.companion_entries)
+        shapes = shape + shape[-1:] * self.has_blocks, shape, (*shape, crossed)
         return StandIn(np.False_, *map(np.zeros, shapes))
 
-    def terms(self, stand_in: StandIn, values: Sequence[Array]) -> tuple[Array, Array]:
-        """Give a stand-in's `a` and `b` at these values of the companions."""
+    def terms(
+        self, stand_in: StandIn, parts: "Parts", values: Sequence[Array]
+    ) -> tuple[Array, Array]:
+        """Give a stand-in's `a` and `b` at these parts, and these values of the companions."""
+        if self.effects:
+            widening = 1 + (jnp.abs(stand_in.cross) * parts["variances"]).sum(axis=-1)
+            return stand_in.a / widening, stand_in.b / widening
         if not values:
             return stand_in.a, stand_in.b
         return stand_in.a, stand_in.b + (stand_in.cross * joined(values)).sum(axis=-1)
@@ -76,13 +90,13 @@ class Latent(NamedTuple):
     def arranged(self, part: Array) -> Array:
         """Bring what broadcasts to the variable into the shape in which the map takes it."""
         whole = jnp.broadcast_to(part, self.shape)
-        if self.form in ("independent", "dense"):
+        if self.form in _FLAT:
             return whole.ravel()
         return jnp.moveaxis(whole, self.axis, -1)
 
     def restored(self, arranged: Array) -> Array:
         """Invert `arranged`."""
-        if self.form in ("independent", "dense"):
+        if self.form in _FLAT:
             return arranged.reshape(self.shape)
         return jnp.moveaxis(arranged, -1, self.axis)
 

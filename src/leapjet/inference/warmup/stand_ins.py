@@ -12,20 +12,28 @@ import numpy as np
 from jax import lax
 from numpy.typing import DTypeLike
 
-from leapjet.inference.arrays import AnyArray, Namespace
+from leapjet.inference.arrays import AnyArray, Namespace, median
 from leapjet.inference.reparameterization.hierarchy import Transported
 from leapjet.inference.reparameterization.latent import Latent, StandIn
 from leapjet.inference.warmup.mass_matrix import centred
 
 # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
 # More is asked of one that adds more work to each step.
-LEAST_GAIN = {"independent": 0.15, "cholesky": 0.15, "series": 0.5, "rows": 0.5, "dense": 1.0}
+LEAST_GAIN = {
+    "intercept": 0.05,
+    "independent": 0.15,
+    "cholesky": 0.15,
+    "series": 0.5,
+    "rows": 0.5,
+    "dense": 1.0,
+}
 # The downstream terms count for nothing in an entry over whose spread they change by less.
 LEAST_INFLUENCE = 0.03
 RIDGE = 1e-6
 TINY = 1e-30
 # An entry that only ever moves with the others must keep a little of that, to have a slope at all.
 REMOVED_SHARE = 0.99
+INTERCEPT_ROUNDS = 40
 
 type StandIns = tuple[StandIn, ...]
 
@@ -46,7 +54,10 @@ class Learner(NamedTuple):
 
     latents: tuple[Latent, ...]
     scales: np.ndarray
-    """For each latent variable, whether its scale depends on each entry of a position."""
+    """For each latent variable, whether its scale depends on each entry of a position.
+
+    An intercept's own entries count too, since all that its map does to them is to scale them.
+    """
     depth: int
     """The longest line of latent variables of which each is the parent of the next."""
 
@@ -85,16 +96,29 @@ class Learner(NamedTuple):
 
         # A parent's slope depends on its children's maps, so each round settles one more level.
         def estimate(_: AnyArray, stand_ins: StandIns) -> StandIns:
-            found = evidence.transport(stand_ins)
-            pairs = zip(self.latents, found.x, found.slopes, strict=True)
-            return tuple(_fitted(*each, found.position, evidence, xp) for each in pairs)
+            # Intercepts are companions too, whose values are read from the position.
+            used = [
+                each.used & (not latent.effects)
+                for latent, each in zip(self.latents, stand_ins, strict=True)
+            ]
+            found = evidence.transport(using(stand_ins, xp.stack(used)))
+            taught = zip(self.latents, found.x, found.slopes, found.variances, strict=True)
+            return tuple(
+                _fitted_intercept(x, g, variances, evidence, xp)
+                if latent.effects
+                else _fitted(latent, x, g, found.position, evidence, xp)
+                for latent, x, g, variances in taught
+            )
 
         stand_ins = _loop(self.depth, estimate, using(stand_ins, xp.ones(count, bool)), xp)
 
         # The first round scores all maps together, and each later one tries to do without one.
+        # An intercept's map helps only beside those of its effects, so it is tried after them too.
+        turns = [-1, *range(count), *(i for i, each in enumerate(self.latents) if each.effects)]
+
         def compare(round_: AnyArray, best: tuple[AnyArray, AnyArray]) -> tuple[AnyArray, AnyArray]:
             used, scores = best
-            number = round_ - 1
+            number = xp.asarray(turns)[round_]
             fewer = used & (xp.arange(count) != number)
             trial = _scores(evidence.transport(using(stand_ins, fewer)), evidence, xp)
             counts = xp.asarray(self.scales)[number] & (trial != scores)
@@ -105,7 +129,7 @@ class Learner(NamedTuple):
 
         known = xp.stack([stand_in.used for stand_in in stand_ins])
         blank = xp.zeros(self.scales.shape[1], stand_ins[0].b.dtype)
-        used, scores = _loop(count + 1, compare, (known, blank), xp)
+        used, scores = _loop(len(turns), compare, (known, blank), xp)
         return using(stand_ins, used & (scores < np.inf).all())
 
 
@@ -168,6 +192,38 @@ def _fitted(
     a = a / x_norm[..., None, :]
     b = g_mean + (a * x_mean[..., None, :]).sum(axis=-1) - cross @ c_mean
     return StandIn(rows > 2 * (x.shape[-1] + len(c_mean)), a, b, cross)
+
+
+def _fitted_intercept(
+    x: AnyArray, g: AnyArray, variances: AnyArray, evidence: Evidence, xp: Namespace
+) -> StandIn:
+    """Fit the slope as `g = (m - x) / w`, where `w` is a weighted sum of 1 and the `variances`.
+
+    The Fisher divergence, a sum of `w g^2 + (x - m)^2 / w`, is convex in the weights. Each round
+    lowers it by a factor on each weight, so that all stay positive.
+    """
+    counts = evidence.chains[:, None] & (xp.arange(x.shape[1]) < evidence.length)
+    counts = (counts & xp.isfinite(variances).all(axis=-1) & xp.isfinite(g).all(axis=-1))[..., None]
+    x, g, v = (xp.where(counts, part, 0).reshape(counts.size, -1) for part in (x, g, variances))
+    counts = counts.reshape(-1, 1)
+    v = xp.concatenate([xp.ones_like(v[:, :1]), v], axis=1)
+
+    def centre(w: AnyArray) -> AnyArray:
+        return (x / w + g).sum(axis=0) / (counts / w).sum(axis=0)
+
+    def improved(_: AnyArray, weights: AnyArray) -> AnyArray:
+        w = v @ weights
+        return weights * xp.sqrt(v.T @ (counts * (x - centre(w)) / w) ** 2 / (v.T @ g**2))
+
+    # In the first round the typical draw has equal parts of each variance.
+    typical = median(v, counts, xp)[:, None]
+    spread = xp.abs(x - median(x, counts, xp)) * counts
+    weights = spread.sum(axis=0) / xp.abs(g).sum(axis=0) / typical / len(typical)
+    weights = _loop(INTERCEPT_ROUNDS, improved, weights, xp)
+    a = 1 / weights[0]
+    parts = a, a * centre(v @ weights), (a * weights[1:]).T
+    is_known = xp.stack([xp.isfinite(part).all() for part in parts]).all()
+    return StandIn(is_known, *(xp.where(is_known, part, 0) for part in parts))
 
 
 def _without_common_shift(x: AnyArray) -> AnyArray:

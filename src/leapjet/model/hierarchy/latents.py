@@ -27,7 +27,7 @@ class Candidate:
     """A value variable whose coordinates may be learnt."""
 
     value: Variable
-    form: Form | Literal["dense", "cholesky"]
+    form: Form | Literal["dense", "cholesky", "intercept"]
     """Independent entries are "dense" if the model couples them, by a product of matrices."""
     axis: int
     initial_steps: int
@@ -40,6 +40,8 @@ class Candidate:
     """The value variables that the scale depends on."""
     beside: tuple[Variable, ...]
     """The untransformed value variables in the terms that are added to it further on."""
+    effects: int = 0
+    """For an intercept, the length of its part `variances`, which has one for each effect."""
 
 
 class CandidateGraphs(NamedTuple):
