@@ -1,7 +1,7 @@
 """A model's latent variables, bound to one data set, for the kernel and for the warm-up."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,7 +11,6 @@ import jax
 import numpy as np
 from jax import Array
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.backend.cache import ExecutableCache
@@ -23,20 +22,13 @@ from leapjet.inference.warmup.stand_ins import Learner
 from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.intercepts import intercepts
-from leapjet.model.hierarchy.latents import Candidate, CandidateGraphs, candidates, graphs_of
+from leapjet.model.hierarchy.choice import LARGEST_BLOCK, chosen
+from leapjet.model.hierarchy.latents import CandidateGraphs, candidates, graphs_of
 from leapjet.target.coordinates import Coordinates
 
-# A block is factorised in every step, which beyond this size costs more than most funnels do.
-LARGEST_BLOCK = 128
-# Each map adds to the time of compiling.
-MOST_LATENTS = 24
 # Each entry's dependence on each companion is estimated, and the errors of all of them add up.
 MOST_COMPANION_ENTRIES = 16
 MOST_ACCOMPANIED = 512
-# More groups than this tell their scale so well that their intercept's funnel is not worth a map.
-MOST_GROUPS = 12
-MOST_INTERCEPTS = 3
 
 type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
 """Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
@@ -118,12 +110,13 @@ def traceable_members(
         return data.bind(graphs.program(graph, precision), [*forms, *seeds])
 
     found, own_maps = {}, {each.value for each in candidates(graphs)}
-    for each in _chosen(graphs, {value: forms[place].shape for value, place in places.items()}):
+    for each in chosen(graphs, {value: forms[place].shape for value, place in places.items()}):
         name, number = graphs.model.values_to_rvs[each.value].name, places[each.value]
         latent = Latent(name, number, forms[number].shape, each.form, each.axis, each.initial_steps)
         latent = latent._replace(
             companions=tuple(places[v] for v in each.beside if v not in own_maps),
             effects=each.effects,
+            siblings=tuple(places[v] for v in each.siblings),
         )
         if not _fits(latent):
             continue
@@ -138,28 +131,6 @@ def traceable_members(
     return found
 
 
-def _chosen(graphs: ModelGraphs, shapes: Mapping[Variable, tuple[int, ...]]) -> list[Candidate]:
-    """List the candidates that are worth their time of compiling, parents first."""
-
-    def size(each: Candidate) -> int:
-        return math.prod(shapes[each.value])
-
-    def has_few_groups(each: Candidate) -> bool:
-        """However many entries a block has, its first few may carry all of its mean."""
-        if each.form == "rows":
-            length = shapes[each.value][each.axis]
-            return length <= LARGEST_BLOCK and size(each) <= MOST_GROUPS * length
-        limits = {"independent": MOST_GROUPS, "dense": LARGEST_BLOCK}
-        return size(each) <= limits.get(each.form, -1)
-
-    largest = sorted(candidates(graphs), key=size, reverse=True)[:MOST_LATENTS]
-    kept = [each for each in candidates(graphs) if each in largest]
-    beside = intercepts(graphs, [*filter(has_few_groups, kept)])
-    small = [each for each in beside if size(each) <= MOST_COMPANION_ENTRIES]
-    # An intercept follows the maps that have no parents, and comes before all others.
-    return sorted([*small[:MOST_INTERCEPTS], *kept], key=lambda each: bool(each.parents))
-
-
 def _fits(latent: Latent) -> bool:
     is_too_wide = latent.form == "rows" and latent.arranged_shape[-1] > LARGEST_BLOCK
     return math.prod(latent.shape) > 0 and not is_too_wide
@@ -169,6 +140,8 @@ def _sized(member: Member, coordinates: Coordinates) -> Member:
     latent = member.latent._replace(shape=coordinates.forms[member.latent.number].shape)
     if latent.form == "dense" and not 1 < math.prod(latent.shape) <= LARGEST_BLOCK:
         latent = latent._replace(form="independent")
+    if any(coordinates.forms[place].shape != latent.shape for place in latent.siblings):
+        latent = latent._replace(siblings=())
     companions, entries = list[int](), list[int]()
     for place in latent.companions if math.prod(latent.shape) <= MOST_ACCOMPANIED else ():
         own = range(coordinates.size)[coordinates.entries(place)]

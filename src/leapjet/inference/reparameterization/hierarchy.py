@@ -36,8 +36,8 @@ class Transported(NamedTuple):
     x: tuple[AnyArray, ...]
     slopes: tuple[AnyArray, ...]
     """The gradient in `x` of the downstream terms, with the coordinates of children held fixed."""
-    variances: tuple[AnyArray, ...]
-    """Those of the effects beside each intercept."""
+    covariates: tuple[AnyArray | None, ...]
+    """What else each stand-in follows, if anything: see `Latent.covariates`."""
 
 
 class Hierarchy(NamedTuple):
@@ -84,9 +84,10 @@ class Hierarchy(NamedTuple):
             return jnp.zeros((len(points), *shape), points.dtype)
 
         zeros = tuple(blank(*each.b.shape) for each in stand_ins)
-        variances = tuple(blank(member.latent.effects) for member in self.members)
+        shapes = [member.latent.covariates_shape for member in self.members]
+        covariates = tuple(blank(*shape) if shape[-1] else None for shape in shapes)
         return lax.fori_loop(
-            0, count, write, Transported(points, gradients, points[:, 0], zeros, zeros, variances)
+            0, count, write, Transported(points, gradients, points[:, 0], zeros, zeros, covariates)
         )
 
     def _transported(
@@ -94,19 +95,19 @@ class Hierarchy(NamedTuple):
     ) -> Transported:
         values, gradients = self.split(point), self.split(gradient)
         coordinates, log_jacobian = list(values), jnp.zeros((), point.dtype)
-        xs, slopes, variances = [], [], []
+        xs, slopes, covariates = [], [], []
         for member, stand_in in zip(self.members[::-1], stand_ins[::-1], strict=True):
             latent, number, parts = member.latent, member.latent.number, member.parts(values)
             own = LatentMap.of(latent, parts, self.parallel)
             terms = latent.terms(stand_in, parts, [values[i] for i in latent.companions])
             x, coordinate, term = own.inverse(*terms, values[number])
             xs.append(x)
-            variances.append(parts.get("variances", point[:0]))
+            covariates.append(latent.covariates(parts))
             slopes.append(own.slope(gradients[number] - member.prior_gradient(values)))
             coordinates[number] = jnp.where(stand_in.used, coordinate, values[number])
             log_jacobian += jnp.where(stand_in.used, term, 0)
             gradients = self._pulled(member, stand_in, values, coordinate, gradients)
-        taught = (tuple(each[::-1]) for each in (xs, slopes, variances))
+        taught = (tuple(each[::-1]) for each in (xs, slopes, covariates))
         return Transported(joined(coordinates), joined(gradients), log_jacobian, *taught)
 
     def _mapped(
@@ -144,7 +145,7 @@ class Hierarchy(NamedTuple):
                 varying: Parts, companions: Sequence[Array], u: Array
             ) -> tuple[Array, Array]:
                 own = LatentMap.of(latent, {**parts, **varying}, self.parallel)
-                return own.forward(*latent.terms(stand_in, varying, companions), u)
+                return own.forward(*latent.terms(stand_in, {**parts, **varying}, companions), u)
 
             varying = {name: parts[name] for name in member.varying}
             companions = [values[place] for place in latent.companions]

@@ -27,7 +27,7 @@ class StandIn(NamedTuple):
     a: AnyArray
     b: AnyArray
     cross: AnyArray
-    """How `b` changes with each entry of the variable's companions, along the last axis.
+    """How `b` changes with each entry of the companions, and then with each sibling's own entry.
 
     For an intercept, `a` and `b` are instead divided by `1 + cross v`, where `v` are the variances
     of the effects beside it.
@@ -56,6 +56,8 @@ class Latent(NamedTuple):
     """Where those lie in a position."""
     effects: int = 0
     """For an intercept, the number of latent variables whose scales its width follows."""
+    siblings: tuple[int, ...] = ()
+    """The places of other effects of the same groups, which the data confound with it."""
 
     @property
     def arranged_shape(self) -> tuple[int, ...]:
@@ -69,10 +71,15 @@ class Latent(NamedTuple):
         """Whether the curvature of its stand-in is a matrix for each row."""
         return self.form in ("dense", "rows")
 
+    @property
+    def covariates_shape(self) -> tuple[int, ...]:
+        """The shape of what `covariates` gives. Its last length is zero if that is None."""
+        return (*self.arranged_shape, len(self.siblings)) if self.siblings else (self.effects,)
+
     def unused(self) -> StandIn:
         """Make the stand-in under which the variable is its own coordinate."""
         shape = self.arranged_shape
-        crossed = self.effects or len(self.companion_entries)
+        crossed = self.effects or len(self.companion_entries) + len(self.siblings)
         shapes = shape + shape[-1:] * self.has_blocks, shape, (*shape, crossed)
         return StandIn(np.False_, *map(np.zeros, shapes))
 
@@ -83,9 +90,19 @@ class Latent(NamedTuple):
         if self.effects:
             widening = 1 + (jnp.abs(stand_in.cross) * parts["variances"]).sum(axis=-1)
             return stand_in.a / widening, stand_in.b / widening
-        if not values:
-            return stand_in.a, stand_in.b
-        return stand_in.a, stand_in.b + (stand_in.cross * joined(values)).sum(axis=-1)
+        b, count = stand_in.b, len(self.companion_entries)
+        if values:
+            b = b + (stand_in.cross[..., :count] * joined(values)).sum(axis=-1)
+        if self.siblings:
+            b = b + (stand_in.cross[..., count:] * self.covariates(parts)).sum(axis=-1)
+        return stand_in.a, b
+
+    def covariates(self, parts: "Parts") -> Array | None:
+        """Give the variances of an intercept's effects, or the siblings as (entry, sibling)."""
+        if not self.siblings:
+            return parts.get("variances")
+        names = (f"sibling_{number}" for number in range(len(self.siblings)))
+        return jnp.stack([self.arranged(parts[name]) for name in names], axis=-1)
 
     def arranged(self, part: Array) -> Array:
         """Bring what broadcasts to the variable into the shape in which the map takes it."""

@@ -67,6 +67,11 @@ class Learner(NamedTuple):
         def own(latent: Latent) -> StandIn:
             unused = latent.unused()
             found = known.get(latent.name, unused)
+            # One that was learnt without its siblings does not change with them.
+            if latent.siblings and np.shape(found.cross)[1:] == (len(latent.companion_entries),):
+                found = found._replace(
+                    cross=np.pad(found.cross, [(0, 0), (0, len(latent.siblings))])
+                )
             fits = [*map(np.shape, found)] == [*map(np.shape, unused)]
             return (found if fits else unused).astype(dtype)
 
@@ -102,12 +107,12 @@ class Learner(NamedTuple):
                 for latent, each in zip(self.latents, stand_ins, strict=True)
             ]
             found = evidence.transport(using(stand_ins, xp.stack(used)))
-            taught = zip(self.latents, found.x, found.slopes, found.variances, strict=True)
+            taught = zip(self.latents, found.x, found.slopes, found.covariates, strict=True)
             return tuple(
-                _fitted_intercept(x, g, variances, evidence, xp)
-                if latent.effects
-                else _fitted(latent, x, g, found.position, evidence, xp)
-                for latent, x, g, variances in taught
+                _fitted_intercept(x, g, covariates, evidence, xp)
+                if latent.effects and covariates is not None
+                else _fitted(latent, x, g, covariates, found.position, evidence, xp)
+                for latent, x, g, covariates in taught
             )
 
         stand_ins = _loop(self.depth, estimate, using(stand_ins, xp.ones(count, bool)), xp)
@@ -162,9 +167,15 @@ def _scores(found: Transported, evidence: Evidence, xp: Namespace) -> AnyArray:
 
 
 def _fitted(
-    latent: Latent, x: AnyArray, g: AnyArray, position: AnyArray, evidence: Evidence, xp: Namespace
+    latent: Latent,
+    x: AnyArray,
+    g: AnyArray,
+    siblings: AnyArray | None,
+    position: AnyArray,
+    evidence: Evidence,
+    xp: Namespace,
 ) -> StandIn:
-    """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions `c`.
+    """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions and siblings `c`.
 
     By Stein's lemma `a` is then their mean curvature. Where they are quadratic in `x` alone it is
     exact from few draws, even of chains that have yet to mix.
@@ -181,12 +192,22 @@ def _fitted(
     weights = _least_squares(c, xp)
     x_on_c, g_on_c = (xp.tensordot(part, weights, (0, 0)) for part in (x, g))
     x, g = (part - xp.tensordot(c, on_c, (1, -1)) for part, on_c in ((x, x_on_c), (g, g_on_c)))
+    if siblings is not None:
+        s_mean, s = _moments(siblings, evidence, xp)
+        s_on_c = xp.tensordot(s, weights, (0, 0))
+        s = xp.moveaxis(s - xp.tensordot(c, s_on_c, (1, -1)), 0, 1)
+        weights = _least_squares(xp.where(xp.isfinite(s), s, 0), xp)
+        (x, x_on_c), (g, g_on_c) = (
+            _without_siblings(*pair, s, s_on_c, weights, xp) for pair in ((x, x_on_c), (g, g_on_c))
+        )
+        c_mean = xp.concatenate([xp.broadcast_to(c_mean, (len(s), len(c_mean))), s_mean], axis=-1)
     if not latent.has_blocks:
         own = _without_common_shift(x) if latent.form == "independent" else x
         a = xp.maximum(-(own * g).sum(axis=0) / ((own * x).sum(axis=0) + TINY), 0)
         cross = g_on_c + a[..., None] * x_on_c
         a = a / x_norm
-        return StandIn(rows > 2 * len(c_mean), a, g_mean + a * x_mean - cross @ c_mean, cross)
+        b = g_mean + a * x_mean - (cross * c_mean).sum(axis=-1)
+        return StandIn(rows > 2 * cross.shape[-1], a, b, cross)
     a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp) / x_norm[..., :, None]
     cross = g_on_c + a @ x_on_c
     a = a / x_norm[..., None, :]
@@ -226,6 +247,18 @@ def _fitted_intercept(
     return StandIn(is_known, *(xp.where(is_known, part, 0) for part in parts))
 
 
+def _without_siblings(
+    rest: AnyArray, on_c: AnyArray, s: AnyArray, s_on_c: AnyArray, weights: AnyArray, xp: Namespace
+) -> tuple[AnyArray, AnyArray]:
+    """Extend a regression on the companions to the siblings `s`, as (entry, draw, sibling).
+
+    `rest` and `s` are what the companions leave. The result is what all leave, and all coefficients.
+    """
+    on_s = xp.einsum("de,eds->es", rest, weights)
+    on_c = on_c - xp.einsum("es,esc->ec", on_s, s_on_c)
+    return rest - xp.einsum("es,eds->de", on_s, s), xp.concatenate([on_c, on_s], axis=-1)
+
+
 def _without_common_shift(x: AnyArray) -> AnyArray:
     """Take out of each entry's deviations nearly all that they share with the other entries'.
 
@@ -241,12 +274,12 @@ def _without_common_shift(x: AnyArray) -> AnyArray:
 
 def _least_squares(c: AnyArray, xp: Namespace) -> AnyArray:
     """Give the weight of each draw in each coefficient of a regression on `c`."""
-    if not c.shape[1]:
+    if not c.shape[-1]:
         return c
-    norm = xp.sqrt((c * c).sum(axis=0))
+    norm = xp.sqrt((c * c).sum(axis=-2, keepdims=True))
     norm = xp.where(norm > 0, norm, 1)
-    variances, vectors = xp.linalg.eigh((c / norm).T @ (c / norm))
-    return (c / norm) @ (vectors / (xp.abs(variances) + RIDGE)) @ vectors.T / norm
+    variances, vectors = xp.linalg.eigh((c / norm).mT @ (c / norm))
+    return (c / norm) @ (vectors / (xp.abs(variances)[..., None, :] + RIDGE)) @ vectors.mT / norm
 
 
 def _curvatures(x: AnyArray, g: AnyArray, xp: Namespace) -> AnyArray:

@@ -42,6 +42,8 @@ class Candidate:
     """The untransformed value variables in the terms that are added to it further on."""
     effects: int = 0
     """For an intercept, the length of its part `variances`, which has one for each effect."""
+    siblings: tuple[Variable, ...] = ()
+    """The other effects of the same groups, which the parts `sibling_0` and so on hold."""
 
 
 class CandidateGraphs(NamedTuple):
