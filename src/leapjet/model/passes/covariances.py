@@ -109,7 +109,7 @@ def _is_square(variable: Variable) -> bool:
     return isinstance(power, Constant) and power.data.size == 1 and power.data.item() == 2
 
 
-def _in_lower_triangle(gradient: Variable) -> Variable:
+def in_lower_triangle(gradient: Variable) -> Variable:
     """Move a symmetric gradient into the lower triangle, which is all that the factor reads."""
     index = pt.arange(gradient.shape[0])
     return gradient * (1 + pt.sign(index[:, None] - index)).astype("int8")
@@ -124,7 +124,7 @@ def _half_log_determinant(covariance: Variable) -> Variable:
     def pullback(inputs: list[Variable], _: object, weights: list[Variable]) -> list[Variable]:
         (matrix,) = inputs
         inverse = _solved(matrix, pt.eye(matrix.shape[0], dtype=matrix.dtype))
-        return [_in_lower_triangle(weights[0] / 2 * inverse)]
+        return [in_lower_triangle(weights[0] / 2 * inverse)]
 
     matrix = covariance.type()
     total = pt.log(pt.diagonal(pt.linalg.cholesky(matrix))).sum()
@@ -135,7 +135,7 @@ def _quadratic_forms(covariance: Variable, residuals: Variable) -> Variable:
     def pullback(inputs: list[Variable], _: object, weights: list[Variable]) -> list[Variable]:
         solved = _solved(inputs[0], inputs[1].T)
         weighted = solved * weights[0]
-        return [_in_lower_triangle(-pt.dot(weighted, solved.T)), 2 * weighted.T]
+        return [in_lower_triangle(-pt.dot(weighted, solved.T)), 2 * weighted.T]
 
     matrix, rows = covariance.type(), residuals.type()
     white = pt.linalg.solve_triangular(pt.linalg.cholesky(matrix), rows.T, lower=True, b_ndim=2)
