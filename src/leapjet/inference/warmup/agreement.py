@@ -58,17 +58,17 @@ def still_serves(draws: WindowDraws, parameters: AdaptedParameters) -> bool:
 
 
 def negligible(draws: WindowDraws, parameters: AdaptedParameters) -> np.ndarray:
-    """Find the chains, outside a pooled majority, whose region holds next to none of the mass.
+    """Find the chains, outside a pooled half or more, whose region holds next to none of the mass.
 
     A region's log mass is its mean log density plus its entropy. But for a shared constant, the
     entropy is at most the sum of the logs of the positions' standard deviations, and at least
     minus that sum for the gradients (Stam 1959; Hadamard's inequality). Both bounds hold for any
-    shape and any correlation. A chain's upper bound must fall short of the majority's lower one.
+    shape and any correlation. A chain's upper bound must fall short of the pool's lower one.
     """
     scales, low_rank, pooled, *_ = parameters
-    if pooled.all() or 2 * pooled.sum() <= len(pooled):
+    if pooled.all() or pooled.sum() < max(len(pooled) / 2, 2):
         return np.zeros_like(pooled)
-    # The bounds hold in any linear coordinates, and the majority's own make its bound tight.
+    # The bounds hold in any linear coordinates, and the pool's own make its bound tight.
     shared = scales[pooled][:1]
     x, g = _whitened(draws, shared, low_rank, np.ones_like(pooled))
     # A chain that hardly moves shows too little of its region, so its own scales count as well.
