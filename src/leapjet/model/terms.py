@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
 from leapjet.model.passes.kronecker import with_kronecker_gradients
+from leapjet.model.passes.products import with_guarded_products
 from leapjet.model.passes.series import with_series_as_declared
 from leapjet.model.passes.supports import with_closed_supports
 from leapjet.model.passes.zero_sums import with_tolerant_checks
@@ -32,7 +33,7 @@ def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Varia
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
     terms = with_kronecker_gradients(model, terms, owners)
-    return dict(zip(owners, _corrected(terms, owners), strict=True))
+    return dict(zip(owners, with_guarded_products(_corrected(terms, owners)), strict=True))
 
 
 def pointwise_terms(
