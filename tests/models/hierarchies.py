@@ -38,12 +38,20 @@ def _each_scales_the_other(m, s):
     return _noise() * pm.Normal("other", shape=4)
 
 
+def _with_slopes(m, s, centred=True):
+    level, spread = pm.Normal("x", 0, s, shape=4), pm.HalfNormal("within")
+    noise = pm.Normal("slope", 0, spread if centred else 1, shape=4)
+    return m + level[GROUP] + (noise if centred else spread * noise)[GROUP] * (2 + DESIGN[:, 0])
+
+
 # For these the downstream terms of a normal likelihood are exactly those of some stand-in.
 NORMAL = {
     "centred": ("independent", lambda m, s: pm.Normal("x", m, s, shape=(2, 2))),
     "scalar": ("independent", lambda m, s: pm.Normal("x", m, s)),
     "beside_an_intercept": ("independent", lambda m, s: m + pm.Normal("x", 0, s, shape=4)[GROUP]),
     "nested": ("independent", _nested),
+    "with_slopes": ("independent", _with_slopes),
+    "with_scaled_slopes": ("independent", lambda m, s: _with_slopes(m, s, centred=False)),
     "offset": ("independent", lambda m, s: pm.Deterministic("d", m + s * _noise())[GROUP]),
     "scaled_by_row": ("independent", lambda m, s: m - _noise()[GROUP] / s),
     "transposed": ("independent", lambda m, s: _noise((2, 3)).T * pt.stack([s, 2 * s]) - m),

@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytest
 import scipy.integrate
+import scipy.special
 import scipy.stats
 import xarray as xr
 
@@ -162,6 +163,37 @@ def test_so_it_does_under_masks_in_single_precision_and_in_a_graph():
     for draws, effect in zip(jax.jit(jax.vmap(spread))(effects), effects, strict=True):
         assert_right(draws, effect, limits=(1, 10))
     assert_right(pytensor.function([], lj.posterior(schools(), rng=1)["spread"], mode=lj.MODE)())
+
+
+@pytest.mark.parametrize(
+    "way", ["host", *(pytest.param(w, marks=pytest.mark.exhaustive) for w in ("float32", "traced"))]
+)
+def test_three_groups_with_slopes_beside_an_intercept_have_their_exact_scales(way):
+    rng, group = np.random.default_rng(0), np.arange(60) % 3
+    x = rng.normal(2, 1, 60)
+    y = rng.normal(np.array([1, 0, 2])[group] + np.array([0.5, 0.6, 0.4])[group] * x, 0.3)
+    with pm.Model() as model:
+        level, slope = (
+            pm.Normal(name, pm.Normal(f"{name}_mean", 0, 10), pm.LogNormal(f"{name}_sd"), shape=3)
+            for name in ("level", "slope")
+        )
+        pm.Normal("y", level[group] + slope[group] * x, 0.3, observed=y)
+    if way == "traced":
+        draws, stats = jax.device_get(lj.compile(model).sample(jax.random.key(0)))
+    else:
+        result = fit(model, 1000, precision="float32" if way == "float32" else "float64")
+        draws, stats = result.posterior, result.sample_stats
+    assert not stats["diverging"].any()
+    grid, same = np.linspace(-6, 5, 45), group[:, None] == group
+    first, second = (100 + np.exp(2 * s)[..., None, None] * same for s in np.meshgrid(grid, grid))
+    covariance = first + second * np.outer(x, x) + 0.09 * np.eye(60)
+    deviance = np.linalg.slogdet(covariance)[1] + np.linalg.solve(covariance, y) @ y
+    mass = scipy.special.softmax(-(deviance + grid**2 + grid[:, None] ** 2) / 2)
+    for axis, name in enumerate(["level_sd", "slope_sd"]):
+        logs = np.log(np.asarray(draws[name], float))
+        assert az.ess(logs) > 1500
+        for power in (1, 2):
+            assert_mean(logs**power, mass.sum(axis) @ grid**power)
 
 
 def test_a_refined_step_reaches_into_a_funnel_that_no_map_serves():

@@ -13,7 +13,7 @@ from leapjet.target.transport import Transport
 from tests import oracle
 from tests.models import hierarchies
 
-QUICK = ("nested", "basis", "factor_first", "walk", "beta")
+QUICK = ("nested", "basis", "factor_first", "walk", "beta", "with_scaled_slopes")
 STEP = 1e-6
 
 
@@ -106,11 +106,13 @@ def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(na
     places = [
         target.coordinates.entries(latent.number)
         for latent in learner.latents
-        if latent.name != "factor"
+        if latent.name != "factor" and not latent.effects
     ]
     # A parent's stand-in is exact only at one scale of its child.
     if name == "nested":
         positions[..., places[1].start - 1] = 0
+    if name.endswith("slopes"):
+        positions[..., 1] = 0
     gradients = np.apply_along_axis(lambda x: target.logdensity_and_grad(x)[1], -1, positions)
     draws = WindowDraws(positions, gradients, np.zeros((2, 40)))
     learnt = adaptation.learnt(draws, adaptation.init({}))
@@ -121,3 +123,31 @@ def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(na
         np.testing.assert_allclose(
             found.gradient[..., entries], -found.position[..., entries], 1e-2, 1e-2
         )
+
+
+@pytest.mark.parametrize("name", ["beside_an_intercept", *cases(["centred", "offset"])])
+def test_the_intercept_of_equal_groups_is_standard_normal_at_every_scale(name):
+    target, rng = oracle.target_of(hierarchies.build(name)), np.random.default_rng(0)
+    adaptation = CoordinateAdaptation(target.code.latents.latents.learner, Transport(target))
+    positions = rng.normal(0, 1.5, (2, 40, target.coordinates.size))
+    gradients = np.apply_along_axis(lambda x: target.logdensity_and_grad(x)[1], -1, positions)
+    draws = WindowDraws(positions, gradients, np.zeros((2, 40)))
+    learnt = adaptation.learnt(draws, adaptation.init({}))
+    found = adaptation.transported(draws, {n: s._replace(used=True) for n, s in learnt.items()})
+    # The weights are found by a fixed number of rounds, which leaves some parts in a hundred.
+    np.testing.assert_allclose(found.gradient[..., 0], -found.position[..., 0], 0.05, 0.05)
+
+
+def test_a_stand_in_that_was_stored_without_siblings_keeps_its_coordinates():
+    target, rng = oracle.target_of(hierarchies.build("with_slopes")), np.random.default_rng(0)
+    learner = target.code.latents.latents.learner
+    (latent,) = (each for each in learner.latents if each.siblings)
+    stored = arbitrary(latent._replace(siblings=()), rng)
+    position = rng.normal(size=target.coordinates.size)
+    found = evaluator(target)(learner.listed({"x": stored}), position).model.position
+    # The map takes in the shift of the likelihood too.
+    m, variance, entries = position[0] - 0.4, np.exp(2 * position[1]), slice(2, 6)
+    precision = 1 / variance + stored.a
+    centre = (m / variance + stored.b) / precision
+    position[entries] = centre + position[entries] / np.sqrt(precision) - m
+    np.testing.assert_allclose(found, position)

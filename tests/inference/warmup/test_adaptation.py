@@ -109,6 +109,14 @@ def test_a_chain_moves_only_if_it_may_and_its_region_has_no_mass(width, movable,
     assert finished(change=lower, movable=movable).moved == expected
 
 
+@pytest.mark.parametrize(("caught", "expected"), [(2, (2, 3)), (3, ())])
+def test_chains_move_only_to_at_least_as_many(caught, expected):
+    def lower(draws, _):
+        draws.stats.lp[-caught:] -= 100
+
+    assert finished(change=lower).moved == expected
+
+
 @given(st.floats(0.9, 0.9999), st.integers(5, 30), st.floats(-3, 10))
 def test_no_correlation_of_the_majority_hides_the_mass_of_another_mode(rho, size, log_odds):
     root = np.linalg.cholesky((1 - rho) * np.eye(size) + rho)

@@ -175,7 +175,9 @@ def _fitted(
     evidence: Evidence,
     xp: Namespace,
 ) -> StandIn:
-    """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions and siblings `c`.
+    """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions `c`.
+
+    Each entry's siblings count among its companions.
 
     By Stein's lemma `a` is then their mean curvature. Where they are quadratic in `x` alone it is
     exact from few draws, even of chains that have yet to mix.
@@ -252,7 +254,7 @@ def _without_siblings(
 ) -> tuple[AnyArray, AnyArray]:
     """Extend a regression on the companions to the siblings `s`, as (entry, draw, sibling).
 
-    `rest` and `s` are what the companions leave. The result is what all leave, and all coefficients.
+    `rest` and `s` are the companions' residuals. The result is the new residual and coefficients.
     """
     on_s = xp.einsum("de,eds->es", rest, weights)
     on_c = on_c - xp.einsum("es,esc->ec", on_s, s_on_c)

@@ -18,7 +18,7 @@ MOST_LATENTS = 24
 MOST_INTERCEPTS = 3
 MOST_SIBLINGS = 3
 # More groups than this tell their scale so well that their intercept's funnel is not worth a map.
-MOST_GROUPS = 12
+MOST_GROUPS = 6
 LARGEST_INTERCEPT = 16
 
 type Shapes = Mapping[Variable, tuple[int, ...]]
