@@ -19,9 +19,6 @@ from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Wind
 # under a low-rank update.
 ROUGH_SHARE = 0.02
 ROUGH_AFTER = 30
-# No one matrix fits a rough posterior. Under the whole update its trajectories turn before they
-# reach the narrow parts, so `metric="auto"` applies only this power of it.
-ROUGH_POWER = 0.5
 # On a normal, about four steps in five are accepted when the step size is this over the 4-norm of
 # the frequencies.
 NORMAL_STEP = 1.4
@@ -219,9 +216,10 @@ class WindowAdaptation:
         scales = found.scales
         if (narrowing := mass_matrix.beside_ridges(x, g, low_rank)) is not None:
             scales = np.where(found.pooled[:, None], scales * narrowing, scales)
-            low_rank = mass_matrix.low_rank(x / narrowing, g * narrowing, self.largest_rank)
+            x, g = x / narrowing, g * narrowing
+            low_rank = mass_matrix.low_rank(x, g, self.largest_rank)
         if state.progress.rough and self.cautious:
-            low_rank = low_rank._replace(variances=low_rank.variances**ROUGH_POWER)
+            low_rank = mass_matrix.tempered(x, g, low_rank)
         if self.step_cost is not None:
             low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
         return state.parameters._replace(scales=scales, low_rank=low_rank, pooled=found.pooled)

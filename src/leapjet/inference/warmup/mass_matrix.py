@@ -22,6 +22,9 @@ MOST_ROWS = 512
 # A direction is a ridge if its variance is this large, and the ridges are few for the dimension.
 LONG_RIDGE = 20
 ENTRIES_FOR_EACH_RIDGE = 8
+ROUGH_POWER = 0.5
+# Along a direction in which the posterior is normal, position and gradient correlate by more.
+NORMAL = 0.9
 
 
 class WindowDraws(NamedTuple):
@@ -187,6 +190,17 @@ def beside_ridges(
         for rows, power in ((positions, -0.5), (gradients, 0.5))
     )
     return diagonal(x, g, len(x), 1, np)
+
+
+def tempered(positions: np.ndarray, gradients: np.ndarray, update: LowRankUpdate) -> LowRankUpdate:
+    """Apply only a power of the update to a posterior that no one matrix fits.
+
+    Under the whole update its trajectories would turn before they reach the narrow parts. But a
+    direction along which the gradient follows the position, as a normal's does, has no such parts.
+    """
+    x, g = positions @ update.directions.T, gradients @ update.directions.T
+    is_normal = -(x * g).sum(axis=0) > NORMAL * np.sqrt((x * x).sum(axis=0) * (g * g).sum(axis=0))
+    return update._replace(variances=update.variances ** np.where(is_normal, 1, ROUGH_POWER))
 
 
 def worthwhile(update: LowRankUpdate, step_cost: float) -> LowRankUpdate:
