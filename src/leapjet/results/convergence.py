@@ -23,6 +23,7 @@ from leapjet.model.graphs import ModelGraphs
 from leapjet.results.diagnostics import BATCHES, nested_rhat, rhat_and_ess, suspicion, tail_ess
 from leapjet.results.divergences import explain_divergences
 from leapjet.results.energy import LEAST_BFMI, bfmi, explain_energy
+from leapjet.results.hyperparameters import explain_slow
 from leapjet.results.modes import in_separate_modes
 from leapjet.results.ridges import explain_ridge, find_ridges
 from leapjet.results.unknowns import Unknowns
@@ -189,10 +190,7 @@ def _mixing(
         entry = entries[row]
         if entry.name in on_ridges:
             return f"{unknowns.label(entry)}, which lies on the ridge."
-        return (
-            f"{unknowns.label(entry)}. The chains mix slowly there: take more draws, or give "
-            f"'{entry.name}' a more informative prior."
-        )
+        return f"{unknowns.label(entry)}. {explain_slow(unknowns, entry.name)}"
 
     if rhat.max() > LARGEST_RHAT:
         message = (
