@@ -30,6 +30,8 @@ from leapjet.model.starts import Starts
 POINTS = 2
 # Relative to the density, or to the largest entry of the gradient. Rounding is far below it.
 TOLERANCE = 1e-7
+# A factor that changes nothing of a point but how the work on it is rounded.
+NUDGE = 1 + 1e-14
 
 
 class _Comparison(NamedTuple):
@@ -45,7 +47,8 @@ def agrees(
 ) -> bool | None:
     """Tell whether an optimised log density, and its gradient, equal the plain ones.
 
-    The answer is None if the plain density is finite at no start.
+    The answer is None if the plain density is finite at no start, or if its own rounding is as
+    large as the tolerance, as under a covariance that is nearly singular.
     """
     if optimised is plain:
         return True
@@ -62,7 +65,9 @@ def agrees(
         if not np.isfinite(results[0]):
             looped = None
         elif not is_close(results[half:], results[:half], TOLERANCE):
-            return False
+            nudged = [v * NUDGE if v.dtype.kind == "f" else v for v in point.values()]
+            again = data.evaluate(comparison.at_point, [*nudged, *looped, *prepared])
+            return False if is_close(again[:half], results[:half], TOLERANCE / 10) else None
         elif (agreeing := agreeing + 1) == POINTS:
             break
     return True if agreeing else None

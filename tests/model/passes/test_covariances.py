@@ -103,8 +103,8 @@ def test_a_gaussian_process_takes_one_factor_and_no_product_of_two_square_matric
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("scale", [1, 0.01])
-def test_the_guard_accepts_a_smooth_process_with_little_noise(scale):
+@pytest.mark.parametrize("scale", [1, 0.01, 0.001])
+def test_the_guard_finds_no_fault_in_a_smooth_process_with_little_noise(scale):
     x = np.linspace(0, 10, 400)
     with pm.Model() as model:
         smooth = pm.HalfNormal("height", 10) ** 2 * pm.gp.cov.ExpQuad(1, pm.Gamma("length", 4, 2))
@@ -114,4 +114,6 @@ def test_the_guard_accepts_a_smooth_process_with_little_noise(scale):
         )
     graphs, data = ModelGraphs(model), ModelData()
     plain = plain_logp(graphs)
-    assert guard.agrees(graphs, data, plain, optimised_logp(graphs, plain, data))
+    # At the least noise the plain gradient is itself too coarse to judge by.
+    expected = True if scale > 0.001 else None
+    assert guard.agrees(graphs, data, plain, optimised_logp(graphs, plain, data)) is expected
