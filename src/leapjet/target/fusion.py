@@ -17,7 +17,7 @@ from leapjet.target.target import DensityData, Target, TargetArguments
 
 # A density of a lower `Target.cost` cannot pay for a loop, and no time goes into planning one.
 # Benchmarks turn the loops off by making this infinite.
-LEAST_COST: float = 50_000
+LEAST_COST: float = 100_000
 # Loops compute in float64. So they serve less precision only for data that outgrows every cache,
 # and otherwise a CPU goes on rounding as other devices would.
 LEAST_BYTES_IN_SINGLE = 32 * 2**20

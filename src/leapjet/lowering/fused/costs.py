@@ -24,7 +24,9 @@ _IN_XLA = {
 _OTHER_IN_XLA = 0.12
 _IN_A_LOOP = {"library": _IN_LIBRARY, "entry": 0.4, "div": 0.35, "sqrt": 0.6}
 _OTHER_IN_A_LOOP = 0.05
-_SCATTER, _COPY, _CALL = 0.6, 0.5, 4000.0
+_SCATTER, _COPY = 0.6, 0.5
+# With a call in it, XLA no longer compiles a sampler's step as one function, which costs this much.
+_CALL = 60_000.0
 # A loop must earn its compilation, and its check, within this many calls: a short fit's.
 _CALLS = 20_000
 _COMPILING, _COMPILING_A_NODE, _NODES_THAT_DOUBLE_IT = 3e8, 3e5, 5000
