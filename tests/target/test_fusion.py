@@ -12,8 +12,10 @@ import pytest
 from scipy import special, stats
 
 import leapjet as lj
+from leapjet.config import SampleConfig
 from leapjet.lowering.fused import functions
 from leapjet.target import fusion
+from leapjet.target.build import build_target
 from tests.lowering.fused.helpers import always_fuse
 from tests.models import core, reports, workflows
 from tests.oracle import target_of
@@ -72,8 +74,8 @@ def test_a_large_model_has_its_closed_form_and_new_data_keeps_the_program():
     first = target_of(model)
     assert_closed_form(first, shops(0))
     pm.set_data(shops(1), model)
-    config = lj.config.SampleConfig.from_arguments()
-    second = lj.target.build.build_target(first.graphs, first.data, config)
+    config = SampleConfig.from_arguments()
+    second = build_target(first.graphs, first.data, config)
     assert second.code.key[:2] == first.code.key[:2]
     assert_closed_form(second, shops(1))
     with second.precision.scope():
@@ -128,15 +130,29 @@ def test_a_loop_that_changes_the_density_is_dropped_with_a_warning(always, monke
     assert logp == pytest.approx(stats.laplace.logpdf(np.arange(-5, 5), 0.3).sum())
 
 
+def assert_last_draw_has_its_density(fit, data):
+    last = fit.posterior.isel(chain=1, draw=-1)
+    position = np.hstack([last[name] for name in ("level", "slope", "log_shape")])
+    assert fit.sample_stats["lp"][1, -1] == pytest.approx(closed_form(data, position)[0], 1e-9)
+
+
 def test_many_fits_on_threads_repeat_and_have_their_own_datas_density(always):
     datasets = [shops(seed, 403) for seed in range(3)]
     model, options = sales(datasets[0]), {"draws": 10, "tune": 40, "chains": 2, "random_seed": 1}
     runs = [lj.sample_many(model, datasets, cores=n, quiet=True, **options) for n in (3, 1)]
     for data, fit, again in zip(datasets, *runs, strict=True):
         assert fit.posterior.to_dataset().equals(again.posterior.to_dataset())
-        last = fit.posterior.isel(chain=1, draw=-1)
-        position = np.hstack([last[name] for name in ("level", "slope", "log_shape")])
-        assert fit.sample_stats["lp"][1, -1] == pytest.approx(closed_form(data, position)[0], 1e-9)
+        assert_last_draw_has_its_density(fit, data)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["leapjet", "numpyro", "blackjax"])
+def test_each_engine_records_the_closed_form_density(engine, always):
+    data = shops(0, 403)
+    model = sales(data)
+    assert not lj.check(model).problems
+    fit = lj.sample(10, tune=40, chains=2, engine=engine, model=model, random_seed=1, quiet=True)
+    assert_last_draw_has_its_density(fit, data)
 
 
 @pytest.mark.exhaustive
