@@ -22,10 +22,14 @@ RELEASE = "2408e83"
 ARGUMENTS = {
     "leapjet": ["leapjet"],
     "release": ["leapjet"],
-    "NUTS alone": ["leapjet", "--kernel", "nuts"],
+    "No proposals": ["leapjet", "--without", "proposals"],
+    "Nor the optimiser": ["leapjet", "--kernel", "nuts"],
+    "No fused loop": ["leapjet", "--without", "loops"],
     "nutpie": ["nutpie"],
     "numpyro": ["numpyro"],
 }
+
+PARTIAL = ("No proposals", "Nor the optimiser", "No fused loop")
 
 type Runs = Sequence[Mapping[str, Any]]
 
@@ -39,6 +43,9 @@ def _measured(
         archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for seed, model, sampler in product(range(1, seeds + 1), names, samplers):
+            kernels = [run.get("kernel") for run in runs if run["model"] == model]
+            if sampler in PARTIAL[:2] and kernels[0] == "nuts":
+                continue
             name, *options = ARGUMENTS[sampler]
             options += ["--moments"] if model in large_models.CASES else []
             source = {"PYTHONPATH": f"{folder}/src" if sampler == "release" else f"{ROOT}/src"}
@@ -89,6 +96,8 @@ def _table(runs: Runs, names: Sequence[str], call: str) -> str:
 def _mechanisms(runs: Runs, names: Sequence[str], samplers: Sequence[str]) -> str:
     def seconds(model: str, sampler: str) -> str:
         own = [run for run in runs if (run["model"], run["sampler"]) == (model, sampler)]
+        if not own:
+            return "not used"
         return own[0].get("failure") or f"{median(run['seconds'] for run in own):.1f}"
 
     rows = ([model, *(seconds(model, sampler) for sampler in samplers)] for model in names)
@@ -103,7 +112,7 @@ def main() -> None:
         "large": (large, beside, cold, 300),
         "ode": (list(ode_models.ODE), beside, cold, 150),
         "small": ([*models.CASES, *posteriordb.cases()], beside, report.CALLS, 300),
-        "mechanisms": (large, ["leapjet", "NUTS alone"], cold, 300),
+        "mechanisms": (large, ["leapjet", *PARTIAL], cold, 300),
         "peers": (large, ["leapjet", "nutpie", "numpyro"], cold, 60),
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -83,12 +83,13 @@ def _medians() -> dict[str, dict[str, float]]:
 
 def main() -> None:
     found = _medians()
+    before = {label: found[BEFORE.get(label, "Base")] for label in found}
     rows = [
         [
             label,
             *(f"{n:,}" for n in SIZES[label]),
             *(
-                f"{run[part]:,.{digits}f} ({run[part] / found[BEFORE.get(label, 'Base')][part]:.1f}x)"
+                f"{run[part]:,.{digits}f} ({run[part] / before[label][part]:.1f}x)"
                 for part, digits in (("step", 0), ("memory", 0), ("compile", 1))
             ),
         ]

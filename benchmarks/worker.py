@@ -126,6 +126,17 @@ def moments(fit: Any, model: pm.Model) -> list[list[float]]:
     ]
 
 
+def turn_off(mechanism: str) -> None:
+    """Do without the fused loops, or without the proposals that follow an optimiser's start."""
+    from leapjet.runners import mixed
+    from leapjet.target import fusion
+
+    if mechanism == "loops":
+        fusion.LEAST_COST = np.inf
+    else:
+        mixed.MixedRun.sample = mixed.NutsRun.sample
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
@@ -135,6 +146,7 @@ def main() -> None:
     parser.add_argument("--chains", type=int)
     parser.add_argument("--precision", help="for leapjet")
     parser.add_argument("--kernel", help="for leapjet")
+    parser.add_argument("--without", choices=["loops", "proposals"], help="for leapjet")
     parser.add_argument("--moments", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -142,6 +154,8 @@ def main() -> None:
 
     cases = models.CASES | models.DISCRETE | large_models.CASES | ode_models.ODE | hard.CASES
     model = (cases | posteriordb.cases())[args.model]()
+    if args.without:
+        turn_off(args.without)
     own = {name: value for name in ("precision", "kernel") if (value := getattr(args, name))}
     call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
     print(json.dumps({"call": "ready"}), flush=True)
