@@ -42,6 +42,11 @@ def test_the_centre_of_a_skewed_density_is_nearer_its_mean_than_its_mode_is():
     assert (np.abs(normal.mean - digamma(10)) < (np.log(10) - digamma(10)) / 5).all()
 
 
+def test_a_start_at_the_mode_is_no_obstacle():
+    normal = fitted(lambda x: (-2 * x @ x, -4 * x), np.array([[0.0, 0], [1, 1]]))
+    np.testing.assert_allclose(normal.deviations, 0.5)
+
+
 def test_a_density_without_a_mode_or_with_a_flat_direction_has_no_fit():
     starts = np.random.default_rng(0).uniform(-1, 1, (4, 2))
     assert fitted(lambda x: (x.sum(), np.ones(2)), starts) is None

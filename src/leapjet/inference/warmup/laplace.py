@@ -78,9 +78,9 @@ def _normal_near[Y](
     Their differences give the Hessian. Their sums give the mean gradient under the normal, to
     second order, and a Newton step on that moves the centre from the mode towards the mean.
     """
-    if search.covariance is None:
-        return None
-    variances, vectors = np.linalg.eigh(search.covariance)
+    # A search that began at the mode has taken no step, and so knows no curvature.
+    guess = np.eye(len(search.position)) / LARGEST_STRETCH
+    variances, vectors = np.linalg.eigh(guess if search.covariance is None else search.covariance)
     axes = (vectors * np.sqrt(np.abs(variances))).T
     for _ in range(MOST_HESSIANS):
         centre = search.position
