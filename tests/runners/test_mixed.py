@@ -51,14 +51,14 @@ def assert_tails(draws, distribution, levels=(0.01, 0.05, 0.5, 0.95, 0.99)):
 def test_a_costly_regression_needs_few_gradients_and_meets_its_closed_form():
     # Each row's exposure is its own, so no sufficient statistic makes the model cheap.
     rng = np.random.default_rng(0)
-    exposure, group = rng.uniform(0.5, 2, 40_000), rng.integers(3, size=40_000)
-    counts = rng.poisson(exposure * np.array([0.01, 1, 3])[group])
+    exposure, group = rng.uniform(0.5, 2, 40_000), rng.integers(5, size=40_000)
+    counts = rng.poisson(exposure * np.array([0.02, 0.3, 1, 3, 10])[group])
     with pm.Model() as model:
-        rate = pm.Gamma("rate", 2, 1, shape=3)
-        pm.Poisson("y", (np.eye(3)[group] @ rate) * exposure, observed=counts)
+        rate = pm.Gamma("rate", 2, 1, shape=5)
+        pm.Poisson("y", (np.eye(5)[group] @ rate) * exposure, observed=counts)
     result = fit(model, 500)
     assert result.posterior.attrs["kernel"] == MIXED
-    assert result.sample_stats["n_steps"].sum() + result.posterior.attrs["tuning_gradients"] < 1500
+    assert result.sample_stats["n_steps"].sum() + result.posterior.attrs["tuning_gradients"] < 2000
     shapes, rates = 2 + np.bincount(group, counts), 1 + np.bincount(group, exposure)
     for draws, shape, rate in zip(result.posterior["rate"].T, shapes, rates, strict=True):
         assert_tails(draws.T, stats.gamma(shape, scale=1 / rate), (0.05, 0.5, 0.95))

@@ -25,6 +25,9 @@ from leapjet.target.target import Target
 
 # Below this `Target.cost`, a whole run of NUTS takes no longer than the optimiser and its program.
 LEAST_COST = 150_000
+# With so few coordinates NUTS takes about three steps a draw, so the cost must be higher.
+FEW_COORDINATES = 4
+COST_FACTOR_WITH_FEW = 5
 # With more coordinates, small departures from a normal add up until few proposals are accepted.
 LARGEST_SIZE = 256
 
@@ -33,10 +36,11 @@ def may_mix(target: Target, start: Checkpoint | WarmStart | None, config: Sample
     """Tell whether a run should try for independence proposals, or has been using them."""
     if isinstance(start, Checkpoint):
         return start.warmup.parameters.normal is not None
+    size = target.coordinates.size
     return (
         config.kernel == "auto"
-        and target.cost >= LEAST_COST
-        and 0 < target.coordinates.size <= LARGEST_SIZE
+        and target.cost >= LEAST_COST * (COST_FACTOR_WITH_FEW if size <= FEW_COORDINATES else 1)
+        and 0 < size <= LARGEST_SIZE
         and target.precision.is_full
         and not target.graphs.discrete
         and (config.tune is None or config.tune >= TRIAL_WINDOW)
