@@ -24,6 +24,7 @@ from leapjet.lowering.reuse import remembered
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.integer_counts import with_integer_counts
+from leapjet.model.passes.distances import with_distances_from_differences
 from leapjet.model.terms import as_tensor, model_terms
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
@@ -126,7 +127,9 @@ class ModelGraphs:
 
         def build() -> FunctionGraph:
             outputs = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return self.rewrite(self.value_vars, self.fixed(outputs))
+            return self.rewrite(
+                self.value_vars, self.fixed(with_distances_from_differences(outputs))
+            )
 
         return self.cached(("constrained", names), build)
 

@@ -8,6 +8,7 @@ from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
+from leapjet.model.passes.distances import with_distances_from_differences
 from leapjet.model.passes.kronecker import with_kronecker_gradients
 from leapjet.model.passes.products import with_guarded_products
 from leapjet.model.passes.series import with_series_as_declared
@@ -59,4 +60,4 @@ def _corrected(terms: list[Variable], owners: Sequence[Variable]) -> list[Variab
     """Apply the passes that must see each term as PyMC wrote it."""
     terms = with_stable_tails(terms, owners)
     terms = with_closed_supports(terms, owners)
-    return with_tolerant_checks(terms)
+    return with_distances_from_differences(with_tolerant_checks(terms))

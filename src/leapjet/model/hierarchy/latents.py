@@ -20,6 +20,7 @@ from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.priors import Form, padded, prior_of
 from leapjet.model.hierarchy.uses import Clients, Use, added_to, clients_in, enters_a_product
 from leapjet.model.passes import with_guarded_roots
+from leapjet.model.passes.distances import with_distances_from_differences
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,8 @@ class _Search:
         if prior.initial:
             parts |= {"initial_location": prior.initial[0], "initial_scale": prior.initial[1]}
         outputs = [part.astype("float64") for part in parts.values()]
-        outputs = with_guarded_roots(self._graphs.fixed(model.replace_rvs_by_values(outputs)))
+        outputs = with_distances_from_differences(model.replace_rvs_by_values(outputs))
+        outputs = with_guarded_roots(self._graphs.fixed(outputs))
         parents = _among(self._graphs.value_vars, outputs)
         # An update of a discrete variable would change the map under the position.
         if not parents or any(v in self._graphs.discrete for v in parents):
