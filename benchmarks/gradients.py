@@ -1,9 +1,11 @@
 """The time of one gradient with fused loops and without: `python -m benchmarks.gradients`."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from leapjet.backend import executables
 from leapjet.backend.upstream.jax import WIDE_VECTORS
 from leapjet.config import SampleConfig
 from leapjet.inference.independence import CANDIDATES
+from leapjet.lowering.fused import sharing
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.target import fusion
@@ -77,10 +80,30 @@ def _row(name: str) -> list[str]:
     return row
 
 
+def _with_every_core(rows: int) -> list[str]:
+    """Time the gradients of a logistic regression while every core runs a chain."""
+    cores, usual, timers = os.cpu_count() or 1, sharing.LEAST_SHARED_BYTES, []
+    for least in (math.inf, 0):
+        sharing.LEAST_SHARED_BYTES = least
+        target = _target(models.logistic(rows, 50), fusion.LEAST_COST)
+        timers.append(_timer(target, in_batches=False))
+    sharing.LEAST_SHARED_BYTES = usual
+    with ThreadPoolExecutor(cores) as pool:
+
+        def together(timer: Callable[[], float]) -> float:
+            return np.median(list(pool.map(lambda _: timer(), range(4 * cores))))
+
+        alone, shared = np.median([[*map(together, timers)] for _ in range(REPEATS)], axis=0)
+    megabytes = sum(x.nbytes for x in target.arguments.density.packed) / 1e6
+    return [f"{megabytes:.0f}", f"{alone:,.0f}", f"{shared:,.0f}", f"{alone / shared:.2f}"]
+
+
 def main() -> None:
     header = ["Model", "MB read", "Gradient: µs in XLA", "Fused", "Ratio"]
     header += ["Density in a batch: µs in XLA", "Fused", "Ratio"]
     table = pages.table(header, map(_row, sys.argv[1:] or CASES))
+    header = ["MB read", "Gradient on every core: µs in passes of their own", "Shared", "Ratio"]
+    table += "\n\n" + pages.table(header, map(_with_every_core, (25_000, 50_000, 100_000, 400_000)))
     print(table)
     if not sys.argv[1:]:
         pages.publish("scale.md", "gradients", f"{table}\n\n{pages.conditions('llvmlite')}")

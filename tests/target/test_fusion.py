@@ -16,7 +16,7 @@ from leapjet.config import SampleConfig
 from leapjet.lowering.fused import functions
 from leapjet.target import fusion
 from leapjet.target.build import build_target
-from tests.lowering.fused.helpers import always_fuse
+from tests.lowering.fused.helpers import always_fuse, always_share
 from tests.models import core, reports, workflows
 from tests.oracle import target_of
 
@@ -136,7 +136,10 @@ def assert_last_draw_has_its_density(fit, data):
     assert fit.sample_stats["lp"][1, -1] == pytest.approx(closed_form(data, position)[0], 1e-9)
 
 
-def test_many_fits_on_threads_repeat_and_have_their_own_datas_density(always):
+@pytest.mark.parametrize("shares", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_many_fits_on_threads_repeat_and_have_their_own_datas_density(shares, always, monkeypatch):
+    if shares:
+        always_share(monkeypatch)
     datasets = [shops(seed, 403) for seed in range(3)]
     model, options = sales(datasets[0]), {"draws": 10, "tune": 40, "chains": 2, "random_seed": 1}
     runs = [lj.sample_many(model, datasets, cores=n, quiet=True, **options) for n in (3, 1)]

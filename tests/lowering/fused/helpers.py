@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from leapjet.backend.precision import FLOAT64
-from leapjet.lowering.fused import costs, plan
+from leapjet.lowering.fused import costs, plan, sharing
 
 
 def always_fuse(monkeypatch):
@@ -12,6 +12,12 @@ def always_fuse(monkeypatch):
     monkeypatch.setattr(costs, "of_loop", lambda totals: 1e-6)
     monkeypatch.setattr(costs, "least_of_loop", lambda: 0)
     monkeypatch.setattr(plan, "FEWEST_ROWS", 5)
+
+
+def always_share(monkeypatch):
+    """Cut every pass into parts that threads share, even if most parts are then empty."""
+    monkeypatch.setattr(sharing, "LEAST_SHARED_BYTES", 0)
+    monkeypatch.setattr(sharing, "LARGEST_SHARE_IN_TOTALS", np.inf)
 
 
 def in_loops(function, data, *others):

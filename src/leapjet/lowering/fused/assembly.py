@@ -12,8 +12,6 @@ from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import LINE_BYTES, Layout
 from leapjet.lowering.fused.translation import Term
 
-# All positions of a batch go over this much data before any goes on, so the cache serves them.
-CHUNK_BYTES = 2**16
 PREFETCH_BYTES = 2**11
 
 _INSTRUCTIONS = {
@@ -55,19 +53,19 @@ class Variant(NamedTuple):
     assumed: Mapping[int, bool]
 
 
-def loop_text(
+def rows_text(
     layout: Layout,
     lanes: int,
     tables: Mapping[Any, int],
     n_inputs: int,
     variants: Sequence[Variant],
-    n_outputs: int,
+    stride: int,
 ) -> str:
-    """Write `@loop(data, blocks, inputs, positions, outputs)`.
+    """Write `@rows(data, first, end, inputs, positions, outputs)`, which adds up some blocks.
 
-    For each position there are `n_inputs` numbers, among which `tables` start at the given places,
-    and `n_outputs` that are added up by the first variant whose assumptions hold. The last
-    must assume nothing.
+    For each position there are `n_inputs` numbers, among which `tables` start at the given places.
+    Its totals lie `stride` entries after the last one's, and the first variant whose assumptions
+    hold adds to them. The last variant must assume nothing.
     """
     writers = [_Writer(layout, lanes, tables, variant.sums) for variant in variants]
     functions = [writer.function(f"variant{i}") for i, writer in enumerate(writers)]
@@ -88,36 +86,22 @@ def loop_text(
             f"call void @variant{i}(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)",
             "br label %next_position",
         ]
-    chunk = max(16, CHUNK_BYTES // max(1, layout.block_bytes))
     return f"""
 {_joined([*declarations, *functions])}
-declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
-declare i64 @llvm.umin.i64(i64, i64)
-define internal void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs)
-nounwind {{
+define internal void
+@rows(ptr %data, i64 %first, i64 %end, ptr %inputs, i64 %positions, ptr %outputs) nounwind {{
 start:
-  %bytes = mul i64 %positions, {8 * n_outputs}
-  call void @llvm.memset.p0.i64(ptr %outputs, i8 0, i64 %bytes, i1 false)
-  %is_empty = icmp eq i64 %positions, 0
-  br i1 %is_empty, label %done, label %chunk
-chunk:
-  %first = phi i64 [0, %start], [%end, %next_chunk]
-  %further = add i64 %first, {chunk}
-  %end = call i64 @llvm.umin.i64(i64 %further, i64 %blocks)
   br label %position
 position:
-  %which = phi i64 [0, %chunk], [%following, %next_position]
+  %which = phi i64 [0, %start], [%following, %next_position]
   %in = getelementptr [{n_inputs} x double], ptr %inputs, i64 %which
-  %out = getelementptr [{n_outputs} x double], ptr %outputs, i64 %which
+  %out = getelementptr [{stride} x double], ptr %outputs, i64 %which
   {_joined(choice)}
 next_position:
   %following = add i64 %which, 1
   %has_positions = icmp ult i64 %following, %positions
-  br i1 %has_positions, label %position, label %next_chunk
-next_chunk:
-  %has_chunks = icmp ult i64 %end, %blocks
-  br i1 %has_chunks, label %chunk, label %done
+  br i1 %has_positions, label %position, label %done
 done:
   ret void
 }}

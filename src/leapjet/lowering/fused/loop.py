@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from leapjet.lowering.fused import assembly, native
+from leapjet.lowering.fused import assembly, native, sharing
 from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
 from leapjet.lowering.fused.translation import Term, Total
@@ -31,6 +31,7 @@ class Loop:
         self._layout, self._totals, self._usual, self._lanes = layout, totals, usual, lanes
         self._nodes = needed(root for total in totals for root in total.roots)
         self._starts = [0, *itertools.accumulate(t.size * self._copies(t) for t in totals)]
+        self._parts = sharing.count_parts(layout, self._starts[-1])
         self.tables = list(dict.fromkeys(x.detail[0] for x in self._nodes if x.op == "entry"))
 
     def __call__(self, packed: Array, tables: Sequence[Any]) -> list[Array]:
@@ -39,7 +40,8 @@ class Loop:
         with jax.enable_x64(True):
             flat = [jnp.ravel(table).astype(float) for table in tables] or [jnp.zeros(1)]
             name = native.registered(self._text([table.size for table in flat]))
-            sums = _batched(name, self._starts[-1])(packed, jnp.concatenate(flat)[None])[0]
+            call = _batched(name, self._parts * self._starts[-1])
+            sums = call(packed, jnp.concatenate(flat)[None]).reshape(self._parts, -1).sum(axis=0)
             parts = zip(self._totals, jnp.split(sums, self._starts[1:-1]), strict=True)
             return [_over_lanes(total, part).astype(real) for total, part in parts]
 
@@ -53,9 +55,10 @@ class Loop:
             entries = {x.operands[0].detail: guesses[x] for x in self._nodes if x in guesses}
             assumed = {places[table] + at: truth for (table, at), truth in entries.items()}
             variants.insert(0, assembly.Variant(usual, assumed))
-        return assembly.loop_text(
-            self._layout, self._lanes, places, sum(sizes), variants, self._starts[-1]
-        )
+        layout, n_outputs = self._layout, self._starts[-1]
+        stride = self._parts * n_outputs
+        rows = assembly.rows_text(layout, self._lanes, places, sum(sizes), variants, stride)
+        return rows + sharing.pass_text(layout, n_outputs, self._parts)
 
     def _work(self, nodes: Sequence[Node]) -> int:
         """Count what is done for every block, the step to the next one included."""
