@@ -86,6 +86,7 @@ bench: setup
 	for suite in large ode small mechanisms peers; do \
 		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
 	$(BIN)/python -m benchmarks.gradients
+	$(BIN)/python -m benchmarks.rebuilt
 	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward
