@@ -78,7 +78,7 @@ def test_settings_reach_the_engine(engine):
 def test_a_run_reports_progress_and_can_be_interrupted(engine, monkeypatch):
     interrupts = [KeyboardInterrupt]
 
-    def interrupt_once(status, left):
+    def interrupt_once(status, *details):
         if interrupts and status.phase == "sampling" and status.draws.min() > 1000:
             raise interrupts.pop()
         return ""
