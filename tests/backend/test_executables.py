@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pymc as pm
 import pytest
 
 from leapjet.backend import executables
-from tests.fitting import compilations
+from leapjet.lowering import reuse
+from tests.fitting import compilations, fit
 
 X = np.arange(3, dtype=np.float32)
 
@@ -139,3 +141,19 @@ def test_programs_that_are_gone_are_freed_as_others_are_made(monkeypatch):
     for _ in range(3):
         executables.executable(executables.lower(lambda x: -x, [np.float32(0)], device), device)
     assert watched() is None
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_model_that_is_gone_leaves_no_executable_behind(folder, devices):
+    def left_after(family):
+        with pm.Model() as model:
+            family("x")
+        fit(model, 5, tune=5, chains=2, device=jax.devices("cpu")[:devices])
+        del model
+        reuse._remembered.clear()
+        gc.collect()
+        return len(jax.devices("cpu")[0].client.live_executables())
+
+    # JAX keeps the few programs of its own that the first fit makes it compile.
+    first = left_after(pm.Normal)
+    assert left_after(pm.Logistic) <= first

@@ -26,7 +26,13 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
 from leapjet.backend.overheads import fewer_overheads
-from leapjet.backend.upstream.jax import CPU_OPTIONS, GPU_OPTIONS, calls_back, hoisted_constants
+from leapjet.backend.upstream.jax import (
+    CPU_OPTIONS,
+    GPU_OPTIONS,
+    calls_back,
+    hoisted_constants,
+    lowered_once,
+)
 from leapjet.backend.upstream.numpy import cpu_features
 
 LARGEST_CACHE_BYTES = 512 * 2**20
@@ -60,8 +66,7 @@ def lower(
     """Lower for the device, or for a platform that need not be here if it is only to be read."""
     forms = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments)
     with jax.default_device(device), fewer_overheads():
-        traced = jax.jit(function, keep_unused=True).trace(*forms)
-        return traced.lower(lowering_platforms=(platform,) if platform else None)
+        return lowered_once(jax.jit(function, keep_unused=True).trace(*forms), platform)
 
 
 def options_for(platform: str, cpu_options: CompilerOptions | None = None) -> CompilerOptions:

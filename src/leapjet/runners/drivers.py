@@ -16,6 +16,7 @@ from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
+from leapjet.backend.upstream.jax import lowered_once
 from leapjet.config import SampleConfig
 from leapjet.inference.arrays import AnyArray
 from leapjet.inference.chain import STEPS_PER_ROUND
@@ -194,7 +195,7 @@ class Vectorised(Driver):
         function = jax.shard_map(
             self._advance_all, mesh=self._mesh, in_specs=inputs, out_specs=split, check_vma=False
         )
-        return jax.jit(function, keep_unused=True).lower(*operands)
+        return lowered_once(jax.jit(function, keep_unused=True).trace(*operands))
 
     def advance(self, segments: Mapping[int, Segment]) -> Generator[None]:
         """Call the program until every chain rests, and yield after each call."""

@@ -3,7 +3,8 @@
 import re
 
 import numpy as np
-from jax.stages import Lowered
+from jax._src.interpreters.pxla import _dce_jaxpr
+from jax.stages import Lowered, Traced
 
 # These only save time, so any that the installed XLA does not know is left out.
 CPU_OPTIONS: dict[str, str | int] = {
@@ -32,6 +33,18 @@ def calls_back(text: str) -> bool:
 def hoisted_constants(lowered: Lowered) -> list[np.ndarray]:
     """List the large constants that JAX keeps out of a program's text, but in its executable."""
     return [np.asarray(constant) for constant in lowered._lowering.const_args]
+
+
+def lowered_once(traced: Traced, platform: str | None = None) -> Lowered:
+    """Lower a traced function so that its executable is freed with the last reference to it.
+
+    JAX's cache of pruned programs holds each key weakly, but returns that very key for a program
+    that keeps its unused arguments. The entry would keep the executable alive until 2,048 newer
+    ones pushed it out, and a process can run out of memory mappings before that.
+    """
+    lowered = traced.lower(lowering_platforms=(platform,) if platform else None)
+    _dce_jaxpr.evict_weakref(traced.jaxpr)
+    return lowered
 
 
 def missing_primitive(error: NotImplementedError) -> str | None:
