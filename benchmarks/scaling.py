@@ -46,7 +46,7 @@ def peak_megabytes() -> float:
 
 def growth(rows: str, groups: str) -> dict[str, Any]:
     model = counts(int(rows), int(groups))
-    fit = lj.sample(50, tune=30, chains=1, max_treedepth=4, model=model, random_seed=1, quiet=True)
+    fit = lj.sample(24, tune=30, chains=1, max_treedepth=4, model=model, random_seed=1, quiet=True)
     attrs = fit.posterior.attrs
     step = 1e6 * attrs["sampling_time"] / int(fit.sample_stats["n_steps"].sum())
     return {"step": step, "memory": peak_megabytes(), "compile": attrs["compile_time"]}
@@ -74,10 +74,14 @@ def _measured(*arguments: object) -> dict[str, Any]:
 
 def _medians() -> dict[str, dict[str, float]]:
     """The sizes take turns, so that a slow spell of the machine falls on all of them."""
-    turns = [[_measured("growth", *size) for size in SIZES.values()] for _ in range(REPEATS)]
+    # The largest cases run for long enough to be timed once.
+    turns = [*SIZES, *[label for label in SIZES if label not in BEFORE] * (REPEATS - 1)]
+    found: dict[str, list[dict[str, Any]]] = {label: [] for label in SIZES}
+    for label in turns:
+        found[label].append(_measured("growth", *SIZES[label]))
     return {
         label: {part: median(run[part] for run in runs) for part in ("step", "memory", "compile")}
-        for label, runs in zip(SIZES, zip(*turns, strict=True), strict=True)
+        for label, runs in found.items()
     }
 
 

@@ -26,7 +26,11 @@ from leapjet.target.target import Target, TargetArguments
 
 # Long enough to hide the cost of a call, short enough for progress and Ctrl-C.
 CHUNK_SECONDS = 0.2
+# On a CPU each call also maps fresh memory for the chain's state, which is some sixty vectors. So a
+# chunk lasts at least this long for each unknown, and has room for several draws however large.
+CHUNK_SECONDS_PER_UNKNOWN = 5e-6
 RECORD_ENTRIES = 2**17
+LEAST_RECORDED_DRAWS = 8
 MOST_RECORDED_DRAWS = 1000
 
 
@@ -43,12 +47,13 @@ class Segment(NamedTuple):
 class Pace:
     """The number of steps that should fill a chunk, learnt from the chunks so far."""
 
-    def __init__(self, cost: int) -> None:
-        self.steps = int(np.clip(CHUNK_SECONDS * 1e8 / (cost + 1000), 1, 10_000))
+    def __init__(self, cost: int, unknowns: int = 0) -> None:
+        self._seconds = max(CHUNK_SECONDS, CHUNK_SECONDS_PER_UNKNOWN * unknowns)
+        self.steps = int(np.clip(self._seconds * 1e8 / (cost + 1000), 1, 10_000))
 
     def observe(self, seconds: float) -> None:
         """Learn from the duration of a chunk that used all its steps."""
-        factor = min(CHUNK_SECONDS / max(seconds, 1e-9), 4)
+        factor = min(self._seconds / max(seconds, 1e-9), 4)
         self.steps = int(np.clip(self.steps * factor, 1, 10**7))
 
 
@@ -57,8 +62,9 @@ class Driver(ABC):
 
     def __init__(self, kernel: Kernel[Any], target: Target, config: SampleConfig) -> None:
         self._kernel, self._target, self._config = kernel, target, config
-        entries = sum(math.prod(form.shape) for form in target.coordinates.forms)
-        self._capacity = int(np.clip(RECORD_ENTRIES // max(entries, 1), 1, MOST_RECORDED_DRAWS))
+        self._unknowns = sum(math.prod(form.shape) for form in target.coordinates.forms)
+        fitting = RECORD_ENTRIES // max(self._unknowns, 1)
+        self._capacity = min(max(fitting, LEAST_RECORDED_DRAWS), MOST_RECORDED_DRAWS)
         self._program: Compiled | None = None
 
     @abstractmethod
@@ -96,7 +102,7 @@ class Threaded(Driver):
 
     def __init__(self, kernel: Kernel[Any], target: Target, config: SampleConfig) -> None:
         super().__init__(kernel, target, config)
-        self._paces = [Pace(target.cost) for _ in range(config.chains)]
+        self._paces = [Pace(target.cost, self._unknowns) for _ in range(config.chains)]
 
     def lowered(self, example: Segment, platform: str | None = None) -> Lowered:
         """Lower the kernel for one chain. All chains share that program."""
