@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 
@@ -130,3 +131,22 @@ def test_an_error_survives_the_way_back_from_another_process():
 def test_a_function_of_something_that_is_no_graph(outputs):
     with pytest.raises(lj.LeapjetError, match="take PyTensor variables"):
         lj.function([], outputs)
+
+
+TIMES = {
+    "durations": pd.Series(pd.to_timedelta([1, 2, 3], "D")),
+    "dates": np.array(["2020-01-01", "2020-01-02", "NaT"], "datetime64[ns]"),
+    "with a zone": pd.Series(pd.date_range("2020", periods=3, tz="UTC")),
+    "categories": pd.Categorical(pd.date_range("2020", periods=3)),
+    "beside numbers": np.array([1.0, 2.0, np.timedelta64(3, "D")], object),
+}
+
+
+@pytest.mark.parametrize("times", TIMES)
+def test_dates_and_durations_are_refused_by_name(times):
+    with pm.Model() as model:
+        pm.Normal("x", pm.Data("days", np.ones(3)))
+    with pytest.raises(lj.LeapjetError, match="'days' holds dates or durations"):
+        lj.compile(model).logp({"x": np.zeros(3)}, {"days": TIMES[times]})
+    with pytest.raises(lj.LeapjetError, match=r"initvals\['x'\] holds dates or durations"):
+        lj.sample(model=model, initvals={"x": TIMES[times]})

@@ -1,5 +1,6 @@
 """Turn arrays as users hold them into values for a graph's inputs."""
 
+import datetime
 from typing import Any
 
 import jax
@@ -10,6 +11,19 @@ from pytensor.graph.basic import Variable
 from leapjet.backend.precision import Precision, widened
 from leapjet.errors import DataError
 from leapjet.lowering.values import fits
+
+HOLDS_TIMES = (
+    "holds dates or durations, which have no value as numbers until you choose a unit. Convert "
+    "them first, as in (dates - origin) / np.timedelta64(1, 'D')."
+)
+_TIMES = (np.datetime64, np.timedelta64, datetime.date, datetime.time, datetime.timedelta)
+
+
+def holds_times(array: np.ndarray) -> bool:
+    """Tell whether an array holds dates or durations, which NumPy would read as raw ticks."""
+    if array.dtype.kind == "O":
+        return any(isinstance(entry, _TIMES) for entry in array.flat)
+    return array.dtype.kind in "mM"
 
 
 def is_tracer(value: Any) -> bool:
@@ -41,9 +55,12 @@ def _numbers(name: str, value: Any, dtype: np.dtype) -> np.ndarray:
         )
     try:
         array = np.asarray(value)
-        array = array if array.dtype.kind in "biufc" else array.astype(float)
+        has_times = holds_times(array)
+        array = array if has_times or array.dtype.kind in "biufc" else array.astype(float)
     except (TypeError, ValueError) as error:
         raise DataError(f"'{name}' is not an array of numbers without gaps: {error}.") from None
+    if has_times:
+        raise DataError(f"'{name}' {HOLDS_TIMES}")
     with np.errstate(invalid="ignore"):
         converted = array.astype(dtype, copy=False)
     if dtype.kind in "biu" and (changed := converted != array).any():

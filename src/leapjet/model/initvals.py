@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from leapjet.errors import ArgumentError, CallError, quoted
+from leapjet.lowering.inputs import HOLDS_TIMES, holds_times
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import default_point
@@ -80,9 +81,12 @@ def _shape(
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     try:
-        array = np.ma.filled(np.ma.asarray(np.asanyarray(value), float), np.nan)
+        given = np.asanyarray(value)
+        array = given if holds_times(given) else np.ma.filled(np.ma.asarray(given, float), np.nan)
     except (TypeError, ValueError):
         raise ArgumentError(f"initvals['{name}'] is not an array of numbers: {value!r}.") from None
+    if holds_times(array):
+        raise ArgumentError(f"initvals['{name}'] {HOLDS_TIMES}")
     if array.shape not in ((), shape):
         raise ArgumentError(
             f"initvals['{name}'] has shape {array.shape}, but '{name}' has shape {shape}. "
