@@ -133,3 +133,14 @@ def test_what_is_not_a_store_is_left_alone(unbroken, tmp_path):
 def test_a_second_writer_is_refused(tmp_path):
     with Folder(tmp_path).held(), pytest.raises(lj.LeapjetError, match="Another run is writing"):
         stored(tmp_path)
+
+
+def test_what_file_browsers_leave_harms_no_store(unbroken, tmp_path):
+    (tmp_path / "$RECYCLE.BIN").mkdir()
+    for draws in (10, victim.ARGUMENTS["draws"]):
+        for folder in [tmp_path, *(path for path in tmp_path.rglob("*") if path.is_dir())]:
+            for name in (".DS_Store", "._0", "._zarr.json", "Thumbs.db", "desktop.ini", "Icon\r"):
+                (folder / name).write_bytes(b"litter")
+        result = stored(tmp_path, draws=draws)
+    xr.testing.assert_equal(result.posterior.dataset, unbroken.posterior.dataset)
+    assert fit(shared_grouped(), 5, warm_start=tmp_path).posterior.sizes["draw"] == 5

@@ -6,6 +6,7 @@ and only after all that it describes is on disk.
 
 import io
 import json
+import re
 import shutil
 import signal
 import threading
@@ -29,9 +30,23 @@ DOCUMENT = "zarr.json"
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 # What reading a file that is missing, cut short or altered may raise.
 READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError)
+# Finder, Explorer and other file browsers leave these in any folder or disk that they show.
+_LITTER = re.compile(
+    r"""\.DS_Store | \._.* | Icon\r | \.localized | \.AppleDouble | __MACOSX | \.Spotlight-V100
+    | \.fseventsd | \.Trashes | \.TemporaryItems | (eh)?thumbs(_vista)?\.db | desktop\.ini
+    | \$RECYCLE\.BIN | System[ ]Volume[ ]Information | \.directory""",
+    re.VERBOSE | re.IGNORECASE,
+)
 
 type Document = dict[str, Any]
 """A document is a JSON object, such as the Zarr metadata of an array or a group."""
+
+
+def _contents(folder: Path) -> list[Path]:
+    """List, in order, the paths within a folder, less those that a file browser has left."""
+    paths = (path.relative_to(folder) for path in folder.rglob("*"))
+    kept = (path for path in paths if not any(map(_LITTER.fullmatch, path.parts)))
+    return sorted(kept, key=Path.as_posix)
 
 
 class Folder:
@@ -72,9 +87,9 @@ class Folder:
         root = self.path / DOCUMENT
         if not root.is_file():
             # A run that was killed before its first commit leaves only these.
-            own = (self.path / "checkpoint", self.path / "checkpoint" / "lock")
+            own = (Path("checkpoint"), Path("checkpoint", "lock"))
             if self.path.is_file() or not all(
-                path in own or path.match("zarr.*.partial") for path in self.path.rglob("*")
+                path in own or path.match("zarr.*.partial") for path in _contents(self.path)
             ):
                 raise self._foreign()
             return
@@ -161,8 +176,8 @@ class Folder:
     def checksum(self, path: str) -> int:
         """Compute the CRC32 of the files that hold an array's chunks."""
         total = 0
-        for file in sorted((self.path / path).rglob("*"), key=Path.as_posix):
-            if file.is_file() and file.relative_to(self.path / path).parts[0] == "c":
+        for name in _contents(self.path / path):
+            if name.parts[0] == "c" and (file := self.path / path / name).is_file():
                 total = zlib.crc32(file.read_bytes(), total)
         return total
 
