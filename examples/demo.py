@@ -31,5 +31,5 @@ with pm.Model(coords={"school": estimates["school"].values}):
 
 print(az.summary(fit, var_names=["mean", "spread", "effect"]))
 folder.mkdir(parents=True, exist_ok=True)
-az.plot_forest(fit, var_names=["effect"], combined=True).savefig(folder / "schools.png")
+az.plot_dist(fit, var_names=["effect"]).savefig(folder / "schools.png")
 print(f"The plot is in {folder / 'schools.png'}.")

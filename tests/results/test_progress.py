@@ -21,7 +21,7 @@ def test_a_log_gets_plain_lines(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert [line.partition(":")[0] for line in lines[:3]] == ["compiling", "tuning", "sampling"]
     assert "250/250 draws in 4 chains, 0 divergences, step size" in lines[-1]
-    assert "\x1b" not in "".join(lines)
+    assert not {"\x1b", "?"} & set("".join(lines))
 
 
 def test_a_terminal_gets_a_table_that_is_redrawn(monkeypatch):

@@ -31,14 +31,14 @@ class _Clock:
             self._phase, self._since, self._from = status.phase, now, done
         remaining = status.total * len(status.draws) - done
         if remaining > 0 and done == self._from:
-            return "?"
+            return ""
         return str(
             timedelta(seconds=round(remaining * (now - self._since) / max(done - self._from, 1)))
         )
 
 
 def _step(sizes: np.ndarray) -> str:
-    return "?" if np.isnan(sizes).any() else f"{np.median(sizes):.3g}"
+    return "" if np.isnan(sizes).any() else f"{np.median(sizes):.3g}"
 
 
 def _table(status: Status, left: str, note: str) -> Table:
@@ -60,11 +60,15 @@ def _table(status: Status, left: str, note: str) -> Table:
 
 
 def _line(status: Status, left: str, note: str) -> Text:
-    return Text(
-        f"{status.phase}: {status.draws.min()}/{status.total} draws in {len(status.draws)} chains, "
-        f"{status.divergences.sum()} divergences, step size {_step(status.step_sizes)}, "
-        f"time left {left}{note and '; '}{note}"
-    )
+    """Write the progress as one line, which leaves out what is not known yet."""
+    step = _step(status.step_sizes)
+    facts = [
+        f"{status.phase}: {status.draws.min()}/{status.total} draws in {len(status.draws)} chains",
+        f"{status.divergences.sum()} divergences",
+        step and f"step size {step}",
+        left and f"time left {left}",
+    ]
+    return Text(f"{', '.join(filter(None, facts))}{note and '; '}{note}")
 
 
 @contextmanager
