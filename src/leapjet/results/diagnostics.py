@@ -75,6 +75,16 @@ def tail_ess(entries: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.fmin(lower, upper), nan=np.inf, posinf=np.inf)
 
 
+def variance_error(entries: np.ndarray) -> np.ndarray:
+    """Compute the Monte Carlo error of each entry's variance, relative to that variance."""
+    squares = (entries - entries.mean(axis=(1, 2), keepdims=True, dtype=float)) ** 2
+    with np.errstate(all="ignore"):
+        squares /= squares.mean(axis=(1, 2), keepdims=True)
+        errors = squares.std(axis=(1, 2)) / np.sqrt(_ess(_halves(squares)))
+    # An entry that never varies has no error.
+    return np.nan_to_num(errors)
+
+
 def correlations(entries: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Correlate each entry with one series of (chain, draw). An entry that never varies gives 0."""
     rows = entries.reshape(len(entries), -1).astype(float)

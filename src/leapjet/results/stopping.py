@@ -1,5 +1,10 @@
 """Ending a run once its draws have reached the effective sample size that the user asked for.
 
+A short run can reach its target just because it has yet to see a tail, which no diagnostic of its
+own draws can reveal. So a run ends before the length of a usual fit only if it still meets the
+target at twice the length at which it first did, and at half the usual length at least. It must
+then know the spread of every entry as well.
+
 The draws are judged at certain lengths, and each length follows from the draws up to the last one.
 So where a run ends does not depend on the sizes of its blocks. A run that is resumed judges its
 stored draws at the same lengths again, and ends where it would have without the break.
@@ -11,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from leapjet.config import KEPT_DRAWS
 from leapjet.inference.blocks import DrawBlock, Status
 from leapjet.results.convergence import FEWEST_DRAWS, LARGEST_RHAT
-from leapjet.results.diagnostics import BATCHES, rhat_and_ess, suspicion, tail_ess
+from leapjet.results.diagnostics import BATCHES, rhat_and_ess, suspicion, tail_ess, variance_error
 from leapjet.results.storage import Storage
 from leapjet.results.unknowns import Entry, Unknowns
 
@@ -24,6 +30,9 @@ LEAST_GROWTH = 1.1
 MOST_GROWTH = 2.0
 # The tails are judged at the 5% and 95% quantiles, as in the literature, and at these, as in ArviZ.
 ARVIZ_TAILS = (0.11, 0.89)
+# A short run knows a variance if its relative error is at most this many times that of
+# `target_ess` independent draws of a normal.
+SPREAD_ERROR = 1.5
 
 
 class Mixing(NamedTuple):
@@ -52,6 +61,8 @@ class Stopping:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._config = storage, storage.layout.config
         self._mixing: Mixing | None = None
+        self._confirming = 0
+        """Once the target has been met, the length at which it must hold again."""
         self._divergences = np.zeros(self._config.chains, int)
         self.has_ended = False
         """Whether the run is to stop now, although it has more draws to give."""
@@ -88,7 +99,7 @@ class Stopping:
         if target_ess is None:
             return ""
         if mixing is None:
-            return f"ESS ?/{target_ess:.0f}"
+            return f"until an ESS of {target_ess:.0f}"
         return f"ESS {math.floor(mixing.ess)}/{target_ess:.0f}, R-hat {mixing.rhat:.3f}"
 
     def _judge(self, target_ess: float) -> None:
@@ -96,7 +107,7 @@ class Stopping:
         storage, cap = self._storage, self._config.draws
         mixing = self._mixing = _mixing(storage, target_ess)
         if mixing and mixing.reaches(target_ess):
-            self.has_ended = True
+            self._confirm(target_ess)
         elif storage.length == cap:
             self._fall_short(
                 "its cap", "Raise the cap with draws=, unless the chains disagree or diverge."
@@ -104,10 +115,25 @@ class Stopping:
         else:
             growth = MARGIN * mixing.growth(target_ess) if mixing else MOST_GROWTH
             length = math.ceil(storage.length * np.clip(growth, LEAST_GROWTH, MOST_GROWTH))
-            try:
-                storage.extend(min(length, cap))
-            except MemoryError:
-                self._fall_short("the end of the memory", "Write the draws to disk with store=.")
+            self._extend(min(length, cap))
+
+    def _confirm(self, target_ess: float) -> None:
+        """End a run that meets its target, unless it is still too short to be believed."""
+        length, usual = self._storage.length, math.ceil(KEPT_DRAWS / self._config.chains)
+        self._confirming = self._confirming or max(2 * length, usual // 2)
+        is_repeated = length >= self._confirming
+        # The user's cap allows no further confirmation, and a fit of the usual length needs none.
+        enough = min(usual, self._config.draws)
+        if length >= enough or (is_repeated and _knows_spread(self._storage, target_ess)):
+            self.has_ended = True
+        else:
+            self._extend(min(2 * length if is_repeated else self._confirming, enough))
+
+    def _extend(self, length: int) -> None:
+        try:
+            self._storage.extend(length)
+        except MemoryError:
+            self._fall_short("the end of the memory", "Write the draws to disk with store=.")
 
     def _fall_short(self, limit: str, way_out: str) -> None:
         facts = "The draws are too few to judge, or never vary."
@@ -133,12 +159,24 @@ def _cut(block: DrawBlock, length: int) -> tuple[DrawBlock, DrawBlock | None]:
     return next(block.split(count)), block._replace(first_draw=length, draws=rest)
 
 
+def _unknowns(storage: Storage) -> Unknowns:
+    fit = xr.DataTree.from_dict({"posterior": storage.posterior()})
+    return Unknowns(fit, storage.layout.target.graphs)
+
+
+def _knows_spread(storage: Storage, target_ess: float) -> bool:
+    """Tell whether no entry's variance rests on a few excursions, as with a tail just glimpsed."""
+    unknowns = _unknowns(storage)
+    blocks = (block for name in unknowns.variables for block in unknowns.blocks(name))
+    largest = SPREAD_ERROR * math.sqrt(2 / target_ess)
+    return all(variance_error(block).max() <= largest for block in blocks)
+
+
 def _mixing(storage: Storage, target_ess: float) -> Mixing | None:
     """Judge the entries that a rough score doubts, and all entries only once those have passed."""
     if storage.length < 2 * BATCHES:
         return None
-    fit = xr.DataTree.from_dict({"posterior": storage.posterior()})
-    unknowns = Unknowns(fit, storage.layout.target.graphs)
+    unknowns = _unknowns(storage)
     doubted = unknowns.search(unknowns.variables, lambda _, block: suspicion(block))
     mixing = _worst(unknowns, doubted)
     is_all = len(doubted) == sum(map(unknowns.size, unknowns.variables))
