@@ -36,7 +36,7 @@ def _form(value: Any) -> object:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Tell whether two host values are equal, with NaN equal to itself."""
+    """Tell whether two host values are equal. Floats must have the same bits, so -0.0 is not 0."""
     if _form(a) != _form(b):
         return False
     if scipy.sparse.issparse(a):
@@ -44,7 +44,10 @@ def same(a: Any, b: Any) -> bool:
             same(getattr(a, part), getattr(b, part)) for part in ("data", "indices", "indptr")
         )
     if isinstance(a, np.ndarray):
-        return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
+        if a.dtype.kind == "c":
+            return same(a.real, b.real) and same(a.imag, b.imag)
+        bits = f"u{a.itemsize}" if a.dtype.kind == "f" else a.dtype
+        return np.array_equal(a.view(bits), b.view(bits))
     return bool(a == b)
 
 

@@ -75,14 +75,14 @@ def fit_one(model: bytes, task: bytes) -> bytes:
     except LeapjetError as error:
         return cloudpickle.dumps(error)
     with _LOADING:
-        graphs = _graphs(model)
+        graphs = ModelGraphs(_loaded(model))
     return cloudpickle.dumps(local.fit_one(graphs, dataset, config))
 
 
 @lru_cache(maxsize=2)
-def _graphs(model: bytes) -> ModelGraphs:
+def _loaded(model: bytes) -> BaseModel:
     """Keep a model, with all that has been compiled for it, for the next tasks."""
-    return ModelGraphs(pickle.loads(model))
+    return pickle.loads(model)
 
 
 @cache

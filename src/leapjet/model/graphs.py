@@ -23,6 +23,12 @@ from leapjet.lowering.program import Program
 from leapjet.lowering.reuse import remembered
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.turns import GRAPH_WORK
+from leapjet.model.fingerprint import (
+    Fingerprint,
+    constant_values,
+    fingerprint,
+    forget_constant_facts,
+)
 from leapjet.model.integer_counts import with_integer_counts
 from leapjet.model.passes.distances import with_distances_from_differences
 from leapjet.model.terms import as_tensor, model_terms
@@ -69,29 +75,37 @@ def rewrite_with_checks(
 class _Cache:
     """What has been built for a model. It holds no reference to it, so that both can be freed."""
 
-    contents: list[Any]
+    fingerprint: Fingerprint
+    warned: set[str]
     graphs: dict[Hashable, Any] = field(default_factory=dict)
     programs: dict[Hashable, Program] = field(default_factory=dict)
-    warned: set[str] = field(default_factory=set)
 
 
 _CACHES: "weakref.WeakKeyDictionary[BaseModel, _Cache]" = weakref.WeakKeyDictionary()
 
 
 class ModelGraphs:
-    """A model's value variables and the graphs derived from it. Making one again costs little."""
+    """A model's value variables and the graphs derived from it.
+
+    Each call makes its own instance, which has the earlier ones' graphs if the model is unchanged.
+    """
 
     def __init__(self, model: BaseModel) -> None:
         self.model = model
-        with GRAPH_WORK:
-            contents = _contents(model)
-            cache = _CACHES.get(model)
-            if cache is None or list(map(id, contents)) != list(map(id, cache.contents)):
-                cache = _CACHES[model] = _Cache(contents)
+        with GRAPH_WORK, fewer_overheads():
+            forget_constant_facts(model)
+            now, cache = fingerprint(model), _CACHES.get(model)
+            if cache is None or cache.fingerprint != now:
+                cache = _CACHES[model] = _Cache(now, cache.warned if cache else set())
         self._cache = cache
         self.continuous: list[Variable] = model.continuous_value_vars
         self.discrete: list[Variable] = model.discrete_value_vars
         self.value_vars = self.continuous + self.discrete
+
+    def refreshed(self) -> "ModelGraphs":
+        """Return these graphs, or new ones if an array of the model has been changed in place."""
+        is_current = constant_values(self.model) == self._cache.fingerprint.constants
+        return self if is_current else ModelGraphs(self.model)
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what `build` gave for this key, for as long as the model stays the same."""
@@ -132,14 +146,6 @@ class ModelGraphs:
             )
 
         return self.cached(("constrained", names), build)
-
-
-def _contents(model: BaseModel) -> list[Any]:
-    """List everything in a model that its graphs depend on, and that a user can replace."""
-    parts = [*model.basic_RVs, None, *model.potentials, None, *model.deterministics]
-    for mapping in (model.rvs_to_values, model.rvs_to_transforms):
-        parts += [mapping.get(rv) for rv in model.basic_RVs]
-    return [*parts, bool(model.check_bounds)]
 
 
 def _recently_used[T](entries: dict[Hashable, T], key: Hashable, build: Callable[[], T]) -> T:

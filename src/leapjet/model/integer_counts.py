@@ -16,13 +16,14 @@ from pytensor.graph.traversal import toposort
 from leapjet.errors import ModelError
 from leapjet.lowering.copying import rebuild
 from leapjet.lowering.turns import GRAPH_WORK
+from leapjet.model.fingerprint import Fingerprint, fingerprint
 from leapjet.model.patterns import is_real
 
 
 class _Twin(NamedTuple):
     """This is a model's copy. It holds no reference to the model, so that both can be freed."""
 
-    contents: list[Variable]
+    fingerprint: Fingerprint
     replacements: dict[Variable, Variable]
     model: Model
 
@@ -36,12 +37,11 @@ def with_integer_counts(model: BaseModel) -> BaseModel:
     Every call gives the same copy, brought up to date, so what was compiled for it is used again.
     """
     with GRAPH_WORK:
-        contents = [*_outputs(model), *model.rvs_to_values.values()]
         twin = _TWINS.get(model)
-        if twin is None or twin.contents != contents:
+        if twin is None or twin.fingerprint != fingerprint(model):
             if not (replacements := _replacements(model)):
                 return model
-            twin = _TWINS[model] = _Twin(contents, replacements, Model(model=None))
+            twin = _TWINS[model] = _Twin(fingerprint(model), replacements, Model(model=None))
         vars(twin.model).update(_attributes(model, twin))
         return twin.model
 

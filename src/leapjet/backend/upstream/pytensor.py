@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
 from pytensor.tensor.basic import Alloc
@@ -32,6 +32,13 @@ type FoldingTest = Callable[[Op, FunctionGraph, Apply], bool]
 def core_node(node: Apply) -> Apply:
     """Make the node that a `Blockwise` node applies to each block of its inputs."""
     return node.op._create_dummy_core_node(node.inputs)
+
+
+def forget_facts(constant: Constant) -> None:
+    """Drop what has been noted of a constant's value, which its owner may have changed in place."""
+    vars(constant).pop("_unique_value", None)
+    for name in [name for name in vars(constant.tag) if name.startswith(FACTS_OF_CONSTANTS)]:
+        delattr(constant.tag, name)
 
 
 def swap_folding_default(test: FoldingTest) -> FoldingTest:
