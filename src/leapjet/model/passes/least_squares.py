@@ -3,18 +3,15 @@
 Where residuals are `A @ w`, with `A` data and `w` a function of the unknowns, their sum of squares
 is that of `R @ w`, for the triangular factor `R` of `A`. The outcome is one of the columns. If the
 weights vary by group, each group has its own factor. Unlike the normal equations, this loses no
-digits when the residuals are small beside the outcome.
+digits when the residuals are small beside the outcome, and `factors.py` keeps them at any origin.
 """
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
-from typing import Any
 
-import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.op import Op
+from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
@@ -22,7 +19,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
-from leapjet.errors import DataError
+from leapjet.model.passes.factors import Factors
 from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real, is_single
 from leapjet.model.patterns import is_elementwise, is_real, number
 
@@ -33,70 +30,6 @@ LARGEST_SHARE = 0.5
 FEWEST_ROWS = 100
 # A block of grouped columns up to this wide is written out, which XLA runs faster than a reduction.
 WIDEST_UNROLLED = 4
-
-
-class Factors(Op):
-    """Compute a triangular factor of the design for each group.
-
-    The inputs are the row count, each row's group, and then each block of columns followed by the
-    shape of its weights.
-    """
-
-    __props__ = ("grouped",)
-
-    def __init__(self, grouped: tuple[bool, ...]) -> None:
-        self.grouped = grouped
-
-    def make_node(self, *inputs: Variable) -> Apply:
-        """Declare a stack of square factors, in float64."""
-        return Apply(self, list(inputs), [pt.tensor3(dtype="float64")])
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        """Say that the factors have no gradient, since they are made of data."""
-        return [[False] for _ in node.inputs]
-
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: Any) -> None:
-        """Factorise the design, or raise if its parts do not fit or are not finite."""
-        rows, index, *rest = inputs
-        blocks, shapes = rest[::2], rest[1::2]
-        declared = [variable.type.broadcastable[0] for variable in node.inputs[2::2]]
-        lengths = {len(block) for block, single in zip(blocks, declared, strict=True) if not single}
-        groups = {int(shape[0]) for shape, by in zip(shapes, self.grouped, strict=True) if by}
-        count = max(groups, default=1)
-        if (
-            lengths | ({len(index)} if groups else set()) != {int(rows)}
-            or len(groups) > 1
-            or any(block.shape[1] != shape[1] for block, shape in zip(blocks, shapes, strict=True))
-            or (groups and not ((-count <= index) & (index < count)).all())
-            or not all(np.isfinite(block).all() for block in blocks)
-        ):
-            raise DataError("These rows have no sufficient statistics.")
-        columns = [np.broadcast_to(block, (int(rows), block.shape[1])) for block in blocks]
-        design = np.hstack(columns, dtype=np.float64)
-        if groups:
-            outputs[0][0] = _factor_by_group(design, index.astype(np.int64) % count, count)
-        else:
-            outputs[0][0] = _square_factors(design[None])
-
-
-def _square_factors(designs: np.ndarray) -> np.ndarray:
-    """Factorise a stack of designs. One with fewer rows than columns gets rows of zeros."""
-    factors = np.linalg.qr(designs, mode="r")
-    _, rows, width = factors.shape
-    return np.pad(factors, ((0, 0), (0, width - rows), (0, 0)))
-
-
-def _factor_by_group(design: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
-    """Factorise all groups of one size in one call, since there can be very many groups."""
-    order = np.argsort(index, kind="stable")
-    sizes = np.bincount(index, minlength=count)
-    starts = np.cumsum(sizes) - sizes
-    factors = np.zeros((count, design.shape[1], design.shape[1]))
-    for size in np.unique(sizes[sizes > 0]):
-        alike = sizes == size
-        rows = order[starts[alike, None] + np.arange(size)]
-        factors[alike] = _square_factors(design[rows])
-    return factors
 
 
 def summarised(logp: Variable, unknowns: Collection[Variable], shapes: Shapes) -> Variable | None:
@@ -146,7 +79,7 @@ class _Totals:
         if is_elementwise(vector, ps.Sqr) or (
             is_elementwise(vector, ps.Pow) and number(inputs[1]) == 2
         ):
-            return self._sum_of_squares(self._reader.terms(inputs[0]), rows)
+            return self._sum_of_squares(inputs[0], rows)
         raise NotLinear
 
     def _rows(self, vector: Variable) -> Variable:
@@ -164,7 +97,9 @@ class _Totals:
                 pending += [x for x in inputs if getattr(x, "ndim", 0) == 1 and not is_single(x)]
         raise NotLinear
 
-    def _sum_of_squares(self, terms: list[Term], rows: Variable) -> Variable:
+    def _sum_of_squares(self, residuals: Variable, rows: Variable) -> Variable:
+        residuals, scales, common = self._unscaled(residuals)
+        terms = self._reader.terms(residuals)
         indices = {term.group for term in terms if term.group is not None}
         if len(indices) > 1:
             raise NotLinear
@@ -177,12 +112,33 @@ class _Totals:
             raise NotLinear
         index = indices.pop() if indices else pt.zeros(0, "int64")
         parts = [part for term in terms for part in (term.columns, term.weights.shape)]
-        factors = Factors(grouped)(rows, index, *parts)
+        factors, norms = Factors(grouped)(rows, index, scales, *parts)
         self.squares += 1
         if any(grouped):
-            return pt.sqr(_residuals_by_group(factors, terms, widths)).sum()
-        weights = pt.concatenate([term.weights[0] for term in terms])
-        return pt.sqr(factors[0] @ weights).sum()
+            reduced = _residuals_by_group(factors, terms, widths)
+        else:
+            reduced = (factors[0] @ pt.concatenate([term.weights[0] for term in terms]))[:, None]
+        first = norms * reduced[0] + reduced[1]
+        return pt.sqr(common * first).sum() + pt.sqr(common * reduced[2:]).sum()
+
+    def _unscaled(self, residuals: Variable) -> tuple[Variable, Variable, Variable]:
+        """Take off the factors that are data, and those that all rows have in common.
+
+        The outcome and the mean then cancel before anything has rounded them.
+        """
+        scales = common = pt.ones(1, "float64")
+        while is_real(residuals) and is_elementwise(residuals, (ps.Mul, ps.TrueDiv)):
+            op, inputs = residuals.owner.op, residuals.owner.inputs
+            by_row = [x for x in inputs if x in self._reader.varying and not is_single(x)]
+            if len(by_row) != 1 or (op == pt.true_div and by_row[0] is not inputs[0]):
+                break
+            (residuals,) = by_row
+            for factor in (as_real(x) for x in inputs if x is not residuals):
+                if is_single(factor):
+                    common = op(common, factor)
+                else:
+                    scales = op(scales, factor)
+        return residuals, scales, common
 
 
 def _residuals_by_group(factors: Variable, terms: list[Term], widths: Sequence[int]) -> Variable:
