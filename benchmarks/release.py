@@ -1,4 +1,4 @@
-"""leapjet beside its first release, in one run: `python -m benchmarks.release SUITE`.
+"""leapjet beside an earlier release, in one run: `python -m benchmarks.release SUITE`.
 
 The release's source is taken from this repository's history. The suite `mechanisms` turns off one
 mechanism at a time instead, and `peers` puts the large models beside nutpie and NumPyro.
@@ -18,33 +18,37 @@ import numpy as np
 from benchmarks import large_models, models, ode_models, pages, posteriordb, report
 from benchmarks.measure import ROOT, measure
 
-RELEASE = "2408e83"
+FIRST_RELEASE, LAST_RELEASE = "2408e83", "d3df6fd"
 ARGUMENTS = {
     "leapjet": ["leapjet"],
     "release": ["leapjet"],
-    "No proposals": ["leapjet", "--without", "proposals"],
-    "Nor the optimiser": ["leapjet", "--kernel", "nuts"],
+    "No proposals": ["leapjet", "--kernel", "nuts"],
     "No fused loop": ["leapjet", "--without", "loops"],
     "nutpie": ["nutpie"],
     "numpyro": ["numpyro"],
 }
 
-PARTIAL = ("No proposals", "Nor the optimiser", "No fused loop")
+PARTIAL = ("No proposals", "No fused loop")
 
 type Runs = Sequence[Mapping[str, Any]]
 
 
 def _measured(
-    names: Sequence[str], samplers: Sequence[str], calls: Sequence[str], seeds: int, limit: float
+    names: Sequence[str],
+    samplers: Sequence[str],
+    calls: Sequence[str],
+    seeds: int,
+    limit: float,
+    release: str,
 ) -> Runs:
     """The samplers take turns, so that a slow spell of the machine falls on all of them."""
     runs = []
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", release, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for seed, model, sampler in product(range(1, seeds + 1), names, samplers):
             kernels = [run.get("kernel") for run in runs if run["model"] == model]
-            if sampler in PARTIAL[:2] and kernels[0] == "nuts":
+            if sampler == PARTIAL[0] and kernels[0] == "nuts":
                 continue
             name, *options = ARGUMENTS[sampler]
             options += ["--moments"] if model in large_models.CASES else []
@@ -57,10 +61,10 @@ def _measured(
 
 
 def _ratios(ours: Runs, theirs: Runs) -> list[float]:
-    """Compare bulk ESS a second, tail ESS a second, and the inverse of the time."""
+    """Compare the lesser of bulk and tail ESS a second, and the inverse of the time."""
 
     def rates(runs: Runs) -> np.ndarray:
-        each = [np.array([run["ess"], run["tail"], 1]) / run["seconds"] for run in runs]
+        each = [np.array([run["ess"], 1]) / run["seconds"] for run in runs]
         return np.median(each, axis=0)
 
     return list(rates(ours) / rates(theirs))
@@ -88,7 +92,7 @@ def _table(runs: Runs, names: Sequence[str], call: str) -> str:
     if ratios:
         means = [f"**{geometric_mean(column):.2f}**" for column in zip(*ratios, strict=True)]
         rows.append([f"Geometric mean of {len(ratios)}", "", "", *means])
-    header = [call.capitalize(), "leapjet", "Release", "Ratio", "In the tails", "In seconds"]
+    header = [call.capitalize(), "leapjet", "Release", "Ratio", "In seconds"]
     header = [*header, "Largest z"][: max(len(row) - (row[-1] == "") for row in rows)]
     return pages.table(header, ([*row, *[""] * len(header)][: len(header)] for row in rows))
 
@@ -124,7 +128,8 @@ def main() -> None:
     args = parser.parse_args()
     names, samplers, calls, limit = suites[args.suite]
     names = [name for name in names if name.startswith(tuple(args.models))]
-    runs = _measured(names, samplers, calls, args.seeds, args.limit or limit)
+    release = LAST_RELEASE if args.suite == "large" else FIRST_RELEASE
+    runs = _measured(names, samplers, calls, args.seeds, args.limit or limit, release)
     results = ROOT / "out" / f"release-{args.suite}.json"
     results.parent.mkdir(exist_ok=True)
     results.write_text(json.dumps(runs))

@@ -104,8 +104,7 @@ def score(fit: Any, model: pm.Model) -> dict[str, Any]:
     tail = az.ess(fit, var_names=names, method="tail", prob=(0.05, 0.95))
     attrs = fit.posterior.attrs
     return {
-        "ess": min(float(np.nanmin(ess[name])) for name in names),
-        "tail": min(float(np.nanmin(tail[name])) for name in names),
+        "ess": min(float(np.nanmin(each[name])) for each in (ess, tail) for name in names),
         "rhat": max(float(np.nanmax(rhat[name])) for name in names),
         "chains": fit.posterior.sizes["chain"],
         "gradients": int(fit.sample_stats["n_steps"].sum()),
@@ -126,15 +125,11 @@ def moments(fit: Any, model: pm.Model) -> list[list[float]]:
     ]
 
 
-def turn_off(mechanism: str) -> None:
-    """Do without the fused loops, or without the proposals that follow an optimiser's start."""
-    from leapjet.runners import mixed
+def turn_off_loops() -> None:
+    """Do without the fused loops."""
     from leapjet.target import fusion
 
-    if mechanism == "loops":
-        fusion.LEAST_COST = np.inf
-    else:
-        mixed.MixedRun.sample = mixed.NutsRun.sample
+    fusion.LEAST_COST = np.inf
 
 
 def main() -> None:
@@ -146,7 +141,7 @@ def main() -> None:
     parser.add_argument("--chains", type=int)
     parser.add_argument("--precision", help="for leapjet")
     parser.add_argument("--kernel", help="for leapjet")
-    parser.add_argument("--without", choices=["loops", "proposals"], help="for leapjet")
+    parser.add_argument("--without", choices=["loops"], help="for leapjet")
     parser.add_argument("--moments", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -155,7 +150,7 @@ def main() -> None:
     cases = models.CASES | models.DISCRETE | large_models.CASES | ode_models.ODE | hard.CASES
     model = (cases | posteriordb.cases())[args.model]()
     if args.without:
-        turn_off(args.without)
+        turn_off_loops()
     own = {name: value for name in ("precision", "kernel") if (value := getattr(args, name))}
     call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
     print(json.dumps({"call": "ready"}), flush=True)

@@ -24,3 +24,10 @@ def own_memory(monkeypatch):
     """No test finds the programs or the graphs of an earlier test's models in memory."""
     monkeypatch.setattr(executables, "_recent", {})
     monkeypatch.setattr(reuse, "_remembered", {})
+
+
+@pytest.fixture
+def reasons(caplog):
+    """What leapjet logs of the shortcuts that it gives up."""
+    caplog.set_level("INFO", "leapjet")
+    return caplog

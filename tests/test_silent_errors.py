@@ -1,11 +1,17 @@
-"""One case of each kind of wrong answer that could come without an error."""
+"""One case of each kind of wrong answer, hang or loss that could come without an error."""
 
 import pytest
 
-from tests.models.faults import CHECKS
+from tests.models import faults, runs, shortcuts
 
+CHECKS = faults.CHECKS | shortcuts.CHECKS | runs.CHECKS
 # Quicker tests of the same code run by default.
-SLOW = {"an_ode_on_parallel_chains", "a_heavy_mode_is_not_abandoned"}
+SLOW = {
+    "an_ode_on_parallel_chains",
+    "a_heavy_mode_is_not_abandoned",
+    "a_group_of_one_row_under_outliers",
+    "a_fit_in_a_forked_child",
+}
 
 
 @pytest.mark.filterwarnings("ignore:.*calls back to the host")

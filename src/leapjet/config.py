@@ -66,6 +66,9 @@ class SampleConfig:
     metric: str = "auto"
     reparameterize: bool = True
     kernel: str = "auto"
+    optimize: bool = True
+    given_up: bool = False
+    """Whether the optimisations have failed their guard in this fit, which then does without."""
     vectorised: bool = False
     """Whether all chains run in one program under masks, or each on its own with real branches."""
     threads: int = 1
@@ -114,6 +117,7 @@ class SampleConfig:
         metric: str = "auto",
         reparameterize: Any = True,
         kernel: str = "auto",
+        optimize: Any = True,
         engine: str = "leapjet",
         chain_method: str | None = None,
         store: Any = None,
@@ -153,6 +157,7 @@ class SampleConfig:
             metric="low_rank" if init.endswith("adapt_full") and metric == "auto" else metric,
             reparameterize=arguments.flag("reparameterize", reparameterize),
             kernel=arguments.choice("kernel", kernel, ["auto", "nuts"]),
+            optimize=arguments.flag("optimize", optimize),
             vectorised=method == "vectorized" or len(devices) > 1,
             threads=1 if method == "sequential" else min(chains, most),
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),

@@ -1,7 +1,7 @@
 """Every error that leapjet raises."""
 
-from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from collections.abc import Iterable
+from functools import cache
 
 from pymc.exceptions import SamplingError
 
@@ -62,12 +62,20 @@ class StoreError(LeapjetError, ValueError):
     """A store cannot serve this run, and is left as it was."""
 
 
+class OptimizationError(LeapjetError):
+    """An optimisation has changed the density. No user sees this, as the fit is made again."""
+
+
+class ForkError(LeapjetError, RuntimeError):
+    """The process was forked after JAX had started."""
+
+
 class UnsupportedError(LeapjetError, NotImplementedError):
     """The graph is valid PyTensor, but cannot become a program of fixed shapes."""
 
 
 @cache
-def also(kind: type[BaseException]) -> type[LeapjetError]:
+def also(kind: type[Exception]) -> type[LeapjetError]:
     """An error class of ours that a handler for `kind` catches too."""
 
     def reduce(error: LeapjetError) -> tuple[object, ...]:
@@ -84,17 +92,3 @@ def quoted(names: Iterable[object]) -> str:
     """`'a', 'b' and 'c'`, for messages."""
     *first, last = [f"'{name}'" for name in names] or ["nothing"]
     return f"{', '.join(first)} and {last}" if first else last
-
-
-def brief[**P, T](function: Callable[P, T]) -> Callable[P, T]:
-    """Mark a public call: an error of ours leaves it without the frames of the walk and of JAX."""
-
-    @wraps(function)
-    def public(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return function(*args, **kwargs)
-        except LeapjetError as error:
-            vars(error).pop("__notes__", None)
-            raise error.with_traceback(None) from None
-
-    return public

@@ -4,6 +4,9 @@ import signal
 import threading
 from contextlib import contextmanager
 
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
 
@@ -61,7 +64,7 @@ def test_warm_up_stops_and_says_so(monkeypatch):
     interrupt_when(monkeypatch, lambda status: status.draws.min() > 50)
     with pytest.raises(KeyboardInterrupt, match="during warm-up") as caught:
         fit(shared_grouped(), tune=ENDLESS)
-    assert isinstance(caught.value, lj.LeapjetError)
+    assert type(caught.value) is KeyboardInterrupt
     assert not own_threads()
 
 
@@ -73,3 +76,64 @@ def test_an_interrupted_store_goes_on_as_if_unbroken(monkeypatch, tmp_path):
     monkeypatch.undo()
     resumed = fit(shared_grouped(), made + 50, store=tmp_path)
     xr.testing.assert_equal(resumed, fit(shared_grouped(), made + 50))
+
+
+class Interrupting(pt.Op):
+    """The identity, which is interrupted in its evaluation of the given number."""
+
+    itypes = otypes = (pt.dscalar,)
+
+    def __init__(self, number):
+        self.left = number
+
+    def perform(self, node, inputs, outputs):
+        self.left -= 1
+        if self.left == 0:
+            raise KeyboardInterrupt
+        outputs[0][0] = np.array(inputs[0])
+
+    def pullback(self, inputs, outputs, changes):
+        return changes
+
+
+def around(op, in_density=True):
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        if in_density:
+            pm.Normal("y", op(x), 0.01, observed=1.0)
+        else:
+            pm.Deterministic("y", op(x))
+    return model
+
+
+CALLS = {
+    "one thread": lambda model: fit(model, chains=1),
+    "threads": fit,
+    "vectorised": lambda model: fit(model, chain_method="vectorized"),
+    "smc": lambda model: lj.sample_smc(100, model=model, progressbar=False),
+    "forward": lambda model: lj.sample_prior_predictive(100, model, progressbar=False),
+    "logp": lambda model: [*map(lj.compile(model).logp, [{"x": 0.0}] * 100)],
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*calls back to the host")
+@pytest.mark.parametrize(
+    "call",
+    [pytest.param(c, marks=[pytest.mark.exhaustive] * (c in ("vectorised", "smc"))) for c in CALLS],
+)
+def test_ctrl_c_inside_a_python_op_is_a_plain_interrupt(call, caplog):
+    with pytest.raises(KeyboardInterrupt) as caught:
+        CALLS[call](around(Interrupting(40)))
+    assert type(caught.value) is KeyboardInterrupt
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    assert not own_threads()
+
+
+@pytest.mark.filterwarnings("ignore:.*calls back to the host")
+def test_ctrl_c_in_a_deterministic_after_the_last_draw_costs_no_draw(monkeypatch):
+    monkeypatch.setattr(storage, "KEEP_SECONDS", np.inf)
+    monkeypatch.setattr(storage, "PARTING_SECONDS", 0)
+    monkeypatch.setattr(storage, "BLOCK_BYTES", 8 * 4 * 11 * 20)
+    with pytest.warns(UserWarning, match="first 100 of 100 draws"):
+        posterior = fit(around(Interrupting(150), in_density=False), 100).posterior
+    np.testing.assert_array_equal(posterior["y"], posterior["x"])

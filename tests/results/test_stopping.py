@@ -78,6 +78,34 @@ def test_every_entry_of_a_large_variable_reaches_the_target():
     assert_reached(fit(model, None, target_ess=500), ["effect", "switch"], 500)
 
 
+def test_a_short_run_goes_on_to_confirm_its_target():
+    result = to_target(150)
+    length = result.posterior.sizes["draw"]
+    assert 500 <= length < 1000
+    assert_reached(result, FREE, 150)
+    # The user's cap ends the confirmation, which is no shortfall.
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert to_target(150, length - 1).posterior.sizes["draw"] == length - 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("share", "width"), [(0.1, 10), (0.03, 10)])
+def test_a_target_misses_a_tail_no_more_often_than_a_usual_fit(share, width):
+    with pm.Model() as model:
+        pm.NormalMixture("x", [1 - share, share], 0, [1, width])
+    sd = np.sqrt(1 - share + share * width**2)
+    with warnings.catch_warnings(action="ignore"):
+        early, usual = (
+            sum(
+                fit(model, None, random_seed=s, **own).posterior["x"].std() < sd / 2
+                for s in range(100)
+            )
+            for own in ({"target_ess": 400}, {})
+        )
+    # Two standard errors of the difference between two small counts.
+    assert early - usual <= 2 * np.sqrt(early + usual)
+
+
 def test_free_variables_that_are_not_kept_are_judged_too():
     whole, part = to_target(1500), to_target(1500, var_names=["width"])
     expected = whole.posterior.to_dataset()[["width"]]
@@ -126,6 +154,7 @@ def test_a_store_resumes_to_the_same_end(tmp_path, monkeypatch):
 @pytest.mark.exhaustive
 def test_a_run_with_independence_proposals_ends_at_its_target_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(mixed, "LEAST_COST", 0)
+    monkeypatch.setattr(mixed, "SETUP_COST", 0)
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("x", shape=3), observed=[1.0, 2.0, 3.0])
     expected = fit(model, None, target_ess=1500)

@@ -9,6 +9,7 @@ import xarray as xr
 from scipy import special, stats
 
 import leapjet as lj
+from leapjet.inference.normal import Normal
 from leapjet.inference.warmup import coverage
 from leapjet.runners import mixed
 from tests.fitting import QUIET, assert_mean, assert_normal, fit
@@ -24,6 +25,7 @@ exhaustive = pytest.mark.exhaustive
 def any_cost(monkeypatch):
     """Small models take the path of costly ones."""
     monkeypatch.setattr(mixed, "LEAST_COST", 0)
+    monkeypatch.setattr(mixed, "SETUP_COST", 0)
 
 
 @cache
@@ -33,7 +35,7 @@ def correlated():
     return model
 
 
-def beside_normals(family, *parameters, others=11):
+def beside_normals(family, *parameters, others=5):
     with pm.Model() as model:
         family("x", *parameters)
         pm.Normal("others", shape=others)
@@ -58,7 +60,8 @@ def test_a_costly_regression_needs_few_gradients_and_meets_its_closed_form():
         pm.Poisson("y", (np.eye(5)[group] @ rate) * exposure, observed=counts)
     result = fit(model, 500)
     assert result.posterior.attrs["kernel"] == MIXED
-    assert result.sample_stats["n_steps"].sum() + result.posterior.attrs["tuning_gradients"] < 2000
+    # One draw in twenty is by NUTS, which takes up to seven steps on a normal.
+    assert result.sample_stats["n_steps"].sum() <= 7 * 2000 / 20
     shapes, rates = 2 + np.bincount(group, counts), 1 + np.bincount(group, exposure)
     for draws, shape, rate in zip(result.posterior["rate"].T, shapes, rates, strict=True):
         assert_tails(draws.T, stats.gamma(shape, scale=1 / rate), (0.05, 0.5, 0.95))
@@ -100,29 +103,95 @@ def test_skewed_and_heavy_tails_are_right(any_cost, family, parameters, exact, k
 
 
 def test_the_transitions_are_exact_even_if_the_normal_is_poor(any_cost, monkeypatch):
-    monkeypatch.setattr(coverage, "covers", lambda *_: True)
-    monkeypatch.setattr(coverage, "covers_draws", lambda *_: True)
+    def poor(*_):
+        yield from ()
+        return Normal(np.zeros(2), np.diag([0.7, 1.2]))
+
+    monkeypatch.setattr(mixed.Mixed, "_normal", poor)
     result = fit(beside_normals(pm.Gamma, 1.5, 1, others=1), 5000)
     assert result.posterior.attrs["kernel"] == MIXED
     assert_tails(result.posterior["x"], stats.gamma(1.5))
 
 
-def test_what_nuts_finds_in_warm_up_overrules_the_probes(any_cost, monkeypatch):
-    monkeypatch.setattr(coverage, "covers", lambda *_: True)
-    attrs = fit(beside_normals(pm.Cauchy, np.zeros(6), 1, others=30), 20).posterior.attrs
-    assert attrs["kernel"] == "nuts"
-    assert attrs["tuning_steps"] > 100
+def test_the_warm_up_is_that_of_nuts_from_the_chains_own_starts(any_cost):
+    options = {"discard_tuned_samples": False}
+    result, alone = (
+        fit(correlated(), 20, **options),
+        fit(correlated(), 20, kernel="nuts", **options),
+    )
+    assert result.posterior.attrs["kernel"] == MIXED
+    xr.testing.assert_equal(result.warmup_posterior.dataset, alone.warmup_posterior.dataset)
+
+
+def test_a_chain_that_is_elsewhere_is_not_drawn_to_the_normal(any_cost, reasons):
+    with pm.Model() as model:
+        pm.NormalMixture("x", [1 - 1e-9, 1e-9], [0, 60], 1)
+    result = fit(model, 100, initvals=[{"x": 0}] * 3 + [{"x": 60}])
+    assert "not every chain has arrived" in reasons.text
+    assert (result.posterior["x"][3] > 50).all()
+
+
+@cache
+def by_group(as_potential=False):
+    with pm.Model() as model:
+        mean = pm.Normal("mean", 0, pm.Data("prior", 10.0), shape=8)
+        rows = pm.Data("x", np.zeros((2400, 8))) @ mean
+        if as_potential:
+            pm.Potential("y", pm.logp(pm.Normal.dist(rows), np.zeros(2400)).sum() + 1)
+        else:
+            pm.Normal("y", rows, observed=np.zeros(2400))
+    return model
+
+
+@pytest.mark.parametrize("as_potential", [False, pytest.param(True, marks=exhaustive)])
+@pytest.mark.parametrize(
+    ("rows", "prior", "kernel"), [(300, 10, MIXED), (3, 10, "nuts"), (300, 0.02, "nuts")]
+)
+def test_a_normal_is_trusted_only_if_many_rows_inform_every_contrast(
+    any_cost, reasons, as_potential, rows, prior, kernel
+):
+    group = np.r_[np.zeros(rows, int), 1 + np.arange(2400 - rows) % 7]
+    model = by_group(as_potential)
+    pm.set_data({"x": stats.ortho_group.rvs(8, random_state=0)[group], "prior": prior}, model)
+    assert fit(model, 20).posterior.attrs["kernel"] == kernel
+    assert ("by the prior, or by few rows" in reasons.text) == (kernel == "nuts")
+
+
+def test_proposals_are_not_used_for_fewer_effective_draws(any_cost, reasons, monkeypatch):
+    """Beside the time to compile a cheap model, no saving of gradients makes up for that."""
+    model = beside_normals(pm.Gamma, 8, 1)
+    assert fit(model, 20).posterior.attrs["kernel"] == MIXED
+    monkeypatch.setattr(mixed, "SETUP_COST", 1e12)
+    monkeypatch.setattr(coverage.Trial, "tail_time", lambda *_: 2)
+    assert fit(model, 20).posterior.attrs["kernel"] == "nuts"
+    assert "fewer effective draws" in reasons.text
+
+
+def test_a_stored_normal_that_fails_the_checks_is_dropped(any_cost, monkeypatch, tmp_path):
+    model = beside_normals(student, 3, others=1)
+
+    def unchecked(*_):
+        yield from ()
+        return Normal(np.zeros(2), 0.3 * np.eye(2))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mixed.Mixed, "_normal", unchecked)
+        first = fit(model, 30, store=tmp_path).load()
+    with pytest.warns(UserWarning, match="may lack a part of the posterior"):
+        more = fit(model, 60, store=tmp_path)
+    xr.testing.assert_equal(more.posterior["x"][:, :30], first.posterior["x"])
+    assert (more.sample_stats["n_steps"][:, 30:] > 0).all()
 
 
 def test_a_heavy_tail_of_small_mass_is_found(any_cost):
     with pm.Model() as model:
         pm.NormalMixture("x", [0.99, 0.01], 0, [1, 8])
-        pm.Normal("others", shape=20)
+        pm.Normal("others", shape=5)
     assert fit(model, 20).posterior.attrs["kernel"] == "nuts"
 
 
 def test_a_second_mode_off_the_axes_is_found_and_nuts_runs_as_if_alone(any_cost):
-    size, shift = 12, np.r_[np.full(4, 2.4), np.zeros(8)]
+    size, shift = 6, np.r_[np.full(4, 2.4), np.zeros(2)]
     with pm.Model() as model:
         x = pm.Flat("x", shape=size)
         near, far = np.log(0.9) - x @ x / 2, np.log(0.1) - (x - shift) @ (x - shift) / 2
@@ -172,7 +241,7 @@ def test_chains_that_the_user_has_placed_start_there(any_cost):
 @pytest.mark.parametrize("chain_method", ["parallel", pytest.param("vectorized", marks=exhaustive)])
 def test_each_of_many_fits_makes_its_own_choice(any_cost, chain_method):
     with pm.Model() as model:
-        pm.Gamma("x", pm.Data("shape", 1.0), 1, shape=12)
+        pm.Gamma("x", pm.Data("shape", 1.0), 1, shape=6)
     shapes = [100.0, 0.5]
     datasets = [{"shape": shape} for shape in shapes]
     fits = lj.sample_many(model, datasets, random_seed=1, chain_method=chain_method, **QUIET)

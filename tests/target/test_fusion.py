@@ -12,10 +12,12 @@ import pytest
 from scipy import special, stats
 
 import leapjet as lj
+from leapjet.backend.upstream import xla_ffi
 from leapjet.config import SampleConfig
-from leapjet.lowering.fused import functions
+from leapjet.lowering.fused import functions, native, sharing
 from leapjet.target import fusion
 from leapjet.target.build import build_target
+from tests.fitting import assert_mean
 from tests.lowering.fused.helpers import always_fuse, always_share
 from tests.models import core, reports, workflows
 from tests.oracle import target_of
@@ -128,6 +130,32 @@ def test_a_loop_that_changes_the_density_is_dropped_with_a_warning(always, monke
     with pytest.warns(UserWarning, match="plain density is used"):
         logp, _ = target_of(model).logdensity_and_grad(np.array([0.3]))
     assert logp == pytest.approx(stats.laplace.logpdf(np.arange(-5, 5), 0.3).sum())
+
+
+@pytest.mark.parametrize("fault", ["version", "symbol"])
+def test_a_loop_that_cannot_be_loaded_gives_way_to_the_plain_graph(
+    fault, always, reasons, monkeypatch
+):
+    monkeypatch.setattr(native, "_libraries", {})
+    if fault == "version":
+        monkeypatch.setattr(xla_ffi, "VERSION", (99, 0))
+    else:
+        always_share(monkeypatch)
+        monkeypatch.setattr(sharing, "_YIELD", "no_such_function")
+    # No other test has a loop with this number in it, which XLA might know already.
+    scale = {"version": 1.234, "symbol": 1.235}[fault]
+    with pm.Model() as model:
+        pm.Logistic("y", pm.Flat("centre"), scale, observed=np.linspace(-5, 5, 50))
+    result = lj.sample(200, model=model, random_seed=1, quiet=True)
+    assert result.posterior.attrs["optimizations"] == []
+    assert "'fused_loop'. It cannot be loaded" in reasons.text
+    assert_mean(result.posterior["centre"], 0)
+
+
+def test_optimize_false_has_no_loop():
+    assert target_of(sales(shops(0))).optimizations == ("fused_loop",)
+    plain = target_of(sales(shops(0)), optimize=False)
+    assert (plain.optimizations, plain.code.loops) == ((), None)
 
 
 def assert_last_draw_has_its_density(fit, data):

@@ -7,13 +7,13 @@ from pymc.model.core import BaseModel
 from leapjet import arguments
 from leapjet.audit.inspection import PLATFORMS, Inspection
 from leapjet.audit.report import Report
+from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
-from leapjet.errors import brief
 from leapjet.model.graphs import ModelGraphs, resolve_model
 
 
-@brief
+@public
 def check(
     model: BaseModel | None = None, *, platform: str | None = None, precision: str = "auto"
 ) -> Report:

@@ -13,10 +13,11 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.type import random_generator_type
 
+from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import Precision
 from leapjet.config import SampleConfig
-from leapjet.errors import ArgumentError, DataError, UnsupportedError, brief, quoted
+from leapjet.errors import ArgumentError, DataError, UnsupportedError, quoted
 from leapjet.inference.draws import SampleStats
 from leapjet.lowering import function as calling
 from leapjet.lowering.boundary import is_rng
@@ -71,7 +72,7 @@ class CompiledModel:
         device = self._device.platform, self._device.id
         return _unpickled, (cloudpickle.dumps(self._graphs.model), *device, self._precision)
 
-    @brief
+    @public
     def logp(self, point: Arrays, data: Arrays | None = None) -> jax.Array:
         """Compute the log density at a point, with the Jacobian of the transforms.
 
@@ -104,7 +105,7 @@ class CompiledModel:
         -1.0
         """
         values = self._values(point)
-        given = ModelData.read(self._graphs.model, data)
+        given = self._read(data)
         if not any(map(is_tracer, values)):
             return self._density(values, given, gradient=False)[0]
         moving = {variable: v for variable, v in given.overrides.items() if is_tracer(v)}
@@ -127,7 +128,7 @@ class CompiledModel:
         with self._precision.scope():
             return logp(values, list(moving.values()))
 
-    @brief
+    @public
     def logp_and_grad(
         self, point: Arrays, data: Arrays | None = None
     ) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -162,11 +163,11 @@ class CompiledModel:
         >>> round(float(gradient["scale_log__"]), 3)
         -1.718
         """
-        given = ModelData.read(self._graphs.model, data)
+        given = self._read(data)
         logp, gradients = self._density(self._values(point), given, gradient=True)
         return logp, _named(self._graphs.continuous, gradients)
 
-    @brief
+    @public
     def initial_point(self, key: Any) -> dict[str, jax.Array]:
         """Compute PyMC's initial point, without jitter.
 
@@ -194,11 +195,12 @@ class CompiledModel:
         >>> list(lj.compile(model).initial_point(jax.random.key(0)))
         ['scale_log__']
         """
+        data = self._read(None)
         graph = start_graph(self._graphs, jitter=False)
-        point = _named(self._graphs.value_vars, self._evaluate(graph, [], ModelData(), key))
+        point = _named(self._graphs.value_vars, self._evaluate(graph, [], data, key))
         return {value.name: point[value.name] for value in self._graphs.model.value_vars}
 
-    @brief
+    @public
     def constrain(self, point: Arrays) -> dict[str, jax.Array]:
         """Map a point to the free variables on their own scale, and compute the Deterministics.
 
@@ -225,13 +227,14 @@ class CompiledModel:
         >>> float(lj.compile(model).constrain({"scale_log__": 0.0})["scale"])
         1.0
         """
+        data = self._read(None)
         variables = self._graphs.model.unobserved_RVs
         graph = self._graphs.constrained(tuple(variable.name for variable in variables))
         values = self._values(point)
-        self._check_shapes(values, ModelData())
-        return _named(variables, self._evaluate(graph, values, ModelData(), 0))
+        self._check_shapes(values, data)
+        return _named(variables, self._evaluate(graph, values, data, 0))
 
-    @brief
+    @public
     def sample(
         self,
         key: Any,
@@ -301,6 +304,7 @@ class CompiledModel:
         >>> draws["mean"].shape
         (4, 1000)
         """
+        given = self._read(data)
         graphs = self._graphs
         names = tuple(chosen_names(graphs, var_names))
         config = SampleConfig.traced(
@@ -321,7 +325,6 @@ class CompiledModel:
             return FunctionGraph(whole.inputs, whole.outputs[1:], copy_inputs=False)
 
         graph = graphs.cached(("sample", names, config, start_graph(graphs, jitter=True)), build)
-        given = ModelData.read(graphs.model, data)
         try:
             results = self._evaluate(graph, [], given, key)
         except op.NoUsableStart as failure:
@@ -330,6 +333,11 @@ class CompiledModel:
         if self._precision.name == "float32" and not any(map(is_tracer, results)):
             warn_of_lost_digits(values, leading_axes=2)
         return values, SampleStats(*results[len(names) :])._asdict()
+
+    def _read(self, data: Arrays | None) -> ModelData:
+        """Begin a call: take note of arrays that have changed in place, and check its data."""
+        self._graphs = self._graphs.refreshed()
+        return ModelData.read(self._graphs.model, data)
 
     def _values(self, point: Arrays) -> list[Any]:
         variables = self._graphs.value_vars
@@ -373,7 +381,7 @@ class CompiledModel:
         graphs, precision = self._graphs, self._precision
         self._check_shapes(values, data)
         forms = [form_of(*pair, precision) for pair in zip(graphs.value_vars, values, strict=True)]
-        graph, bound = build_density(graphs, data, forms, precision, gradient=gradient)
+        graph, bound, _ = build_density(graphs, data, forms, precision, gradient=gradient)
         given = {**dict(zip(graphs.value_vars, values, strict=True)), **data.overrides}
         with precision.scope():
             operands = {

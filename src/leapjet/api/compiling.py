@@ -8,9 +8,10 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
 
 from leapjet.api.compiled import CompiledModel
+from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike, resolve_device
 from leapjet.backend.precision import resolve_precision
-from leapjet.errors import CallError, brief, quoted
+from leapjet.errors import CallError, quoted
 from leapjet.lowering import function as calling
 from leapjet.lowering.boundary import as_threefry
 from leapjet.lowering.inputs import as_key, checked, is_tracer
@@ -22,7 +23,7 @@ from leapjet.lowering.values import NeedsValue
 from leapjet.model.graphs import resolve_model
 
 
-@brief
+@public
 def compile(
     model: Any = None, *, device: DeviceLike = None, precision: str = "auto"
 ) -> CompiledModel:
@@ -61,7 +62,7 @@ def compile(
     return CompiledModel(model, chosen, resolve_precision(precision, chosen.platform))
 
 
-@brief
+@public
 def function(
     inputs: Sequence[Variable], outputs: Variable | Sequence[Variable], *, precision: str = "auto"
 ) -> Callable[..., Any]:
@@ -109,7 +110,7 @@ def function(
     program = Program(graph, resolve_precision(precision, resolve_device(None).platform))
     count = len(inputs)
 
-    @brief
+    @public
     def lowered(*arguments: Any) -> Any:
         if len(arguments) != count:
             raise CallError(

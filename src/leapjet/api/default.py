@@ -11,7 +11,7 @@ import pymc as pm
 
 from leapjet import arguments
 from leapjet.api import routing
-from leapjet.errors import brief
+from leapjet.backend.calls import public
 
 _LOCK = threading.Lock()
 _active: list["Default"] = []
@@ -65,7 +65,7 @@ class Default:
         return f"<leapjet.as_default, {'active until .undo()' if self in _active else 'undone'}>"
 
 
-@brief
+@public
 def as_default(*, fallback: bool = True, **overrides: Any) -> Default:
     """Make PyMC's own calls run on leapjet, from now on or inside a `with` block.
 

@@ -13,9 +13,11 @@ from pymc.model.core import BaseModel
 from rich.console import Console
 
 from leapjet import arguments
+from leapjet.backend.calls import public
 from leapjet.config import SampleConfig
-from leapjet.errors import ArgumentError, CallError, LeapjetError, ModelError, brief
+from leapjet.errors import ArgumentError, CallError, LeapjetError, ModelError
 from leapjet.many import local, remote
+from leapjet.many.datasets import copied
 from leapjet.many.fit import CheckedFit
 from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results.tally import tally
@@ -24,7 +26,7 @@ _log = logging.getLogger("pymc.stats.convergence")
 MOST_LISTED = 10
 
 
-@brief
+@public
 def sample_many(
     model: BaseModel,
     datasets: Iterable[Mapping[str, Any]],
@@ -42,7 +44,8 @@ def sample_many(
     model
         The PyMC model. Whatever differs between the data sets must be a `pm.Data`.
     datasets
-        One dict for each fit, from names of `pm.Data` to their values.
+        One dict for each fit, from names of `pm.Data` to their values. Each is copied as it is
+        given, so a generator may refill one array.
     executor
         A `dask.distributed` client or a `concurrent.futures.Executor` to run the fits on. By
         default they run in this process.
@@ -78,7 +81,7 @@ def sample_many(
         raise CallError("datasets takes a list of dicts, each from pm.Data names to values.")
     if kwargs.pop("store", None) is not None:
         raise ArgumentError("A store holds one fit. Call sample(store=...) for each data set.")
-    datasets = list(datasets)
+    datasets = copied(datasets)
     # An executor's workers may have devices that this process lacks.
     local_arguments = kwargs if executor is None else kwargs | {"device": "cpu"}
     config = SampleConfig.from_arguments(**local_arguments)

@@ -10,10 +10,11 @@ from pymc.blocking import RaveledVars
 from pymc.model.core import BaseModel
 
 from leapjet import arguments
+from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike
 from leapjet.backend.upstream import optimization as upstream
 from leapjet.config import SampleConfig
-from leapjet.errors import ArgumentError, CallError, ModelError, brief, quoted
+from leapjet.errors import ArgumentError, CallError, ModelError, quoted
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs, chosen_variables, resolve_model
 from leapjet.results import positions
@@ -33,7 +34,7 @@ _FORMER = {
 }
 
 
-@brief
+@public
 def find_MAP(
     method: str = "L-BFGS-B",
     *,

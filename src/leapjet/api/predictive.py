@@ -15,9 +15,10 @@ from rich.console import Console
 from rich.theme import Theme
 
 from leapjet import arguments
+from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike, resolve_device, with_float64
 from leapjet.backend.precision import Precision, resolve_precision
-from leapjet.errors import ArgumentError, brief, quoted
+from leapjet.errors import ArgumentError, quoted
 from leapjet.model.data import ModelData
 from leapjet.model.data_checks import count_sources, refuse_fractions
 from leapjet.model.forward import recipes, volatility
@@ -38,7 +39,7 @@ _COMPILE_KEYS = ("mode", "allow_input_downcast", "accept_inplace", "on_unused_in
 _PRIOR, _POSTERIOR, _POINTWISE = 2, 3, 4
 
 
-@brief
+@public
 def sample_prior_predictive(
     draws: int = 500,
     model: BaseModel | None = None,
@@ -117,7 +118,7 @@ def sample_prior_predictive(
     return groups.prior(model, arrays, options) if return_inferencedata else arrays
 
 
-@brief
+@public
 def sample_posterior_predictive(
     trace: Any,
     model: BaseModel | None = None,
@@ -240,7 +241,7 @@ def sample_posterior_predictive(
     return groups.extended(trace, new) if extend else new
 
 
-@brief
+@public
 def compute_log_likelihood(
     idata: xr.DataTree,
     *,
@@ -318,7 +319,7 @@ def compute_log_likelihood(
     return idata
 
 
-@brief
+@public
 def compute_deterministics(
     dataset: xr.Dataset | xr.DataTree,
     *,

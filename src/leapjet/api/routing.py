@@ -12,7 +12,7 @@ from pymc.exceptions import SamplingError
 from leapjet import synonyms
 from leapjet.api import optimum, predictive, sampling, smc
 from leapjet.config import SampleConfig
-from leapjet.errors import CallError, DataError, LeapjetError, StoreError, quoted
+from leapjet.errors import CallError, DataError, ForkError, LeapjetError, StoreError, quoted
 
 OURS: dict[str, Callable[..., Any]] = {
     "sample": sampling.sample,
@@ -24,8 +24,8 @@ OURS: dict[str, Callable[..., Any]] = {
     "sample_smc": smc.sample_smc,
 }
 
-# PyMC would do no better with these, or would hide a fault. The last two are the user's own wish.
-_FINAL = (DataError, SamplingError, StoreError, MemoryError, OSError, Warning, KeyboardInterrupt)
+# PyMC would do no better with these, or would hide a fault. A warning is raised at the user's wish.
+_FINAL = (DataError, SamplingError, StoreError, ForkError, MemoryError, OSError, Warning)
 # `pm.sample` passes these on to its NUTS without listing them.
 _OF_NUTS = {"target_accept", "max_treedepth"}
 _OVERRIDES_OF_EVERY_CALL = ("device", "precision")

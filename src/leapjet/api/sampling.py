@@ -3,14 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import xarray as xr
 from pymc.model.core import BaseModel
 
+from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike
 from leapjet.config import SampleConfig
-from leapjet.errors import brief
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results import convergence, progress
@@ -22,9 +23,10 @@ from leapjet.results.warm_starts import read_warm_start
 from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import run_chains
 from leapjet.target.build import build_target
+from leapjet.target.guard import guarded
 
 
-@brief
+@public
 def sample(
     draws: int | None = None,
     *,
@@ -46,6 +48,7 @@ def sample(
     metric: str = "auto",
     reparameterize: bool = True,
     kernel: str = "auto",
+    optimize: bool = True,
     engine: str = "leapjet",
     chain_method: str | None = None,
     store: str | os.PathLike[str] | None = None,
@@ -70,9 +73,10 @@ def sample(
         neither `draws` nor `chains` is given, a GPU runs 16 chains of 250 draws.
     target_ess
         Draw until every entry of every free variable has this effective sample size (ESS) over
-        all chains, in the bulk and in the tails, and an R-hat under 1.01. A run that reaches its
-        cap first ends with a warning. The cap is `draws`, or else 10,000 draws of each chain, or
-        25 draws in all for each effective one if that is more.
+        all chains, in the bulk and in the tails, and an R-hat under 1.01. A run of under 4,000
+        draws in all goes on to confirm that. A run that reaches its cap first ends with a warning.
+        The cap is `draws`, or else 10,000 draws of each chain, or 25 draws in all for each
+        effective one if that is more.
     model
         The PyMC model. By default it is that of the enclosing `with` block.
     random_seed
@@ -115,8 +119,11 @@ def sample(
         leapjet's own engine does this.
     kernel
         "auto" mixes NUTS with independence proposals, which need no gradient, if the model is
-        costly and the warm-up finds its posterior close to a normal one. They are exact too.
+        costly and many rows make its posterior close to a normal one. They are exact too.
         "nuts" is NUTS alone. The result's attr "kernel" is "nuts" or "nuts+independence".
+    optimize
+        If false, the plain graph is sampled, without the passes for speed and the fused loop. The
+        result's attr "optimizations" lists those that were used.
     engine
         "leapjet" is this library's sampler. "numpyro" and "blackjax" run that library's NUTS on
         leapjet's density, with its own warm-up of 1,000 draws by default.
@@ -165,6 +172,10 @@ def sample(
     given = {name: value for name, value in locals().items() if name not in ("model", "kwargs")}
     graphs = ModelGraphs(resolve_model(model))
     config = SampleConfig.from_arguments(**given, **kwargs)
+    return guarded(partial(_fit, graphs), config)
+
+
+def _fit(graphs: ModelGraphs, config: SampleConfig) -> xr.DataTree:
     target = with_good_starts(build_target(graphs, ModelData(), config), config)
     start = read_warm_start(config.warm_start, target.coordinates)
     layout = plan_result(target, config)
@@ -172,12 +183,16 @@ def sample(
         blocks = run_chains(target, storage.checkpoint or start, config)
         stopping = Stopping(storage)
         display = progress.display(config.progress, note=stopping.note)
-        with display as report, storage.receiving(), closing(blocks):
+        with storage.receiving(), display as report, closing(blocks):
             for block in blocks:
                 report(stopping.take(block))
                 if stopping.has_ended:
                     break
-        fit = finish_result(storage)
+        try:
+            fit = finish_result(storage)
+        except KeyboardInterrupt:
+            storage.interrupted = True
+            fit = finish_result(storage)
     if config.checks and not storage.interrupted:
         # The draws are safe by now, and Ctrl-C must not cost them.
         with suppress(KeyboardInterrupt):

@@ -3,7 +3,9 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +18,18 @@ from rich.theme import Theme
 
 from leapjet import arguments
 from leapjet.backend import memory
+from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike
 from leapjet.config import SampleConfig
-from leapjet.errors import CallError, UnsupportedError, brief, quoted
+from leapjet.errors import CallError, UnsupportedError, quoted
 from leapjet.inference.smc.tempering import Settings
 from leapjet.model.data import ModelData
 from leapjet.model.forward import population
 from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results import positions, smc
-from leapjet.results.layout import plan_result
-from leapjet.runners.smc import run_smc
-from leapjet.target import rounding
+from leapjet.results.layout import ResultLayout, plan_result
+from leapjet.runners.smc import Run, run_smc
+from leapjet.target import guard, rounding
 from leapjet.target.build import build_target
 from leapjet.target.tempered import Tempered
 
@@ -36,7 +39,7 @@ FEWEST_PARTICLES = 4
 WORKING_COPIES = 14
 
 
-@brief
+@public
 def sample_smc(
     draws: int = 2000,
     kernel: type = IMH,
@@ -128,7 +131,7 @@ def sample_smc(
     -3
     """
     started = time.perf_counter()
-    graphs, data = ModelGraphs(resolve_model(model)), ModelData()
+    graphs = ModelGraphs(resolve_model(model))
     settings = _settings(kernel, kernel_kwargs)
     config = SampleConfig.from_arguments(
         draws=arguments.count("draws", draws, FEWEST_PARTICLES),
@@ -143,6 +146,37 @@ def sample_smc(
         reparameterize=False,
     )
     population.refuse_unsuitable_priors(graphs)
+    console = Console(theme=progressbar_theme) if progressbar else None
+    layout, runs = guard.guarded(partial(_run, graphs, start, settings, console), config)
+    final = np.array([run.positions for run in runs])
+    fit = positions.posterior_tree(
+        layout, positions.variables_at(layout, positions.as_draws(final))
+    )
+    attrs = {
+        "_n_draws": config.draws,
+        **settings._asdict(),
+        "_t_sampling": time.perf_counter() - started,
+    }
+    fit["sample_stats"] = smc.statistics([run.stages for run in runs], attrs)
+    messages = [*smc.left_out(graphs, runs[0].outside)]
+    if compute_convergence_checks:
+        # The particles are safe by now, and Ctrl-C must not cost them.
+        with suppress(KeyboardInterrupt):
+            messages += smc.doubts(fit, graphs)
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+    return fit
+
+
+def _run(
+    graphs: ModelGraphs,
+    start: Any,
+    settings: Settings,
+    console: Console | None,
+    config: SampleConfig,
+) -> tuple[ResultLayout, list[Run]]:
+    """Build the prior and the likelihood, make the runs, and check the densities at their ends."""
+    data = ModelData()
     # Many particles share each pass over the data, as the chains of a vectorised run do.
     batched = replace(config, vectorised=True)
     prior = build_target(graphs, data, batched, part="prior")
@@ -162,27 +196,15 @@ def sample_smc(
         rounding.check_before_run(joint)
 
     tempered = Tempered(prior, likelihood, config.draws)
-    with smc.display(Console(theme=progressbar_theme) if progressbar else None) as show:
+    with smc.display(console) as show:
         runs = run_smc(tempered, given, config, settings, show)
     final = np.array([run.positions for run in runs])
+    densities = np.stack([run.densities for run in runs], axis=1)
+    for target, logp in zip((prior, likelihood), densities, strict=True):
+        guard.check_at_draws(target, positions.as_draws(final), logp)
     if joint:
         rounding.check_at_draws(joint, positions.as_draws(final.astype(config.precision.real)))
-
-    fit = positions.posterior_tree(
-        layout, positions.variables_at(layout, positions.as_draws(final))
-    )
-    attrs = {
-        "_n_draws": config.draws,
-        **settings._asdict(),
-        "_t_sampling": time.perf_counter() - started,
-    }
-    fit["sample_stats"] = smc.statistics([run.stages for run in runs], attrs)
-    messages = [*smc.left_out(graphs, runs[0].outside)]
-    if compute_convergence_checks:
-        messages += smc.doubts(fit, graphs)
-    for message in messages:
-        warnings.warn(message, stacklevel=3)
-    return fit
+    return layout, runs
 
 
 def _settings(kernel: Any, given: Mapping[str, Any]) -> Settings:

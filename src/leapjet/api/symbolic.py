@@ -10,17 +10,18 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from leapjet import arguments
+from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.config import SampleConfig
-from leapjet.errors import CallError, brief
+from leapjet.errors import CallError
 from leapjet.lowering.boundary import is_rng
 from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.runners import op
 from leapjet.target.outputs import chosen_names
 
 
-@brief
+@public
 def posterior(
     model: BaseModel | None = None,
     *,

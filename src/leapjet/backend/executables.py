@@ -16,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jaxlib
@@ -25,6 +25,7 @@ import platformdirs
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
+from leapjet.backend.interrupts import Interruptible
 from leapjet.backend.overheads import fewer_overheads
 from leapjet.backend.upstream.jax import (
     CPU_OPTIONS,
@@ -89,7 +90,7 @@ def executable(
     text = lowered.as_text()
     # A program that calls back holds the address of a Python function in this process.
     if calls_back(text):
-        return _compile(lowered, device, options)
+        return cast(Compiled, Interruptible(_compile(lowered, device, options)))
     # Two programs may read alike and still take other arguments.
     text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
     for constant in hoisted_constants(lowered):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from pytensor.graph.basic import Variable
 
+from leapjet.backend.interrupts import Interruptible
 from leapjet.lowering.inputs import form_of, is_tracer
 from leapjet.lowering.program import BoundFunction, Program
 from leapjet.lowering.scoped import scoped
@@ -35,8 +36,9 @@ def call(
 ) -> tuple[list[jax.Array], jax.Array | None]:
     """Run a bound program under its `jit`, and return the outputs and the fault."""
     trace, arguments = bound.trace, bound.on(device)
+    run = Interruptible(scoped) if trace.callbacks else scoped
     with jax.default_device(device or jax.config.jax_default_device):
-        results = scoped(trace.jitted, bound.precision, *arguments, *operands)
+        results = run(trace.jitted, bound.precision, *arguments, *operands)
     count = len(trace.outputs)
     return list(results[:count]), results[count] if len(results) > count else None
 

@@ -11,9 +11,9 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.sparse.type import SparseTensorType
 
+from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
-from leapjet.errors import brief
 from leapjet.lowering.boundary import OnDevice, is_rng, on_host
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.rewriting import Backend, rewrites
@@ -70,7 +70,7 @@ class _Thunk:
             else None
         )
 
-    @brief
+    @public
     def __call__(self) -> list[Any]:
         results = self._evaluate([cell[0] for cell in self._inputs])
         for cell, result in zip(self._outputs, results, strict=True):

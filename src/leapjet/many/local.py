@@ -13,11 +13,12 @@ import numpy as np
 
 from leapjet.backend.devices import usable_cores
 from leapjet.config import SampleConfig
-from leapjet.errors import LeapjetError
+from leapjet.errors import LeapjetError, OptimizationError
 from leapjet.many.fit import CheckedFit, Dataset, PreparedFit, prepare
 from leapjet.model.graphs import ModelGraphs
 from leapjet.runners.drivers import Driver, Stacked
 from leapjet.runners.loop import driver_for, run_together
+from leapjet.target import guard
 
 # A GPU's step costs about the same up to this many chains, or up to this much work.
 STACKED_CHAINS = 1024
@@ -43,10 +44,15 @@ def fit_one(
     stop: threading.Event | None = None,
 ) -> CheckedFit | Exception:
     """Fit one data set on this thread, unless `stop` is set meanwhile."""
-    fit = _attempt(lambda: prepare(graphs, dataset, config))
-    if isinstance(fit, Exception):
-        return fit
-    return _attempt(lambda: dict(_finished({0: fit}, driver_for(fit.run), stop))[0])
+
+    def alone(config: SampleConfig) -> CheckedFit:
+        fit = prepare(graphs, dataset, config)
+        outcome = dict(_finished({0: fit}, driver_for(fit.run), stop))[0]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    return _attempt(partial(guard.guarded, alone, config))
 
 
 def _on_threads(
@@ -93,7 +99,11 @@ def _in_stacks(
                 # Copies make up the number, so that a smaller stack compiles nothing.
                 targets = [fit.run.target for fit in part.values()]
                 targets += targets[:1] * (room - len(part))
-                yield from _finished(part, Stacked(example.kernel, targets, config))
+                for i, outcome in _finished(part, Stacked(example.kernel, targets, config)):
+                    if isinstance(outcome, OptimizationError):
+                        plain = guard.without_optimizations(configs[i], outcome)
+                        outcome = fit_one(graphs, datasets[i], plain)
+                    yield i, outcome
 
 
 def _finished(

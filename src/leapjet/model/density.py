@@ -42,7 +42,9 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
     return graphs.cached(("plain", part, jacobian), build)
 
 
-def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None) -> Variable:
+def optimised_logp(
+    graphs: ModelGraphs, plain: Variable, data: ModelData | None
+) -> passes.Optimised:
     """Return a cheaper form of a density. Without `data`, it is one that takes traced data too."""
     shapes = None if data is None else partial(_shapes, graphs, data)
     key = ("optimised", plain, data is None)

@@ -1,9 +1,11 @@
 """The guard of the optimising passes: their density and gradient beside the plain ones.
 
 Both are evaluated on the host, which compiles nothing, at a few of the points where a chain might
-start. Only the terms that a pass has changed are compared.
+start. Only the terms that a pass has changed are compared. That finds a faulty pass before any call
+uses it. What is too small to see so far from the posterior is left to `target/guard.py`.
 """
 
+import logging
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,13 +21,15 @@ from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
-from leapjet.errors import LeapjetError
+from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering.hoisting import split_by_inputs
 from leapjet.lowering.reuse import remembered
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
 from leapjet.model.patterns import addends, is_real, operation
 from leapjet.model.starts import Starts
+
+_log = logging.getLogger("leapjet")
 
 POINTS = 2
 # Relative to the density, or to the largest entry of the gradient. Rounding is far below it.
@@ -84,14 +88,24 @@ def is_close(found: Sequence[ArrayLike], expected: Sequence[ArrayLike], toleranc
     return True
 
 
-def warn_of_mismatch() -> None:
-    """Tell the user that an optimisation has been dropped."""
-    warnings.warn(
-        "An optimisation of leapjet's changed this model's density or its gradient, so the plain "
-        "density is used instead. The result is right, but may take longer. Please report the "
-        "model.",
-        stacklevel=2,
-    )
+def is_kept(names: Sequence[str], verdict: bool | None) -> bool:
+    """Act on what `agrees` has said of some optimisations, and say why if they are given up."""
+    if verdict is None:
+        give_up(names, "At no start is the plain density precise enough to check them.")
+    elif not verdict:
+        give_up(names, "At a start, the density or its gradient differs from the plain one.")
+        warnings.warn(
+            "An optimisation of leapjet's changed this model's density or its gradient, so the "
+            "plain density is used instead. The result is right, but may take longer. Please "
+            "report the model.",
+            stacklevel=2,
+        )
+    return bool(verdict)
+
+
+def give_up(names: Sequence[str], reason: object, level: int = logging.INFO) -> None:
+    """Log why some optimisations are not used."""
+    _log.log(level, "leapjet does without %s. %s", quoted(names) if names else "optimising", reason)
 
 
 def _comparison(graphs: ModelGraphs, plain: Variable, optimised: Variable) -> _Comparison:

@@ -1,11 +1,14 @@
 """Digest a model and its data, in a way that is the same in every process.
 
-Stores hold these digests, so what each function gives for a given model must never change.
+Stores hold these digests, so what each function gives for a given model must never change. Those
+of older stores are what they give under `rounding_integers`.
 """
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +19,18 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.random.type import RandomType
+
+_ROUNDS_INTEGERS = ContextVar("rounds_integers", default=False)
+
+
+@contextmanager
+def rounding_integers() -> Iterator[None]:
+    """Digest integers as the nearest floats, as stores without `exact_integers` have them."""
+    outer = _ROUNDS_INTEGERS.set(True)
+    try:
+        yield
+    finally:
+        _ROUNDS_INTEGERS.reset(outer)
 
 
 def digest(*parts: object) -> str:
@@ -33,10 +48,19 @@ def digest(*parts: object) -> str:
             kind = "<c16" if part.dtype.kind == "c" else "<f8"
             total.update(repr(part.shape).encode())
             total.update(np.ascontiguousarray(part, kind).ravel().view(np.uint8).data)
+            if part.dtype.kind in "iu" and not _ROUNDS_INTEGERS.get():
+                total.update(_lost_bits(np.ravel(part)))
         else:
             total.update(re.sub(r"0x[0-9a-f]{6,}", "", repr(part)).encode())
         total.update(b"\0")
     return total.hexdigest()[:32]
+
+
+def _lost_bits(integers: np.ndarray) -> bytes:
+    """Give what floats cannot hold of these integers, which is nothing for most arrays."""
+    wide = integers[np.abs(integers.astype(float)) >= 2**53]
+    is_lossy = any(int(float(entry)) != entry for entry in map(int, wide))
+    return wide.astype(wide.dtype.newbyteorder("<")).tobytes() if is_lossy else b""
 
 
 def data_digests(model: BaseModel) -> dict[str, str]:

@@ -53,7 +53,7 @@ def warn(fit: xr.DataTree, graphs: ModelGraphs, *, reparameterize: bool = True) 
             f"The discrete {quoted(frozen)} kept one value in every draw, in some or all entries, "
             "so R-hat and ESS say nothing there. Either the posterior is certain of it, or it can "
             "only move together with another variable. Fit again from other initvals to tell.",
-            stacklevel=4,
+            stacklevel=6,
         )
     chains = fit["sample_stats"].sizes["chain"]
     messages = [

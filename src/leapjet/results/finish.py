@@ -22,7 +22,7 @@ def finish_result(storage: Storage) -> xr.DataTree:
         if name in fit.children:
             fit[name] = _without(fit[name].to_dataset(), layout.hidden)
     for message in _incidents(storage):
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=6)
     target = layout.target
     model = target.graphs.model
     for group, recipe in {} if storage.interrupted else layout.log_densities.items():
@@ -57,6 +57,7 @@ def _attrs(storage: Storage) -> dict[str, object]:
         "metric_rank": len(warmup.parameters.low_rank.variances) if warmup else 0,
         "reparameterized": warmup.parameters.reparameterized if warmup else [],
         "kernel": warmup.parameters.kernel if warmup else "nuts",
+        "optimizations": list(storage.layout.target.optimizations),
         "tuning_steps": status.tuning_steps,
         "tuning_gradients": status.tuning_gradients,
         "graph_time": storage.layout.graph_time,

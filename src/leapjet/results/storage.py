@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import xarray as xr
 
 from leapjet.backend.memory import allocate
-from leapjet.errors import LeapjetError, also
+from leapjet.errors import LeapjetError, OptimizationError
 from leapjet.inference.blocks import DrawBlock, Status
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import STAT_TYPES, Draws
@@ -55,7 +55,7 @@ class Storage(ABC):
         entries = sum(form.size for form in layout.outputs.forms.values()) + len(STAT_TYPES)
         self._rows = max(BLOCK_BYTES // (8 * layout.config.chains * entries), 1)
         self._gathered: list[DrawBlock] = []
-        self._gathered_bytes = 0
+        self._gathered_bytes = self._received = 0
         self._due: deque[DrawBlock] = deque()
 
     @abstractmethod
@@ -77,6 +77,8 @@ class Storage(ABC):
     def append(self, block: DrawBlock) -> None:
         """Take the next block of a run."""
         self.status, self.received_at = block.status, time.perf_counter()
+        if block.draws and not block.tuning:
+            self._received = block.first_draw + block.draws.length
         if block.draws or block.checkpoint:
             self._gathered.append(block)
             self._gathered_bytes += block.draws.position.nbytes if block.draws else 0
@@ -111,13 +113,21 @@ class Storage(ABC):
             try:
                 yield
                 self.flush()
+            except OptimizationError:
+                self._start_over()
+                raise
             except KeyboardInterrupt:
-                self.flush(PARTING_SECONDS)
+                self.interrupted = True
+                # A run that has made its last draw keeps them all, short of a second Ctrl-C.
+                with suppress(KeyboardInterrupt):
+                    self.flush(math.inf if self._received >= self.length > 0 else PARTING_SECONDS)
                 if not self.draws:
-                    raise also(KeyboardInterrupt)(
+                    raise KeyboardInterrupt(
                         "Sampling was interrupted during warm-up, so there are no draws to return."
                     ) from None
-                self.interrupted = True
+
+    def _start_over(self) -> None:  # noqa: B027
+        """Drop what a warm-up has left outside this object, since the run is to begin again."""
 
     def _values(self, block: DrawBlock) -> dict[str, np.ndarray]:
         if not block.draws:

@@ -124,30 +124,35 @@ class ExternalKernel:
         return chain, draws
 
 
-class ExternalRun(Run):
-    """A fit whose chains adapt on their own, as their library has it."""
+class External:
+    """This transition is a library's, whose chains adapt on their own."""
+
+    largest_rank = 0
 
     def __init__(self, target: Target, config: SampleConfig) -> None:
         self._tune = TUNE if config.tune is None else config.tune
         settings = (self._tune, config.target_accept, config.max_treedepth)
-        kernel = ExternalKernel(_library(config.engine), target.precision, settings)
-        super().__init__(target, config, kernel)
+        self.kernel = ExternalKernel(_library(config.engine), target.precision, settings)
 
-    def begin(self) -> Plan[None]:
+    def begin(self, run: Run) -> Plan[None]:
         """Find a start for each chain."""
-        self.status = self.status._replace(total=self._tune + self.config.draws)
-        self.chains = [self.new_chain(number) for number in range(self.config.chains)]
-        yield from self.find_starts()
+        run.status = run.status._replace(total=self._tune + run.config.draws)
+        run.chains = [run.new_chain(number) for number in range(run.config.chains)]
+        yield from run.find_starts()
 
-    def warm_up(self) -> Plan[AdaptedParameters]:
+    def warm_up(self, run: Run) -> Plan[AdaptedParameters]:
         """Run the library's warm-up, whose result stays within each chain's state."""
-        chains, size = self.config.chains, self.target.coordinates.size
+        chains, size = run.config.chains, run.target.coordinates.size
         unused = AdaptedParameters.unit(chains, size)
         # The windows only bound the memory that the draws take.
-        for window in Schedule(self._tune, self.config.max_treedepth, chains * size).windows():
-            draws = yield from self.window(unused, window.length, window.depth_limit)
-            yield self.end_window(draws, self.status.tuning_steps == self._tune)
+        for window in Schedule(self._tune, run.config.max_treedepth, chains * size).windows():
+            draws = yield from run.window(unused, window.length, window.depth_limit)
+            yield run.end_window(draws, run.status.tuning_steps == self._tune)
         return unused
+
+    def draw(self, run: Run, parameters: AdaptedParameters, first: int, most: int) -> Plan[None]:
+        """Make all the draws that there is room for."""
+        return run.advance(parameters, most)
 
 
 @lru_cache(maxsize=16)

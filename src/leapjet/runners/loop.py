@@ -10,9 +10,9 @@ from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.runners.blas import one_blas_thread
 from leapjet.runners.drivers import Driver, Segment, Threaded, Vectorised
-from leapjet.runners.external import ExternalRun
-from leapjet.runners.mixed import MixedRun, may_mix
-from leapjet.runners.nuts import NutsRun
+from leapjet.runners.external import External
+from leapjet.runners.mixed import Mixed, may_mix
+from leapjet.runners.nuts import Nuts
 from leapjet.runners.run import Run
 from leapjet.target.target import Target
 
@@ -34,9 +34,12 @@ def run_chains(
 
 def new_run(target: Target, start: Checkpoint | WarmStart | None, config: SampleConfig) -> Run:
     """Prepare the run of the engine that `config` names."""
-    if config.engine == "leapjet":
-        return (MixedRun if may_mix(target, start, config) else NutsRun)(target, config, start)
-    return ExternalRun(target, config)
+    if config.engine != "leapjet":
+        return Run(target, config, External(target, config))
+    nuts = Nuts(target, config, start)
+    has_mixed = nuts.resumed and nuts.resumed.warmup.parameters.normal
+    mixes = has_mixed or may_mix(target, config)
+    return Run(target, config, Mixed(nuts, target, config) if mixes else nuts)
 
 
 def driver_for(run: Run) -> Driver:

@@ -1,105 +1,189 @@
-"""A run of a costly model, which needs few gradients if its posterior is close to a normal one.
+"""NUTS mixed with independence proposals, which spare a costly model most of its gradients.
 
-Such a run starts from an optimiser, has a short warm-up, and mixes NUTS with independence
-proposals. If a check fails, it goes on from its first starts as a run of NUTS alone does.
+The warm-up is that of NUTS alone, from the chains' own starts. Only at its end is a normal fitted
+where the chains have arrived. If there is no reason to trust that normal, or nothing to gain from
+it, the draws are those of NUTS alone too.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+import logging
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
-from leapjet.config import SampleConfig
+from leapjet.config import KEPT_DRAWS, SampleConfig
+from leapjet.errors import LeapjetError
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import Draws
-from leapjet.inference.independence import ROUND, Round
+from leapjet.inference.independence import CANDIDATES, ROUND, Round
 from leapjet.inference.normal import Normal
 from leapjet.inference.warmup import coverage, laplace
 from leapjet.inference.warmup.adaptation import WarmupState
-from leapjet.inference.warmup.parameters import AdaptedParameters, WarmStart
+from leapjet.inference.warmup.coverage import Trial
+from leapjet.inference.warmup.parameters import AdaptedParameters
 from leapjet.inference.warmup.schedule import TRIAL_WINDOW
-from leapjet.runners.nuts import NutsRun
-from leapjet.runners.run import Plan
+from leapjet.runners.nuts import Nuts
+from leapjet.runners.run import Plan, Run
+from leapjet.target import guard
 from leapjet.target.batches import LogDensities
+from leapjet.target.parts import PartGradients
 from leapjet.target.target import Target
 
-# Below this `Target.cost`, a whole run of NUTS takes no longer than the optimiser and its program.
+_log = logging.getLogger("leapjet")
+
+# Below this `Target.cost`, a whole run of NUTS takes no longer than the checks and their programs.
 LEAST_COST = 150_000
-# With so few coordinates NUTS takes about three steps a draw, so the cost must be higher.
-FEW_COORDINATES = 4
-COST_FACTOR_WITH_FEW = 5
 # With more coordinates, small departures from a normal add up until few proposals are accepted.
 LARGEST_SIZE = 256
+# These counts weigh the two transitions. A draw of NUTS gives about this many effective draws, by
+# the lesser of the bulk's and the tails',
+NUTS_EFFICIENCY = 0.65
+# a draw of a round this many, if every proposal is accepted,
+MIXED_EFFICIENCY = 0.85
+# a log density in a batch costs this share of a gradient,
+DENSITY_SHARE = 0.5
+# and a first fit spends as long on graphs and compiling as on this much of `Target.cost`.
+SETUP_COST = 2e10
 
 
-def may_mix(target: Target, start: Checkpoint | WarmStart | None, config: SampleConfig) -> bool:
-    """Tell whether a run should try for independence proposals, or has been using them."""
-    if isinstance(start, Checkpoint):
-        return start.warmup.parameters.normal is not None
-    size = target.coordinates.size
+class Distrust(Exception):
+    """Proposals are not to be used. The message gives the reason."""
+
+
+def may_mix(target: Target, config: SampleConfig) -> bool:
+    """Tell whether a run should try for independence proposals."""
     return (
         config.kernel == "auto"
-        and target.cost >= LEAST_COST * (COST_FACTOR_WITH_FEW if size <= FEW_COORDINATES else 1)
-        and 0 < size <= LARGEST_SIZE
+        and target.cost >= LEAST_COST
+        and 0 < target.coordinates.size <= LARGEST_SIZE
         and target.precision.is_full
         and not target.graphs.discrete
         and (config.tune is None or config.tune >= TRIAL_WINDOW)
-        and not (start and start.parameters.reparameterized)
     )
 
 
-class MixedRun(NutsRun):
-    """A run of NUTS that first tries to fit a normal to the posterior."""
+class Mixed:
+    """This transition is `nuts`, with proposals in between if they pass their checks."""
 
-    def __init__(
-        self, target: Target, config: SampleConfig, start: Checkpoint | WarmStart | None
-    ) -> None:
-        super().__init__(target, config, start)
+    def __init__(self, nuts: Nuts, target: Target, config: SampleConfig) -> None:
+        self.kernel, self.largest_rank = nuts.kernel, nuts.largest_rank
+        self._nuts, self._target = nuts, target
         self._log_densities = LogDensities(target, config.threads)
+        self._needs_rows = target.coordinates.size > coverage.MOST_WITHOUT_ROWS
+        self._part_gradients = PartGradients(target)
 
-    def other_programs(self) -> Iterator[Callable[[], object]]:
-        """Add the batched density, unless a hierarchy makes it unlikely to be needed."""
-        yield from super().other_programs()
-        if not self.target.code.latents:
-            yield self._log_densities.compiled
+    def begin(self, run: Run) -> Plan[None]:
+        """Begin as NUTS does, and meanwhile compile the checks, unless a hierarchy may not pass."""
+        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
+            if not self._target.code.latents:
+                pool.submit(self._log_densities.compiled)
+                if self._needs_rows:
+                    pool.submit(self._part_gradients.compiled)
+            yield from self._nuts.begin(run)
 
-    def first_state(self) -> Plan[WarmupState]:
-        """Fit a normal. If it covers the posterior, start from its draws and its covariance.
+    def warm_up(self, run: Run) -> Plan[AdaptedParameters]:
+        """Warm up by NUTS, and then choose. A store's normal must pass the checks again."""
+        stored = self._nuts.resumed and self._nuts.resumed.warmup.parameters.normal
+        parameters = yield from self._nuts.warm_up(run, partial(self._choose, run))
+        if not stored or parameters.normal is not stored:
+            return parameters
+        try:
+            yield from self._check(run, self._trial(run, stored))
+        except Distrust as reason:
+            warnings.warn(
+                f"The store's draws were made with independence proposals, but {reason}. They may "
+                "lack a part of the posterior, so fit again under a new path. Further draws are "
+                "made by NUTS alone.",
+                stacklevel=2,
+            )
+            return parameters._replace(normal=None)
+        return parameters
 
-        Chains that the user has placed stay where they are, and warm up in full.
-        """
-        generator = np.random.default_rng(np.concatenate([chain.key for chain in self.chains]))
-        starts = np.array([chain.point.position for chain in self.chains])
-        normal = yield from laplace.fit(self._evaluate, starts, generator)
-        if normal is None or not coverage.covers(normal, self._log_densities, generator):
-            return (yield from super().first_state())
-        if any(starts.is_placed for starts in self.target.starts):
-            state = yield from super().first_state()
-        else:
-            draws = generator.standard_normal((self.config.superchains, starts.shape[1]))
-            yield from self._move(np.resize(normal.positions(draws), starts.shape))
-            state = self._adaptation.from_normal(normal, self.config.chains)
-        return state._replace(parameters=state.parameters._replace(normal=normal, stand_ins={}))
-
-    def sample(self, parameters: AdaptedParameters) -> Plan[None]:
+    def draw(self, run: Run, parameters: AdaptedParameters, first: int, most: int) -> Plan[None]:
         """Begin each round with a draw of NUTS, and make its other draws on the host."""
-        normal = parameters.normal
-        if normal is None:
-            yield from super().sample(parameters)
+        if parameters.normal is None:
+            yield from self._nuts.draw(run, parameters, first, most)
             return
-        while (first := self._passed_on) < self.config.draws:
-            assert self.checkpoint is not None
-            number, place = divmod(first, ROUND)
-            if place:
-                places = range(place, min(ROUND, place + self.config.draws - first))
-                self._buffer = first, self._walk(normal, self.checkpoint, number, places)
-                self.status.draws[:] += len(places)
-            else:
-                self.chains = self.checkpoint.chains(self.kernel)
-                segment, draws = self._segment(parameters, 1)
-                self._buffer = first, draws
-                yield segment
-            yield self.latest_block()
+        assert run.checkpoint is not None
+        number, place = divmod(first, ROUND)
+        if place:
+            places = range(place, min(ROUND, place + most))
+            run.keep(self._walk(parameters.normal, run.checkpoint, number, places))
+        else:
+            run.chains = run.checkpoint.chains(self.kernel)
+            yield from self._nuts.draw(run, parameters, first, 1)
+
+    def _choose(self, run: Run, state: WarmupState, window: Draws) -> Plan[WarmupState]:
+        """Add a normal to what the warm-up has learnt, if its last window bears one out."""
+        normal, before = None, run.status.tuning_gradients
+        try:
+            settled = window.between(window.length // 4, window.length)
+            normal = yield from self._normal(run, state, settled)
+        except Distrust as reason:
+            _log.info("NUTS runs without independence proposals, since %s.", reason)
+        return state._replace(
+            parameters=state.parameters._replace(normal=normal),
+            gradients=state.gradients + run.status.tuning_gradients - before,
+        )
+
+    def _normal(self, run: Run, state: WarmupState, draws: Draws) -> Plan[Normal]:
+        """Fit a normal where the draws are, or raise `Distrust`. The cheapest checks come first."""
+        parameters, steps = state.parameters, float(draws.stats.n_steps.mean())
+        if parameters.reparameterized or draws.stats.diverging.any():
+            raise Distrust("the warm-up has diverged, or has needed other coordinates")
+        self._weigh(state.gradients, steps, tail_time=1)
+        positions, logp = np.concatenate(draws.position), np.ravel(draws.stats.lp)
+        normal = yield from laplace.fit(
+            run.evaluate, positions[logp.argmax()], parameters.covariance()
+        )
+        if normal is None:
+            raise Distrust("the posterior has no smooth mode")
+        if not coverage.has_arrived(normal, draws.position):
+            raise Distrust("not every chain has arrived at the normal around the mode")
+        trial = self._trial(run, normal)
+        batched = self._log_densities(positions[-CANDIDATES:])
+        if not guard.is_close(logp[-CANDIDATES:], batched, len(normal.mean)):
+            raise Distrust("their program gives another log density than the sampler's")
+        if not trial.weights_at(positions, logp).max() < coverage.HIGHEST_WEIGHT:
+            raise Distrust("NUTS has been where they seldom go")
+        self._weigh(state.gradients, steps, trial.tail_time(positions, logp))
+        yield from self._check(run, trial)
+        return normal
+
+    def _weigh(self, tuning_gradients: int, steps: float, tail_time: float) -> None:
+        """Raise `Distrust` unless a first fit of the usual length gains in effective draws.
+
+        The length that was asked for does not count, since it must not change the first draws.
+        """
+        fixed = (SETUP_COST / max(self._target.cost, 1) + tuning_gradients) / KEPT_DRAWS
+        work = (steps + DENSITY_SHARE * CANDIDATES) / ROUND
+        if MIXED_EFFICIENCY / tail_time / (fixed + work) < NUTS_EFFICIENCY / (fixed + steps):
+            raise Distrust("they would give fewer effective draws in the tails for their work")
+
+    def _trial(self, run: Run, normal: Normal) -> Trial:
+        try:
+            self._log_densities.compiled()
+        except RuntimeError as error:
+            raise Distrust(f"their program cannot be loaded: {error}") from None
+        trial = Trial.made(normal, self._log_densities, _generator(run, 0))
+        if not trial.acceptance >= coverage.LEAST_ACCEPTANCE:
+            raise Distrust(f"only {trial.acceptance:.0%} of them would be accepted")
+        return trial
+
+    def _check(self, run: Run, trial: Trial) -> Plan[None]:
+        """Make the checks that follow from the normal and the seed alone."""
+        normal, generator = trial.normal, _generator(run, 1)
+        try:
+            if self._needs_rows and not coverage.is_informed_by_rows(normal, self._part_gradients):
+                raise Distrust("some direction is informed by the prior, or by few rows")
+        except LeapjetError as error:
+            raise Distrust(f"the rows cannot be told apart: {error}") from None
+        suspects = yield from laplace.departures(run.evaluate, normal, generator)
+        if not coverage.covers_tails(trial, suspects, self._log_densities, generator):
+            raise Distrust("the posterior has a heavier tail than they have")
+        if not (yield from laplace.has_one_mode(run.evaluate, normal, generator)):
+            raise Distrust("not every search leads to the same mode")
 
     def _walk(self, normal: Normal, before: Checkpoint, number: int, places: range) -> Draws:
         """Make the draws of all chains at these places of a round."""
@@ -109,22 +193,9 @@ class MixedRun(NutsRun):
         chains = zip(rounds, logp.reshape(len(rounds), -1), before.step_size.value, strict=True)
         walks = [each.walk(normal, own, places, step_size) for each, own, step_size in chains]
         positions, stats = map(np.array, zip(*walks, strict=True))
-        return Draws(positions, None, (), stats, positions if self.target.code.latents else None)
+        return Draws(positions, None, (), stats, positions if self._target.code.latents else None)
 
-    def _evaluate(self, positions: np.ndarray) -> Plan[tuple[np.ndarray, np.ndarray]]:
-        """Evaluate the density and its gradient with the sampler's program, on spare chains."""
-        points, idle = [], self.chains[0]
-        for batch in itertools.batched(positions, len(self.chains)):
-            spares = [idle.moved_to(position) for position in batch]
-            spares += self.chains[len(batch) :]
-            yield self.evaluation()._replace(chains=spares)
-            points += [chain.point for chain in spares[: len(batch)]]
-        gradients = self.status.tuning_gradients + len(points)
-        self.status = self.status._replace(tuning_gradients=gradients)
-        return np.array([p.logp for p in points]), np.array([p.gradient for p in points])
 
-    def _move(self, positions: np.ndarray) -> Plan[None]:
-        """Move each chain to its row, unless there is no density or no gradient there."""
-        logp, gradients = yield from self._evaluate(positions)
-        for i in np.flatnonzero(np.isfinite(np.column_stack([logp, gradients])).all(axis=1)):
-            self.chains[i] = self.chains[i].moved_to(positions[i])
+def _generator(run: Run, stream: int) -> np.random.Generator:
+    """Make random numbers from the chains' keys, which a store holds too."""
+    return np.random.default_rng([stream, *np.concatenate([chain.key for chain in run.chains])])

@@ -13,6 +13,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.tensor.random.op import RNGConsumerOp
 
+from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.config import SampleConfig
@@ -56,7 +57,7 @@ class Sample(RNGConsumerOp):
         self.given_names = given_names(graphs, {})
         self.jittered = start_graph(graphs, jitter=True)
         self.centre = start_graph(graphs, jitter=False)
-        logp = portable_logp(graphs, plain_logp(graphs))
+        logp = portable_logp(graphs, plain_logp(graphs)).logp
         self.density = density_graph(graphs, logp, compensated=not config.precision.is_full)
         self.constrained = graphs.constrained(self.names)
         self.members = _members(graphs, config) if config.reparameterize else []
@@ -97,6 +98,7 @@ class Sample(RNGConsumerOp):
         outputs = self.make_node(rng, *self.data).outputs
         return FunctionGraph([rng, *self.data], outputs, clone=False)
 
+    @public
     def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         """Run the sampler on JAX's default device, under any other back end."""
         if self._on_device is None:

@@ -1,10 +1,10 @@
 """The course of one fit, whichever engine makes its draws: starts, warm-up, sampling."""
 
+import itertools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -19,26 +19,46 @@ from leapjet.inference.kernel import Kernel, KernelSettings
 from leapjet.inference.warmup.parameters import AdaptedParameters
 from leapjet.model.diagnosis import diagnose
 from leapjet.runners.drivers import Segment
-from leapjet.target import rounding
+from leapjet.target import guard, rounding
 from leapjet.target.target import Target
 
 # The most that the draws of one segment may take.
 BUFFER_BYTES = 128 * 2**20
-# If no warm-up has shown that the precision serves, this many draws are held back to show it.
+# If no warm-up has shown that the precision and the optimisations serve, this many draws are held
+# back to show it.
 CHECKED_DRAWS = 100
 
 type Plan[T] = Generator[DrawBlock | Segment, None, T]
 """Steps for the run loop: blocks to pass on, and segments to run before it asks for the next."""
 
 
-class Run(ABC):
+class Transition(Protocol):
+    """How a run's chains begin, warm up and draw. Each method plans work through the `Run`."""
+
+    @property
+    def kernel(self) -> Kernel[Any]:
+        """What the driver compiles."""
+
+    @property
+    def largest_rank(self) -> int:
+        """The most directions that the mass matrix may have beside its diagonal."""
+
+    def begin(self, run: "Run") -> Plan[None]:
+        """Make the chains, and evaluate the density where they start."""
+
+    def warm_up(self, run: "Run") -> Plan[AdaptedParameters]:
+        """Run the warm-up, and return what it has learnt."""
+
+    def draw(self, run: "Run", parameters: AdaptedParameters, first: int, most: int) -> Plan[None]:
+        """Make from one to `most` draws of each chain, whose numbers begin at `first`."""
+
+
+class Run:
     """One fit's chains, and the plan of what they do. It runs nothing itself."""
 
-    def __init__(
-        self, target: Target, config: SampleConfig, kernel: Kernel[Any], largest_rank: int = 0
-    ) -> None:
-        self.target, self.config, self.kernel = target, config, kernel
-        self.largest_rank = largest_rank
+    def __init__(self, target: Target, config: SampleConfig, transition: Transition) -> None:
+        self.target, self.config = target, config
+        self.transition, self.kernel = transition, transition.kernel
         self.chains: list[Any] = []
         self.checkpoint: Checkpoint | None = None
         """While sampling, the state after the draws that have been passed on."""
@@ -57,38 +77,30 @@ class Run(ABC):
         pairs = zip(target.starts, sources, strict=True)
         self._candidates = [starts.candidates(generator) for starts, generator in pairs]
         self._phase_began = 0.0
-        self._needs_check = not target.precision.is_full
+        self._needs_check = bool(target.optimizations) or not target.precision.is_full
         self._passed_on = 0
         self._buffer: tuple[int, Draws] | None = None
-
-    @abstractmethod
-    def begin(self) -> Plan[None]:
-        """Make the chains, and evaluate the density where they start."""
-
-    @abstractmethod
-    def warm_up(self) -> Plan[AdaptedParameters]:
-        """Run the warm-up, and return what it has learnt."""
 
     def plan(self) -> Iterator[DrawBlock | Segment]:
         """Yield every step of the fit."""
         yield self._enter("compiling")
         rounding.check_before_run(self.target)
-        yield from self.begin()
+        yield from self.transition.begin(self)
         yield self._enter("tuning")
-        parameters = yield from self.warm_up()
+        parameters = yield from self.transition.warm_up(self)
         self.status.divergences[:] = 0
         self.status = self.status._replace(total=self.status.tuning_steps + self.config.draws)
         self._passed_on = int(self.status.draws.min()) - self.status.tuning_steps
         yield self._enter("sampling")._replace(
             first_draw=self._passed_on, checkpoint=self.checkpoint
         )
-        yield from self.sample(parameters)
+        yield from self._sample(parameters)
 
     def latest_block(self) -> DrawBlock:
         """Report the progress, with the draws that all chains have made since the last report."""
         block = self.report()
         made = int(block.status.draws.min()) - self.status.tuning_steps
-        if self._buffer is None or made == self._passed_on:
+        if self._buffer is None or self._needs_check or made == self._passed_on:
             return block
         first, buffer = self._buffer
         draws = buffer.between(self._passed_on - first, made - first)
@@ -123,6 +135,18 @@ class Run(ABC):
         unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
         return Segment(self.chains, self._settings(parameters or unit, 0), lambda *_: None)
 
+    def evaluate(self, positions: np.ndarray) -> Plan[tuple[np.ndarray, np.ndarray]]:
+        """Evaluate the density and its gradient at rows of positions, on copies of a chain."""
+        points, idle = [], self.chains[0]
+        for batch in itertools.batched(positions, len(self.chains)):
+            spares = [idle.moved_to(position) for position in batch]
+            spares += self.chains[len(batch) :]
+            yield self.evaluation()._replace(chains=spares)
+            points += [chain.point for chain in spares[: len(batch)]]
+        gradients = self.status.tuning_gradients + len(points)
+        self.status = self.status._replace(tuning_gradients=gradients)
+        return np.array([p.logp for p in points]), np.array([p.gradient for p in points])
+
     def find_starts(self) -> Plan[None]:
         """Replace each chain until its position, density and gradient are all finite, and climb."""
         while True:
@@ -149,12 +173,23 @@ class Run(ABC):
     def end_window(
         self, draws: Draws, is_last: bool, checkpoint: Checkpoint | None = None
     ) -> DrawBlock:
-        """Make the block of a window. The end of the last also shows if the precision serves."""
+        """Make the block of a window. The end of the last also shows if the density is right."""
         if is_last:
-            self._check_precision(draws.between(draws.length // 2, draws.length))
+            self._check(draws.between(draws.length // 2, draws.length))
         kept = draws._replace(gradient=None) if self.config.keep_warmup else None
         first = self.status.tuning_steps - draws.length
         return DrawBlock(self.report().status, first, kept, checkpoint)
+
+    def advance(self, parameters: AdaptedParameters, length: int) -> Plan[None]:
+        """Let the kernel make the next draws that are kept."""
+        segment, draws = self._segment(parameters, length)
+        self._buffer = self._passed_on, draws
+        yield segment
+
+    def keep(self, draws: Draws) -> None:
+        """Take as the next draws some that were made on the host."""
+        self._buffer = self._passed_on, draws
+        self.status.draws[:] += draws.length
 
     def _climb(self) -> Plan[None]:
         """Bring the chains whose starts are remote to where the density has digits to spare."""
@@ -194,12 +229,13 @@ class Run(ABC):
         self._phase_began = time.perf_counter()
         return self.report()
 
-    def _check_precision(self, draws: Draws) -> None:
+    def _check(self, draws: Draws) -> None:
         if self._needs_check:
+            guard.check_at_draws(self.target, draws, np.asarray(draws.stats.lp))
             rounding.check_at_draws(self.target, draws)
             self._needs_check = False
 
-    def sample(self, parameters: AdaptedParameters) -> Plan[None]:
+    def _sample(self, parameters: AdaptedParameters) -> Plan[None]:
         """Make the draws that are kept, in segments as long as memory allows."""
         coordinates = self.target.coordinates
         entries = sum(form.size for form in coordinates.forms) + len(SampleStats._fields)
@@ -207,11 +243,10 @@ class Run(ABC):
         most = max(BUFFER_BYTES // (8 * self.config.chains * entries), 1)
         while (first := self._passed_on) < self.config.draws:
             limit = min(most, CHECKED_DRAWS) if self._needs_check else most
-            segment, draws = self._segment(parameters, min(self.config.draws - first, limit))
-            self._buffer = None if self._needs_check else (first, draws)
-            yield segment
-            self._check_precision(draws)
-            self._buffer = first, draws
+            limit = min(limit, self.config.draws - first)
+            yield from self.transition.draw(self, parameters, first, limit)
+            assert self._buffer is not None
+            self._check(self._buffer[1])
             yield self.latest_block()
 
     def _settings(
@@ -227,9 +262,8 @@ class Run(ABC):
             halvings=np.int32(parameters.halvings),
             stand_ins=code.latents.learner.listed(parameters.stand_ins, real) if code else (),
         )
-        return [
-            *map(settings, parameters.matrices(self.largest_rank, self.config.vectorised, real))
-        ]
+        rank = self.transition.largest_rank
+        return [*map(settings, parameters.matrices(rank, self.config.vectorised, real))]
 
     def _segment(
         self, parameters: AdaptedParameters, length: int, tuning_depth: int | None = None

@@ -33,6 +33,8 @@ class Run:
     stages: list[Stage] = field(default_factory=list)
     positions: np.ndarray = field(default_factory=lambda: np.empty(0))
     """The particles at the end, in random order."""
+    densities: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """The log prior of each, and below that its log likelihood."""
     outside: dict[str, float] = field(default_factory=dict)
     """For each value variable, the share of the prior's draws in which it was not finite."""
 
@@ -68,7 +70,8 @@ def run_smc(
                 if stage:
                     run.stages.append(stage)
         # Relatives are neighbours, which a diagnostic would take for the course of a chain.
-        run.positions = generator.permutation(population.particles.position)
+        last = population.particles.rows(generator.permutation(len(population.particles.prior)))
+        run.positions, run.densities = last.position, np.array([last.prior, last.likelihood])
 
     # A user's Python function need not be safe to call from two threads.
     calls_back = tempered.calls_back or (prior and prior.batches.bound.trace.callbacks)

@@ -10,7 +10,7 @@ from leapjet.backend.overheads import fewer_overheads
 from leapjet.config import SampleConfig
 from leapjet.model import initvals
 from leapjet.model.data import ModelData
-from leapjet.model.density import Part
+from leapjet.model.density import Part, plain_logp
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import Point, Starts
 from leapjet.model.step_methods import refuse_unsuitable
@@ -48,8 +48,9 @@ def build_target(
     point = next(starts[0].candidates(np.random.default_rng(0)))
     precision = config.precision
     coordinates = Coordinates.of(graphs, point, precision)
+    optimize = config.optimize and not config.given_up
     density = build_density(
-        graphs, data, coordinates.forms, precision, part=part, jacobian=jacobian
+        graphs, data, coordinates.forms, precision, part=part, jacobian=jacobian, optimize=optimize
     )
     # An array that serves twice is passed once, so that a loop over rows reads it once.
     placed = density.bound.on(config.device)
@@ -63,8 +64,10 @@ def build_target(
         bound=density.bound,
         device=config.device,
         starts=starts,
+        plain=plain_logp(graphs, part, jacobian),
+        optimizations=density.optimizations,
     )
-    if precision.platform == "cpu" and not config.vectorised:
+    if optimize and precision.platform == "cpu" and not config.vectorised:
         target = with_loops(target, density.graph)
     if graphs.discrete:
         target = _with_discrete_updates(target, point)

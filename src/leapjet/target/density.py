@@ -1,6 +1,5 @@
 """The one builder of the density that is sampled, compiled or checked."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from leapjet.model.data import ModelData
 from leapjet.model.data_checks import DataChecks
 from leapjet.model.density import Part, density_graph, optimised_logp, plain_logp
 from leapjet.model.graphs import ModelGraphs
+from leapjet.model.passes import Optimised
 
 
 class Density(NamedTuple):
@@ -27,6 +27,7 @@ class Density(NamedTuple):
 
     graph: FunctionGraph
     bound: BoundFunction
+    optimizations: tuple[str, ...]
 
 
 def build_density(
@@ -38,52 +39,56 @@ def build_density(
     gradient: bool = True,
     part: Part = "joint",
     jacobian: bool = True,
+    optimize: bool = True,
 ) -> Density:
     """Trace a model's log density for value variables of these forms, and check the data.
 
-    The density is the cheapest that the guard has seen to equal the plain one on this data.
+    With `optimize`, the density is the cheapest that the guard has seen to equal the plain one on
+    this data.
     """
     plain = plain_logp(graphs, part, jacobian)
 
-    def traced(logp: Variable) -> Density:
-        graph = density_graph(graphs, logp, gradient, compensated=not precision.is_full)
-        return Density(graph, data.bind(graphs.program(graph, precision), forms))
+    def traced(form: Optimised) -> Density:
+        graph = density_graph(graphs, form.logp, gradient, compensated=not precision.is_full)
+        return Density(graph, data.bind(graphs.program(graph, precision), forms), form.names)
+
+    def optimised() -> Density | None:
+        form = Optimised(plain)
+        try:
+            form = optimised_logp(graphs, plain, data)
+            candidate = traced(form)
+            verdicts = candidate.bound.verdicts
+            if "guard" not in verdicts:
+                verdicts["guard"] = guard.agrees(graphs, data, plain, form.logp)
+        except LeapjetError as error:
+            # Not all data has sufficient statistics. If it is at fault, the plain graph says so.
+            guard.give_up(form.names, error)
+            return None
+        return candidate if guard.is_kept(form.names, verdicts["guard"]) else None
 
     if data.is_traced:
         return traced(portable_logp(graphs, plain))
-    density = None
-    # Not all data has sufficient statistics. If it is at fault, the plain graph will say so.
-    with contextlib.suppress(LeapjetError):
-        optimised = optimised_logp(graphs, plain, data)
-        candidate = traced(optimised)
-        verdicts = candidate.bound.verdicts
-        if "guard" not in verdicts:
-            verdicts["guard"] = guard.agrees(graphs, data, plain, optimised)
-        if verdicts["guard"]:
-            density = candidate
-        elif verdicts["guard"] is not None:
-            guard.warn_of_mismatch()
-    density = density or traced(plain)
+    density = (optimize and optimised()) or traced(Optimised(plain))
     if "data" not in density.bound.verdicts:
         DataChecks.of(graphs).refuse_faults(data)
         density.bound.verdicts["data"] = True
     return density
 
 
-def portable_logp(graphs: ModelGraphs, plain: Variable) -> Variable:
+def portable_logp(graphs: ModelGraphs, plain: Variable) -> Optimised:
     """Choose the form of a density for data that the host cannot see.
 
     Only the passes that read no data apply, and the guard tries them on the model's own data.
     """
 
-    def choose() -> Variable:
-        optimised = optimised_logp(graphs, plain, None)
-        with contextlib.suppress(LeapjetError):
-            if verdict := guard.agrees(graphs, ModelData(), plain, optimised):
-                return optimised
-            if verdict is not None:
-                guard.warn_of_mismatch()
-        return plain
+    def choose() -> Optimised:
+        form = optimised_logp(graphs, plain, None)
+        try:
+            if guard.is_kept(form.names, guard.agrees(graphs, ModelData(), plain, form.logp)):
+                return form
+        except LeapjetError as error:
+            guard.give_up(form.names, error)
+        return Optimised(plain)
 
     return graphs.cached(("portable", plain), choose)
 

@@ -1,6 +1,7 @@
 """Give a target's work on rows to fused loops, where that pays and the guard agrees."""
 
 import contextlib
+import logging
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from leapjet.lowering.fused import plan
 from leapjet.lowering.fused.translation import Facts
 from leapjet.model import guard
 from leapjet.model.starts import Point
+from leapjet.target.guard import LARGEST_COST_ON_HOST
 from leapjet.target.target import DensityData, Target, TargetArguments
 
 # A density of a lower `Target.cost` cannot pay for a loop, and no time goes into planning one.
@@ -23,8 +25,7 @@ LEAST_COST: float = 100_000
 LEAST_BYTES_IN_SINGLE = 32 * 2**20
 # What rounding in float32 may change, relative to the density or its largest slope.
 SINGLE_TOLERANCE = 1e-3
-# The host keeps all the arrays that it computes, so beyond this cost it is no oracle.
-LARGEST_COST_ON_HOST = 2**23
+NAME = "fused_loop"
 
 
 def with_loops(plain: Target, graph: FunctionGraph) -> Target:
@@ -46,15 +47,19 @@ def with_loops(plain: Target, graph: FunctionGraph) -> Target:
             return plain
         packed = jax.device_put(loops.pack(data), plain.device)
     arguments = TargetArguments(DensityData(arrays, packed))
-    fused = replace(plain, code=replace(plain.code, loops=loops), arguments=arguments)
+    code, names = replace(plain.code, loops=loops), (*plain.optimizations, NAME)
+    fused = replace(plain, code=code, arguments=arguments, optimizations=names)
     verdicts = plain.bound.verdicts
     if "loops" not in verdicts:
         candidates = plain.starts[0].candidates(np.random.default_rng(0))
         found = map(partial(_agrees, fused, plain, graph), candidates)
-        verdicts["loops"] = next((verdict for verdict in found if verdict is not None), None)
-    if verdicts["loops"] is False:
-        guard.warn_of_mismatch()
-    return fused if verdicts["loops"] else plain
+        try:
+            verdicts["loops"] = next((verdict for verdict in found if verdict is not None), None)
+        except RuntimeError as error:
+            # These are LLVM's errors and XLA's. One that is not the loop's will come up again.
+            guard.give_up([NAME], f"It cannot be loaded: {error}", logging.WARNING)
+            return plain
+    return fused if guard.is_kept([NAME], verdicts["loops"]) else plain
 
 
 def _agrees(fused: Target, plain: Target, graph: FunctionGraph, point: Point) -> bool | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from leapjet.inference.reparameterization.hierarchy import Hierarchy, LatentFunc
 from leapjet.inference.reparameterization.latent import Latent
 from leapjet.inference.warmup.stand_ins import Learner
 from leapjet.lowering.program import BoundFunction, TracedFunction
+from leapjet.model import guard
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.choice import LARGEST_BLOCK, chosen
@@ -120,7 +120,7 @@ def traceable_members(
         )
         if not _fits(latent):
             continue
-        with suppress(LeapjetError, NotImplementedError, NullTypeGradError):
+        try:
             own = graphs_of(graphs, each)
             parts = bound(own.parts)
             outputs = dict(zip(each.parts, parts.trace.outputs, strict=True))
@@ -128,6 +128,8 @@ def traceable_members(
             parents, scales = (tuple(places[v] for v in vs) for vs in (each.parents, each.scales))
             member = Member(latent, tuple(each.parts), parents, scales, own)
             found[member] = [parts, pullback, bound(own.prior_gradient)]
+        except (LeapjetError, NotImplementedError, NullTypeGradError) as error:
+            guard.give_up([f"learnt coordinates for {name}"], error)
     return found
 
 

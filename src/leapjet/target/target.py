@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.stages import Lowered
+from pytensor.graph.basic import Variable
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableCache, ExecutableKey
@@ -112,6 +113,9 @@ class Target:
     device: jax.Device
     starts: Sequence[Starts]
     """For each chain, where it may start."""
+    plain: Variable
+    """The log density before any optimisation."""
+    optimizations: tuple[str, ...] = ()
     updates: DiscreteUpdates | None = None
     graph_time: float = 0
 

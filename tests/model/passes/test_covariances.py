@@ -116,4 +116,4 @@ def test_the_guard_finds_no_fault_in_a_smooth_process_with_little_noise(scale):
     plain = plain_logp(graphs)
     # At the least noise the plain gradient is itself too coarse to judge by.
     expected = True if scale > 0.001 else None
-    assert guard.agrees(graphs, data, plain, optimised_logp(graphs, plain, data)) is expected
+    assert guard.agrees(graphs, data, plain, optimised_logp(graphs, plain, data).logp) is expected

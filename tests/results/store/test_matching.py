@@ -11,11 +11,15 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pytensor.graph.op import Op
 from scipy.stats import norm
 
 import leapjet as lj
+from leapjet.model import identity
 from leapjet.model.code_digests import PythonOps
+from leapjet.results.store import matching
 from tests.fitting import fit, shared_grouped
 
 pytestmark = pytest.mark.filterwarnings(
@@ -47,6 +51,33 @@ def test_labels_that_show_their_address_resume(tmp_path):
     first, second = (labelled(labels=(object(), object())) for _ in range(2))
     fit(first, 5, store=tmp_path, **SHORT)
     assert fit(second, 10, store=tmp_path, **SHORT).posterior.sizes["draw"] == 10
+
+
+def test_another_initval_of_the_model_is_refused(tmp_path):
+    with pm.Model() as model:
+        pm.NormalMixture("x", [0.5, 0.5], [-30, 30], 1, initval=-30)
+    fit(model, 5, store=tmp_path, **SHORT)
+    model.set_initval(model["x"], 30)
+    with pytest.raises(lj.LeapjetError, match="another initval"):
+        fit(model, 5, store=tmp_path, **SHORT)
+
+
+@given(st.integers(-(2**63), 2**63 - 1), st.integers(0, 62))
+def test_digests_keep_every_bit_of_an_integer(number, bit):
+    digests = {identity.digest(np.array([3, each])) for each in (number, number ^ 2**bit)}
+    assert len(digests) == 2
+    is_exact = int(float(number)) == number
+    assert (identity.digest(np.array([3.0, number])) in digests) or not is_exact
+
+
+def test_a_store_whose_digests_round_integers_resumes(tmp_path, monkeypatch):
+    with pm.Model() as model:
+        pm.Deterministic("stamp", np.array([2**60 + 1]) + (pm.Normal("m") > 100))
+    facts = matching._facts
+    with monkeypatch.context() as patch, identity.rounding_integers():
+        patch.setattr(matching, "_facts", lambda *given: facts(*given) | {"exact_integers": None})
+        fit(model, 5, store=tmp_path, **SHORT)
+    assert fit(model, 10, store=tmp_path, **SHORT).posterior.sizes["draw"] == 10
 
 
 class Scaled(Op):

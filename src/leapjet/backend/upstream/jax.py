@@ -1,8 +1,10 @@
 """This is what leapjet relies on in JAX and XLA beyond their public interfaces."""
 
 import re
+from pathlib import Path
 
 import numpy as np
+from jax._src import xla_bridge
 from jax._src.interpreters.pxla import _dce_jaxpr
 from jax.stages import Lowered, Traced
 
@@ -23,6 +25,33 @@ GPU_OPTIONS: dict[str, str | int] = {
     "xla_gpu_enable_triton_gemm": False,
 }
 WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+CALLBACK_LOGGER = "jax._src.callback"
+_THREAD_PREFIX = "tf_"
+# Linux sets this flag of a process when it is forked, and clears it when it runs a new program.
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def has_started() -> bool:
+    """Tell whether JAX has started its threads. This takes no lock, which a fork may leave held."""
+    return bool(xla_bridge._backends)
+
+
+def has_lost_its_threads() -> bool:
+    """Tell whether JAX has started, but in a parent of this process. Only Linux shows that."""
+    if not has_started():
+        return False
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    except OSError:
+        return False
+    has_threads = any(name.startswith(_THREAD_PREFIX) for name in names)
+    return bool(flags & _FORKED_WITHOUT_EXEC) and not has_threads
+
+
+def is_interrupt(error: Exception) -> bool:
+    """Tell from JAX's error whether a `KeyboardInterrupt` in a callback has ended a program."""
+    return "KeyboardInterrupt" in str(error)
 
 
 def calls_back(text: str) -> bool:

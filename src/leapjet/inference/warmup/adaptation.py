@@ -8,8 +8,7 @@ import numpy as np
 
 from leapjet.inference import refinement
 from leapjet.inference.draws import Draws, SampleStats
-from leapjet.inference.normal import Normal
-from leapjet.inference.warmup import agreement, coverage, mass_matrix, step_size
+from leapjet.inference.warmup import agreement, mass_matrix, step_size
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
@@ -19,9 +18,6 @@ from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Wind
 # under a low-rank update.
 ROUGH_SHARE = 0.02
 ROUGH_AFTER = 30
-# On a normal, about four steps in five are accepted when the step size is this over the 4-norm of
-# the frequencies.
-NORMAL_STEP = 1.4
 
 
 class WarmupState(NamedTuple):
@@ -109,21 +105,6 @@ class WindowAdaptation:
             self.schedule.next_window(progress), WarmupState(parameters, progress, None)
         )
 
-    def from_normal(self, normal: Normal, chains: int) -> WarmupState:
-        """Begin as after an earlier fit, with the parameters that suit this normal."""
-        x, g = normal.factor.T, np.linalg.inv(normal.factor)
-        scale = mass_matrix.diagonal(x, g, len(x), 1, np)
-        variances, vectors = np.linalg.eigh((x / scale).T @ (x / scale))
-        order = np.argsort(-np.abs(np.log(variances)))
-        kept = order[: min(mass_matrix.matters(variances, np).sum(), self.largest_rank)]
-        low_rank = LowRankUpdate(vectors.T[kept], variances[kept])
-        if self.step_cost is not None:
-            low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
-        variances[order[: len(low_rank.variances)]] = 1
-        steps = np.full(chains, NORMAL_STEP * np.sum(variances**-2.0) ** -0.25)
-        scales = np.tile(scale, (chains, 1))
-        return self.init(scales, AdaptedParameters(scales, low_rank, np.ones(chains, bool), steps))
-
     # Chains that are still far away can overflow the estimates, which then count for nothing.
     @np.errstate(all="ignore")
     def update(
@@ -147,12 +128,6 @@ class WindowAdaptation:
             seen = self.coordinates.transported(draws, state.parameters.stand_ins)
             progress = progress._replace(inherited=agreement.still_serves(seen, state.parameters))
             final = progress.inherited and not has_length
-        normal = state.parameters.normal
-        if final and normal and not coverage.covers_draws(normal, made):
-            state = state._replace(parameters=state.parameters._replace(normal=None))
-            # A warm-up that was cut short for a normal posterior now runs in full.
-            final = has_length or not progress.inherited
-            progress = progress._replace(inherited=False)
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:

@@ -1,4 +1,4 @@
-"""Fit a normal distribution at the mode that all chains climb to, if there is one.
+"""Fit a normal distribution at a mode, and search by gradients for what it misses.
 
 The functions are generators that pass on whatever `evaluate` yields, so a run can do the work.
 """
@@ -19,30 +19,64 @@ LARGEST_STRETCH = 1e4
 # Searches from this many standard deviations away, in random directions, look for other modes.
 SCOUTS = 16
 SCOUTING_DISTANCE = 5.0
+# The directions that lead away from the normal are sharpened this many times.
+TURNS = 2
 
 type Evaluate[Y] = Callable[[np.ndarray], Generator[Y, None, tuple[np.ndarray, np.ndarray]]]
 """Gives the log densities and the gradients at rows of positions."""
 
 
 def fit[Y](
-    evaluate: Evaluate[Y], starts: np.ndarray, generator: np.random.Generator
+    evaluate: Evaluate[Y], start: np.ndarray, covariance: np.ndarray
 ) -> Generator[Y, None, Normal | None]:
-    """Climb from each start. The result is None if they do not all lead to one smooth mode."""
-    searches = yield from _climb(evaluate, (yield from _begun(evaluate, starts)))
-    found = yield from _normal_near(evaluate, max(searches, key=lambda search: search.logp))
-    if found is None:
-        return None
-    normal, mode = found
-    around = normal._replace(mean=mode)
+    """Climb from a start, with a guess at the covariance. Give None if there is no smooth mode."""
+    for search in (yield from _begun(evaluate, start[None])):
+        (search,) = yield from _climb(evaluate, [search.restarted(covariance)])
+        return (yield from _normal_near(evaluate, search))
+    return None
+
+
+def has_one_mode[Y](
+    evaluate: Evaluate[Y], normal: Normal, generator: np.random.Generator
+) -> Generator[Y, None, bool]:
+    """Tell whether searches from far around the normal all lead to its mode."""
+    covariance = normal.factor @ normal.factor.T
+    searches = yield from _begun(evaluate, np.vstack([normal.mean, _scouts(normal, generator)]))
+    centre, *scouts = (search.restarted(covariance) for search in searches)
+    (mode,) = yield from _climb(evaluate, [centre])
+    around = normal._replace(mean=mode.position)
 
     def is_home(search: Search) -> bool:
         return bool(np.linalg.norm(around.whitened(search.position)) < 1)
 
-    offsets = SCOUTING_DISTANCE * generator.standard_normal((SCOUTS // 2, len(mode)))
-    searches += yield from _begun(evaluate, around.positions(np.vstack([offsets, -offsets])))
-    covariance = normal.factor @ normal.factor.T
-    searches = yield from _climb(evaluate, [s.restarted(covariance) for s in searches], is_home)
-    return normal if all(map(is_home, searches)) else None
+    return all(map(is_home, (yield from _climb(evaluate, scouts, is_home))))
+
+
+def departures[Y](
+    evaluate: Evaluate[Y], normal: Normal, generator: np.random.Generator
+) -> Generator[Y, None, np.ndarray]:
+    """Find whitened directions of length 1 in which the density falls less than the normal's.
+
+    Far out in every coordinate, a point is far out along any one contrast too. If the density has
+    a heavy tail there, its gradient differs from the normal's along that very contrast. Each turn
+    goes out along that difference, and takes the difference again.
+    """
+    points, found = normal.whitened(_scouts(normal, generator)), np.empty((0, len(normal.mean)))
+    for _ in range(1 + TURNS):
+        _, gradients = yield from evaluate(normal.positions(points))
+        with np.errstate(all="ignore"):
+            excess = gradients @ normal.factor + points
+            excess /= np.linalg.norm(excess, axis=1, keepdims=True)
+        excess = excess[np.isfinite(excess).all(axis=1)]
+        if not len(excess):
+            break
+        points, found = SCOUTING_DISTANCE * excess, np.vstack([found, excess])
+    return found
+
+
+def _scouts(normal: Normal, generator: np.random.Generator) -> np.ndarray:
+    offsets = SCOUTING_DISTANCE * generator.standard_normal((SCOUTS // 2, len(normal.mean)))
+    return normal.positions(np.vstack([offsets, -offsets]))
 
 
 def _begun[Y](evaluate: Evaluate[Y], positions: np.ndarray) -> Generator[Y, None, list[Search]]:
@@ -69,19 +103,17 @@ def _climb[Y](
     return searches
 
 
-def _normal_near[Y](
-    evaluate: Evaluate[Y], search: Search
-) -> Generator[Y, None, tuple[Normal, np.ndarray] | None]:
-    """Measure the Hessian and climb under it, until neither changes. Give the normal and the mode.
+def _normal_near[Y](evaluate: Evaluate[Y], search: Search) -> Generator[Y, None, Normal | None]:
+    """Measure the Hessian and climb under it, until neither changes.
 
     The gradients are taken one standard deviation to each side, along the latest normal's axes.
     Their differences give the Hessian. Their sums give the mean gradient under the normal, to
     second order, and a Newton step on that moves the centre from the mode towards the mean.
     """
-    # A search that began at the mode has taken no step, and so knows no curvature.
-    guess = np.eye(len(search.position)) / LARGEST_STRETCH
-    variances, vectors = np.linalg.eigh(guess if search.covariance is None else search.covariance)
-    axes = (vectors * np.sqrt(np.abs(variances))).T
+    assert search.covariance is not None
+    scales = np.sqrt(np.abs(np.diag(search.covariance)))
+    variances, vectors = np.linalg.eigh(search.covariance / np.outer(scales, scales))
+    axes = (vectors * np.sqrt(np.abs(variances))).T * scales
     for _ in range(MOST_HESSIANS):
         centre = search.position
         logp, gradients = yield from evaluate(np.vstack([centre + axes, centre - axes]))
@@ -101,5 +133,5 @@ def _normal_near[Y](
         if is_near and is_settled and search.has_arrived:
             shift = axes @ search.gradient + whitening @ (ahead + behind).sum(axis=0) / 2
             factor = np.linalg.qr(axes, mode="r").T
-            return Normal(search.position + shift @ axes, factor), search.position
+            return Normal(search.position + shift @ axes, factor)
     return None

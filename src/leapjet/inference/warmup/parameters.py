@@ -54,6 +54,13 @@ class AdaptedParameters(NamedTuple):
             scales=self.scales[rows], pooled=self.pooled[rows], step_sizes=self.step_sizes[rows]
         )
 
+    def covariance(self) -> np.ndarray:
+        """Write out the inverse mass matrix that the pooled chains share."""
+        directions, variances = self.low_rank
+        scale = self.scales[self.pooled.argmax()]
+        correlated = np.eye(len(scale)) + directions.T * (variances - 1) @ directions
+        return correlated * np.outer(scale, scale)
+
     def matrices(self, largest_rank: int, masked: bool, dtype: np.dtype) -> list[InverseMassMatrix]:
         """Give each chain's matrix, padded to `largest_rank`. They share their directions."""
         size = self.scales.shape[1]

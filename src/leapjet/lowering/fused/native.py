@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import threading
 from typing import Any
 
@@ -12,7 +13,9 @@ import llvmlite.binding as llvm
 from leapjet.backend.upstream import xla_ffi
 
 _lock = threading.Lock()
-_names: set[str] = set()
+_attempts = itertools.count()
+_libraries: dict[str, Any] = {}
+"""The machine code under each name. XLA cannot forget a target, so none is ever freed."""
 
 
 @functools.cache
@@ -39,13 +42,11 @@ def _this_machine() -> Any:
 
 @functools.cache
 def _engine() -> Any:
-    """Make what holds the machine code. XLA cannot forget a target, so none is ever freed."""
-    return llvm.create_mcjit_compiler(
-        llvm.parse_assembly("", llvm.create_context()), _this_machine()
-    )
+    """Make the linker. Unlike LLVM's older one, it reports a symbol that it cannot find."""
+    return llvm.create_lljit_compiler(_this_machine(), suppress_errors=True)
 
 
-def _machine_code(text: str) -> Any:
+def _machine_code(text: str) -> bytes:
     # Numba may be using LLVM's global context on another thread.
     with (
         _this_machine() as machine,
@@ -54,7 +55,7 @@ def _machine_code(text: str) -> Any:
     ):
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        return llvm.ObjectFileRef.from_data(machine.emit_object(module))
+        return machine.emit_object(module)
 
 
 def registered(loop: str) -> str:
@@ -62,14 +63,20 @@ def registered(loop: str) -> str:
 
     The name is a digest of the text. Tracing a program registers it, so an executable from the
     cache on disk, which is looked up by the traced program, finds the same code under that name.
+
+    Raises
+    ------
+    RuntimeError
+        If the loop cannot be compiled or linked, or XLA refuses it.
     """
     name = f"leapjet_rows_{hashlib.sha256(loop.encode()).hexdigest()[:32]}"
     with _lock:
-        if name not in _names:
-            engine = _engine()
-            engine.add_object_file(_machine_code(loop + xla_ffi.handler(name, "loop")))
-            engine.finalize_object()
-            handler = ctypes.c_void_p(engine.get_function_address(name))
+        if name not in _libraries:
+            code = _machine_code(loop + xla_ffi.handler(name, "loop"))
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            # The name of a library stays taken even if it could not be linked.
+            library = builder.export_symbol(name).link(_engine(), f"loop_{next(_attempts)}")
+            handler = ctypes.c_void_p(library[name])
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-            _names.add(name)
+            _libraries[name] = library
     return name

@@ -81,7 +81,7 @@ def densities(graphs: ModelGraphs, rvs: Sequence[Variable]) -> Recipe:
         values = list(free.values())
         terms = pointwise_terms(model, rvs, free)
         terms = [passes.plain_logp(term, values, differentiated=False) for term in terms]
-        terms = [passes.optimised_logp(term, values) for term in terms]
+        terms = [passes.optimised_logp(term, values).logp for term in terms]
         return _recipe(graphs, values, [], rvs, terms, [])
 
     return graphs.cached(("densities", tuple(rvs)), build)

@@ -1,10 +1,12 @@
 """The one ordered list of rewrites that a log density goes through before it is differentiated.
 
 The plain passes make the density right. The optimising ones only make it cheaper, so each must give
-the same value to rounding, which `leapjet.model.guard` checks for every data set.
+the same value to rounding, which `model/guard.py` checks for every data set, and `target/guard.py`
+at the draws of every fit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.basic import Variable
@@ -14,10 +16,17 @@ from pytensor.graph.traversal import ancestors
 
 from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.turns import GRAPH_WORK
-from leapjet.model.passes import branches, links, roots, zero_weights
+from leapjet.model.passes import branches, links, offsets, roots, zero_weights
 from leapjet.model.passes.covariances import with_direct_gradients
 from leapjet.model.passes.least_squares import Shapes, summarised
 from leapjet.model.patterns import is_elementwise
+
+
+class Optimised(NamedTuple):
+    """A log density, and the names of the optimising passes that have changed it."""
+
+    logp: Variable
+    names: tuple[str, ...] = ()
 
 
 def plain_logp(
@@ -38,6 +47,7 @@ def stabilised(logp: Variable) -> Variable:
     dfs_rewriter(links.log_of_link).rewrite(graph)
     guards = zero_weights.weights_outside_logs, zero_weights.guard_logs, zero_weights.guard_powers
     dfs_rewriter(*guards, roots.guard_roots).rewrite(graph)
+    dfs_rewriter(offsets.data_first).rewrite(graph)
     return graph.outputs[0]
 
 
@@ -58,16 +68,21 @@ def with_guarded_roots(outputs: Sequence[Variable]) -> list[Variable]:
 
 def optimised_logp(
     plain: Variable, value_vars: Sequence[Variable], shapes: Shapes | None = None
-) -> Variable:
-    """Apply the optimising passes. If none applies, the result is `plain` itself.
+) -> Optimised:
+    """Apply the optimising passes. If none applies, the density is `plain` itself.
 
     Sufficient statistics are computed on the host, so they need the `shapes` of known data.
     """
-    logp = with_direct_gradients(_with_cheaper_branches(plain), value_vars, shapes)
-    if shapes is None:
-        return logp
-    summary = summarised(logp, value_vars, shapes)
-    return logp if summary is None else summary
+    passes: dict[str, Callable[[Variable], Variable | None]] = {
+        "shared_branches": _with_cheaper_branches,
+        "covariance_gradient": lambda logp: with_direct_gradients(logp, value_vars, shapes),
+        "sufficient_statistics": lambda logp: shapes and summarised(logp, value_vars, shapes),
+    }
+    found = Optimised(plain)
+    for name, apply in passes.items():
+        if (logp := apply(found.logp)) is not None and logp is not found.logp:
+            found = Optimised(logp, (*found.names, name))
+    return found
 
 
 def _with_cheaper_branches(logp: Variable) -> Variable:

@@ -28,24 +28,17 @@ class Description:
     """This describes a call to `sample`. A store records its `facts`, to compare on resuming."""
 
     def __init__(self, layout: ResultLayout, warm_start: WarmStart | None) -> None:
-        model, coordinates = layout.target.graphs.model, layout.target.coordinates
-        self._ops = PythonOps(model)
-        self._config = layout.config
-        pairs = zip(coordinates.names, coordinates.forms, strict=True)
-        self.facts: Document = {
-            "unknowns": [[name, list(form.shape)] for name, form in pairs],
-            "data": identity.data_digests(model),
-            "coords": identity.coords_digests(model),
-            "structure": identity.structure_digest(model),
-            "built_with": [pm.__version__, pytensor.__version__],
-            "python": sys.implementation.cache_tag,
-            "python_ops": self._ops.digests(),
-            "settings": _settings(layout, warm_start),
-        }
+        self._layout, self._warm_start, self._config = layout, warm_start, layout.config
+        self._ops = PythonOps(layout.target.graphs.model)
+        self.facts = _facts(layout, warm_start, self._ops)
 
     def refuse_another(self, path: Path, recorded: Document) -> None:
         """Raise an error that names the difference, if a store has recorded another call."""
         now = self.facts
+        if not recorded.get("exact_integers"):
+            with identity.rounding_integers():
+                ops = PythonOps(self._layout.target.graphs.model)
+                now = _facts(self._layout, self._warm_start, ops)
         # In some stores, a PyMC `init` that names a diagonal is recorded as metric="diag".
         names_diagonal = "adapt_diag" in self._config.init and self._config.metric == "auto"
         if names_diagonal and recorded["settings"]["metric"] == "diag":
@@ -61,9 +54,25 @@ class Description:
             recorded.get("python_ops", {}).pop(name, None)
 
 
+def _facts(layout: ResultLayout, warm_start: WarmStart | None, ops: PythonOps) -> Document:
+    model, coordinates = layout.target.graphs.model, layout.target.coordinates
+    pairs = zip(coordinates.names, coordinates.forms, strict=True)
+    return {
+        "unknowns": [[name, list(form.shape)] for name, form in pairs],
+        "data": identity.data_digests(model),
+        "coords": identity.coords_digests(model),
+        "structure": identity.structure_digest(model),
+        "built_with": [pm.__version__, pytensor.__version__],
+        "python": sys.implementation.cache_tag,
+        "python_ops": ops.digests(),
+        "exact_integers": True,
+        "settings": _settings(layout, warm_start),
+    }
+
+
 def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
     """List the arguments on which the draws depend, under the names that they have on disk."""
-    config = layout.config
+    config, starts = layout.config, layout.target.graphs.model.rvs_to_initial_values
     return {
         "tune": config.tune,
         "chains": config.chains,
@@ -72,6 +81,7 @@ def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
         "metric": config.metric,
         "reparameterize": config.reparameterize,
         "kernel": config.kernel,
+        "optimize": config.optimize,
         "chain_method": "vectorized" if config.vectorised else "parallel",
         "discard_tuned_samples": not config.keep_warmup,
         "precision": config.precision.name,
@@ -80,6 +90,7 @@ def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
         "optimized_starts": config.optimizes_starts,
         "random_seed": config.run_seed.generate_state(4).tolist() if config.seeded else None,
         "initvals": _digest(config.initvals),
+        "initval": _digest({rv: start for rv, start in starts.items() if start is not None}),
         "warm_start": warm_start and _warm_start_digest(warm_start),
         "idata_kwargs": _digest([config.idata_kwargs.get(key) for key in ("coords", "dims")]),
     }
@@ -191,7 +202,7 @@ def _difference(then: Document, now: Document) -> str | None:
     names = [n for n in _changed(before, after) if n != "random_seed" or after[n] is not None]
     facts = [
         f"another {name}"
-        if name in ("random_seed", "initvals", "warm_start", "idata_kwargs")
+        if name in ("random_seed", "initvals", "initval", "warm_start", "idata_kwargs")
         else f"{name}={before.get(name)!r}, not {after.get(name)!r}"
         for name in names
     ]

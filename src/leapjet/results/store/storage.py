@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
-from leapjet.errors import ModelError
+from leapjet.errors import ModelError, OptimizationError
 from leapjet.inference.blocks import DrawBlock
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import STAT_TYPES, Draws
@@ -45,6 +45,7 @@ class ZarrStorage(Storage):
         self._committed_stage: tuple[bool, bool] | None = None
         if folder.run:
             self._resume()
+        self._run["given_up"] = layout.config.given_up or self._run.get("given_up", False)
 
     def _resume(self) -> None:
         folder = self._folder
@@ -54,6 +55,8 @@ class ZarrStorage(Storage):
             self.warmup_draws = self._run["warmup_draws"]
             self._words = np.array(self._run["words"], np.uint32)
             self.checkpoint = Checkpoint.from_arrays(folder.state())
+        if self._run.get("given_up") and self.layout.target.optimizations:
+            raise OptimizationError("It has failed the guard in the run that the store holds.")
         computed = self._computed_at(self.checkpoint)
         groups = self._empty_draws() | self.layout.labels.data_groups()
         with folder.reading():
@@ -62,6 +65,11 @@ class ZarrStorage(Storage):
             if self.draws:
                 last = {name: self._array("posterior", name).last() for name in computed}
                 matching.refuse_other_values(folder.path, last, computed)
+
+    def _start_over(self) -> None:
+        if self._folder.run and not self.draws:
+            with self._folder.writing():
+                self._folder.clear(GROUPS)
 
     def _computed_at(self, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
         """Evaluate the result's variables a few times at the checkpoint's draw."""
