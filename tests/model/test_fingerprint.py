@@ -2,10 +2,12 @@
 
 import numpy as np
 import pymc as pm
+import pymc.dims as pmd
 import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.sparse
+import xarray as xr
 from pymc.distributions import transforms
 
 import leapjet as lj
@@ -26,10 +28,28 @@ class Scaling(pt.Op):
         self.factor = factor
 
     def perform(self, node, inputs, outputs):
+        self.calls = getattr(self, "calls", 0) + 1
         outputs[0][0] = np.asarray(inputs[0] * self.factor[0])
 
     def pullback(self, inputs, outputs, changes):
         return [changes[0] * float(self.factor[0])]
+
+
+class Handing(Scaling):
+    """Its gradient is another Op, which is given the factor of the moment."""
+
+    def pullback(self, inputs, outputs, changes):
+        return [Fixed(float(self.factor[0]))(changes[0])]
+
+
+class Fixed(pt.Op):
+    itypes = otypes = (pt.dscalar,)
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = np.asarray(inputs[0] * self.factor)
 
 
 class Stretch(transforms.Transform):
@@ -73,6 +93,12 @@ def in_a_sparse_matrix(a):
     pm.Potential("y", product.sum())
 
 
+def with_named_dims(a):
+    pm.modelcontext(None).add_coord("k", range(4))
+    effect = pmd.ZeroSumNormal("m", core_dims=["k"])
+    pm.Potential("y", (effect.values * a).sum())
+
+
 def bounded(bounds):
     return lambda a: pm.Normal("m", transform=bounds(a), initval=0.1)
 
@@ -88,6 +114,8 @@ MODELS = {
     "transform": bounded(Stretch),
     "bounds": bounded(lambda a: transforms.Interval(bounds_fn=lambda *_: (0, float(a[0])))),
     "op": lambda a: pm.Normal("y", Scaling(a)(pm.Normal("m")), observed=Y),
+    "op of the gradient": lambda a: pm.Normal("y", Handing(a)(pm.Normal("m")), observed=Y),
+    "named dims": with_named_dims,
     "support point": lambda a: pm.CustomDist(
         "m", logp=lambda m: -(m**2), support_point=lambda rv, size: pt.constant(float(a[0]))
     ),
@@ -122,7 +150,20 @@ def test_a_call_after_a_change_in_place_equals_a_first_call(case):
 @pytest.mark.parametrize("case", MODELS)
 def test_an_unchanged_model_keeps_its_graphs(case):
     model = built(case, np.ones(4))
-    assert target_of(model).code.trace is target_of(model).code.trace
+    first = target_of(model)
+    first.logdensity_and_grad(np.zeros(first.coordinates.size))
+    assert target_of(model).code.trace is first.code.trace
+
+
+def test_a_density_is_read_anew_beside_a_variable_that_has_none():
+    array = np.ones(1)
+    with pm.Model() as model:
+        pm.CustomDist("other", random=lambda rng, size: rng.normal(size=size))
+        pm.CustomDist("y", pm.Normal("m"), logp=reading(array), observed=2.0)
+    draws = xr.DataTree.from_dict({"posterior": xr.Dataset({"m": (("chain", "draw"), [[1.0]])})})
+    for array[0] in (1.0, 5.0):
+        found = lj.compute_log_likelihood(draws.copy(), model=model, progressbar=False)
+        assert found.log_likelihood["y"].item() == -array[0]
 
 
 def test_a_compiled_model_follows_an_array_that_changes():

@@ -33,7 +33,7 @@ class PythonOps:
         self._ops: dict[str, Op] = {}
         graphs = [*model.basic_RVs, *model.potentials, *model.deterministics, *densities.values()]
         counts: Counter[str] = Counter()
-        for op in python_ops(graphs):
+        for op in {id(op): op for op in _python_ops(graphs)}.values():
             name = type(op).__name__
             counts[name] += 1
             self._ops[f"{name} {counts[name]}" if counts[name] > 1 else name] = op
@@ -45,27 +45,10 @@ class PythonOps:
         """
         totals: dict[str, Any] = defaultdict(hashlib.sha256)
         for op_name, op in self._ops.items():
-            for name, content in _contents(op_name, op):
+            parts = [(op_name, type(op)), *((f"{op_name}.{k}", v) for k, v in _attributes(op))]
+            for name, content in itertools.chain.from_iterable(map(contents, parts)):
                 totals[name].update(hashlib.sha256(content).digest())
         return self._densities | {name: total.hexdigest()[:32] for name, total in totals.items()}
-
-
-def python_ops(outputs: Sequence[Variable]) -> list[Op]:
-    """List, once each, the Ops in these graphs that run their author's code."""
-    return [*{id(op): op for op in _python_ops(outputs)}.values()]
-
-
-def op_digest(op: Op) -> bytes:
-    """Digest every method, attribute and variable that such an Op now uses."""
-    total = hashlib.sha256()
-    for _, content in _contents("", op):
-        total.update(hashlib.sha256(content).digest())
-    return total.digest()
-
-
-def _contents(name: str, op: Op) -> Iterator[tuple[str, bytes]]:
-    parts = [(name, type(op)), *((f"{name}.{key}", value) for key, value in _attributes(op))]
-    return itertools.chain.from_iterable(map(contents, parts))
 
 
 def _python_ops(outputs: Sequence[Variable]) -> Iterator[Op]:

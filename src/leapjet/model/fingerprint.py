@@ -5,17 +5,21 @@ whatever the user's own functions read by then. A fingerprint differs after any 
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
 import scipy.sparse
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import support_point
 from pymc.logprob.abstract import MeasurableOp
 from pymc.logprob.transforms import Transform
 from pymc.model.core import BaseModel
-from pytensor.graph.basic import Constant, NominalVariable, Variable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.link.jax.ops import JAXOp
@@ -24,8 +28,8 @@ from leapjet.backend.upstream.pytensor import forget_facts
 from leapjet.lowering.registry import foreign_rule
 from leapjet.lowering.user_ops import is_shipped, ops_within
 from leapjet.lowering.values import compact
-from leapjet.model.code_digests import op_digest, python_ops
 from leapjet.model.passes.series import with_series_as_declared
+from leapjet.model.patterns import is_real
 from leapjet.model.python_values import is_library
 
 
@@ -81,18 +85,32 @@ def _constants(outputs: Sequence[Variable]) -> Iterator[Constant]:
 
 
 def _code(model: BaseModel) -> list[object]:
-    """List what the user's functions give by now, and what their Ops hold and read."""
-    roots = _roots(model)
-    try:
-        derived = [*_derived(model, roots)]
-    except Exception:
-        # The call that needs this graph reports the error. No earlier graph may hide it.
-        return [object()]
-    found = _listing(derived, roots)
-    for op in python_ops([*roots, *derived]):
+    """Build anew, and list, the graphs that come from functions and are not held by the model."""
+    found: list[object] = []
+    built = _roots(model)
+
+    def take_down(build: Callable[[], Sequence[Variable]], known: Sequence[Variable]) -> None:
+        try:
+            outputs = build()
+        except Exception as error:
+            # A call that needs this graph reports the error, and no other call depends on it.
+            found.append(type(error))
+        else:
+            found.append(_listing(outputs, known))
+            built.extend(outputs)
+
+    for rv in model.basic_RVs:
+        for build in _functions(model, rv):
+            take_down(build, model.value_vars)
+    for node in _users_nodes(built):
         # A function in JAX is run once, when it is traced, and may read anything.
-        is_traced = isinstance(op, JAXOp) or foreign_rule(op)
-        found.append(object() if is_traced else (_Same(op), op_digest(op)))
+        if isinstance(node.op, JAXOp) or foreign_rule(getattr(node.op, "scalar_op", node.op)):
+            found.append(object())
+        # An Op's `perform` is run afresh anyway.
+        inputs = [variable.type() for variable in node.inputs]
+        cotangents = [variable.type() for variable in node.outputs]
+        take_down(partial(_gradients, node.op, inputs, cotangents), [*inputs, *cotangents])
+        take_down(partial(_shapes, node.op, inputs), inputs)
     return found
 
 
@@ -105,17 +123,36 @@ def _content(value: Any) -> object:
     return value.dtype, value.shape, value.strides, hashlib.sha256(stored.data).digest()
 
 
-def _derived(model: BaseModel, roots: Sequence[Variable]) -> Iterator[Variable]:
-    """Build anew the graphs that come from functions, and are not held by the model."""
-    transforms = {rv: t for rv in model.free_RVs if (t := model.rvs_to_transforms.get(rv))}
-    for rv, transform in transforms.items():
-        yield transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)
-    ops = (op for node in toposort(roots) for op in ops_within(node.op))
-    if any(map(_has_own_density, ops)) or any(map(_is_own, transforms.values())):
-        yield from with_series_as_declared(model).logp(sum=False)
-        for rv in model.free_RVs:
-            if model.rvs_to_initial_values.get(rv) is None:
-                yield support_point(rv)
+def _functions(model: BaseModel, rv: Variable) -> Iterator[Callable[[], Sequence[Variable]]]:
+    """Give the calls by which PyMC derives those graphs of a variable that may change."""
+    if transform := model.rvs_to_transforms.get(rv):
+        yield lambda: [transform.backward(model.rvs_to_values[rv], *rv.owner.inputs)]
+    parents = [other for other in model.basic_RVs if other is not rv]
+    ops = (op for node in toposort([rv], parents) for op in ops_within(node.op))
+    if any(map(_has_own_density, ops)) or (transform and _is_own(transform)):
+        yield lambda: with_series_as_declared(model).logp([rv], sum=False)
+        yield lambda: [support_point(rv)]
+
+
+def _users_nodes(outputs: Sequence[Variable]) -> Iterator[Apply]:
+    for node in list(toposort(outputs)):
+        op = getattr(node.op, "core_op", node.op)
+        if isinstance(op, HasInnerGraph):
+            yield from _users_nodes(op.fgraph.outputs)
+        elif isinstance(op, JAXOp) or not is_shipped(type(getattr(op, "scalar_op", op))):
+            yield node
+
+
+def _gradients(op: Op, inputs: list[Variable], cotangents: list[Variable]) -> list[Variable]:
+    pairs = zip(op.make_node(*inputs).outputs, cotangents, strict=True)
+    known = {output: cotangent for output, cotangent in pairs if is_real(output)}
+    options = {"disconnected_inputs": "ignore", "null_gradients": "return"}
+    return pytensor.grad(None, [*filter(is_real, inputs)], known_grads=known, **options)
+
+
+def _shapes(op: Op, inputs: list[Variable]) -> list[Variable]:
+    shapes = op.infer_shape(op.make_node(*inputs), [tuple(v.shape) for v in inputs])
+    return [pt.as_tensor(list(shape), dtype="int64") for shape in shapes]
 
 
 def _has_own_density(op: Op) -> bool:
@@ -128,30 +165,51 @@ def _is_own(transform: Transform) -> bool:
     return not is_library(type(transform).__module__) or any(map(_is_own, parts))
 
 
-def _listing(outputs: Sequence[Variable], known: Sequence[Variable] = ()) -> list[object]:
+def _listing(outputs: Sequence[Variable], inputs: Sequence[Variable] = ()) -> list[object]:
     """List a graph so that one which is built again in the same way has the same list."""
-    places: dict[Variable, object] = {variable: _Same(variable) for variable in known}
+    places: dict[Variable, object] = {variable: i for i, variable in enumerate(inputs)}
 
     def place(variable: Variable) -> object:
         if variable in places:
             return places[variable]
         if isinstance(variable, Constant):
             return _content(variable.data)
-        return variable.id if isinstance(variable, NominalVariable) else _Same(variable)
+        # Of any other leaf, only a shared variable has a value.
+        return _Same(variable) if isinstance(variable, SharedVariable) else type(variable.type)
 
     entries: list[object] = []
-    for node in toposort(outputs, known):
+    for node in toposort(outputs, inputs):
         places |= {output: (len(entries), i) for i, output in enumerate(node.outputs)}
         entries.append((_operation(node.op), *map(place, node.inputs)))
     return [*entries, *map(place, outputs)]
 
 
 def _operation(op: Op) -> object:
-    if not is_shipped(type(op), "leapjet"):
-        return _Same(op)
-    # An Op's `==` may leave out a number, such as the factor of a scaled gradient.
-    inner = getattr(op, "scalar_op", op)
-    numbers = [repr(value) for value in vars(inner).values() if isinstance(value, float)]
     if isinstance(op, HasInnerGraph):
-        return type(op), getattr(op, "info", None), _listing(op.fgraph.outputs)
-    return op, numbers
+        inner = _listing(op.fgraph.outputs, op.fgraph.inputs)
+        return type(op), getattr(op, "info", None), inner
+    own = getattr(op, "scalar_op", None) or getattr(op, "core_op", op)
+    if not is_shipped(type(own), "leapjet"):
+        return _UsersOp(own)
+    # An Op's `==` may leave out a number, such as the factor of a scaled gradient. And one that
+    # holds a partial function, as a reduction over named dimensions does, equals no other.
+    held = [value for value in vars(own).values() if isinstance(value, float | partial)]
+    if any(isinstance(value, partial) for value in held):
+        return type(op), repr(vars(op))
+    return op, repr(held)
+
+
+class _UsersOp:
+    """An Op equals itself, whatever it has noted meanwhile, and one with the same attributes."""
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    def __eq__(self, other: object) -> bool:
+        if not (isinstance(other, _UsersOp) and type(other._op) is type(self._op)):
+            return False
+        ours, theirs = vars(self._op), vars(other._op)
+        return ours.keys() == theirs.keys() and all(
+            value is theirs[name] or (np.isscalar(value) and repr(value) == repr(theirs[name]))
+            for name, value in ours.items()
+        )

@@ -7,13 +7,13 @@ it, the draws are those of NUTS alone too.
 
 import logging
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from leapjet.config import KEPT_DRAWS, SampleConfig
-from leapjet.errors import LeapjetError
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import Draws
 from leapjet.inference.independence import CANDIDATES, ROUND, Round
@@ -42,7 +42,7 @@ NUTS_EFFICIENCY = 0.65
 # a draw of a round this many, if every proposal is accepted,
 MIXED_EFFICIENCY = 0.85
 # a log density in a batch costs this share of a gradient,
-DENSITY_SHARE = 0.5
+DENSITY_SHARE = 1 / 3
 # and a first fit spends as long on graphs and compiling as on this much of `Target.cost`.
 SETUP_COST = 2e10
 
@@ -162,10 +162,7 @@ class Mixed:
             raise Distrust("they would give fewer effective draws in the tails for their work")
 
     def _trial(self, run: Run, normal: Normal) -> Trial:
-        try:
-            self._log_densities.compiled()
-        except RuntimeError as error:
-            raise Distrust(f"their program cannot be loaded: {error}") from None
+        _compile(self._log_densities.compiled)
         trial = Trial.made(normal, self._log_densities, _generator(run, 0))
         if not trial.acceptance >= coverage.LEAST_ACCEPTANCE:
             raise Distrust(f"only {trial.acceptance:.0%} of them would be accepted")
@@ -174,11 +171,10 @@ class Mixed:
     def _check(self, run: Run, trial: Trial) -> Plan[None]:
         """Make the checks that follow from the normal and the seed alone."""
         normal, generator = trial.normal, _generator(run, 1)
-        try:
-            if self._needs_rows and not coverage.is_informed_by_rows(normal, self._part_gradients):
+        if self._needs_rows:
+            _compile(self._part_gradients.compiled)
+            if not coverage.is_informed_by_rows(normal, self._part_gradients):
                 raise Distrust("some direction is informed by the prior, or by few rows")
-        except LeapjetError as error:
-            raise Distrust(f"the rows cannot be told apart: {error}") from None
         suspects = yield from laplace.departures(run.evaluate, normal, generator)
         if not coverage.covers_tails(trial, suspects, self._log_densities, generator):
             raise Distrust("the posterior has a heavier tail than they have")
@@ -194,6 +190,14 @@ class Mixed:
         walks = [each.walk(normal, own, places, step_size) for each, own, step_size in chains]
         positions, stats = map(np.array, zip(*walks, strict=True))
         return Draws(positions, None, (), stats, positions if self._target.code.latents else None)
+
+
+def _compile(program: Callable[[], object]) -> None:
+    """Compile a program that NUTS has no need of, so that its failure must not cost the fit."""
+    try:
+        program()
+    except Exception as error:
+        raise Distrust(f"a program of theirs cannot be made ({error!r})") from None
 
 
 def _generator(run: Run, stream: int) -> np.random.Generator:
