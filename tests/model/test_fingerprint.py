@@ -7,7 +7,6 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 import scipy.sparse
-import xarray as xr
 from pymc.distributions import transforms
 
 import leapjet as lj
@@ -96,7 +95,8 @@ def in_a_sparse_matrix(a):
 def with_named_dims(a):
     pm.modelcontext(None).add_coord("k", range(4))
     effect = pmd.ZeroSumNormal("m", core_dims=["k"])
-    pm.Potential("y", (effect.values * a).sum())
+    seen, weights = (pmd.as_xtensor(values, dims=["k"]) for values in (Y, a))
+    pmd.Normal("y", effect * weights, observed=seen)
 
 
 def bounded(bounds):
@@ -155,15 +155,10 @@ def test_an_unchanged_model_keeps_its_graphs(case):
     assert target_of(model).code.trace is first.code.trace
 
 
-def test_a_density_is_read_anew_beside_a_variable_that_has_none():
-    array = np.ones(1)
+def test_a_model_without_a_density_keeps_its_graphs():
     with pm.Model() as model:
-        pm.CustomDist("other", random=lambda rng, size: rng.normal(size=size))
-        pm.CustomDist("y", pm.Normal("m"), logp=reading(array), observed=2.0)
-    draws = xr.DataTree.from_dict({"posterior": xr.Dataset({"m": (("chain", "draw"), [[1.0]])})})
-    for array[0] in (1.0, 5.0):
-        found = lj.compute_log_likelihood(draws.copy(), model=model, progressbar=False)
-        assert found.log_likelihood["y"].item() == -array[0]
+        pm.CustomDist("x", random=lambda rng, size: rng.normal(size=size))
+    assert ModelGraphs(model).cached("key", object) is ModelGraphs(model).cached("key", object)
 
 
 def test_a_compiled_model_follows_an_array_that_changes():

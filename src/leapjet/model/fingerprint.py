@@ -23,6 +23,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.link.jax.ops import JAXOp
+from pytensor.xtensor.basic import XOp
 
 from leapjet.backend.upstream.pytensor import forget_facts
 from leapjet.lowering.registry import foreign_rule
@@ -191,12 +192,11 @@ def _operation(op: Op) -> object:
     own = getattr(op, "scalar_op", None) or getattr(op, "core_op", op)
     if not is_shipped(type(own), "leapjet"):
         return _UsersOp(own)
-    # An Op's `==` may leave out a number, such as the factor of a scaled gradient. And one that
-    # holds a partial function, as a reduction over named dimensions does, equals no other.
-    held = [value for value in vars(own).values() if isinstance(value, float | partial)]
-    if any(isinstance(value, partial) for value in held):
-        return type(op), repr(vars(op))
-    return op, repr(held)
+    # An Op on named dimensions may equal only itself.
+    if isinstance(op, XOp):
+        return type(op), repr(op.__getstate__())
+    # Another's `==` may leave out a number, such as the factor of a scaled gradient.
+    return op, [repr(value) for value in vars(own).values() if isinstance(value, float)]
 
 
 class _UsersOp:
