@@ -9,6 +9,7 @@ from leapjet.api.compiled import CompiledModel
 from leapjet.api.compiling import compile, function
 from leapjet.api.default import as_default
 from leapjet.api.many import sample_many
+from leapjet.api.mode import MODE
 from leapjet.api.optimum import find_MAP
 from leapjet.api.predictive import (
     compute_deterministics,
@@ -21,7 +22,6 @@ from leapjet.api.smc import sample_smc
 from leapjet.api.symbolic import posterior
 from leapjet.audit.report import Report
 from leapjet.errors import LeapjetError
-from leapjet.lowering.linker import MODE
 
 __all__ = [
     "MODE",

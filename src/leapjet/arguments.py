@@ -101,3 +101,10 @@ def seed_sequence(random_seed: Any) -> np.random.SeedSequence:
             f"random_seed must be a whole number of 0 or more, a list of them, a NumPy Generator "
             f"or None, but is {random_seed!r}."
         ) from None
+
+
+def blas_threads(blas_cores: Any, workers: int = 1) -> int | None:
+    """Share PyMC's `blas_cores` among the threads that call BLAS. None leaves BLAS as it is."""
+    if blas_cores is None or (isinstance(blas_cores, str) and blas_cores == "auto"):
+        return None if blas_cores is None else 1
+    return max(count("blas_cores", blas_cores, 1) // workers, 1)

@@ -72,6 +72,8 @@ class SampleConfig:
     vectorised: bool = False
     """Whether all chains run in one program under masks, or each on its own with real branches."""
     threads: int = 1
+    blas_threads: int | None = 1
+    """The threads that BLAS may use in each call, or None if it is left as it is."""
     engine: str = "leapjet"
     devices: tuple[jax.Device, ...] = ()
     precision: Precision = FLOAT64
@@ -123,6 +125,7 @@ class SampleConfig:
         store: Any = None,
         warm_start: Any = None,
         cores: Any = None,
+        blas_cores: Any = "auto",
         init: Any = "auto",
         jitter_max_retries: Any = 10,
         quiet: Any = False,
@@ -145,6 +148,7 @@ class SampleConfig:
         draws, chains = _sizes(draws, chains, target_ess, on_cpu)
         # More threads than cores let the system share them out, so that all chains end together.
         most = 4 * usable_cores() if cores is None else arguments.count("cores", cores, 1)
+        threads = 1 if method == "sequential" else min(chains, most)
         config = cls(
             draws=draws,
             tune=None if tune is None else arguments.count("tune", tune, 0, MOST_DRAWS - 1),
@@ -159,7 +163,8 @@ class SampleConfig:
             kernel=arguments.choice("kernel", kernel, ["auto", "nuts"]),
             optimize=arguments.flag("optimize", optimize),
             vectorised=method == "vectorized" or len(devices) > 1,
-            threads=1 if method == "sequential" else min(chains, most),
+            threads=threads,
+            blas_threads=arguments.blas_threads(blas_cores, min(threads, usable_cores())),
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),
             devices=devices,
             precision=policy,

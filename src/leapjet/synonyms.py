@@ -20,7 +20,7 @@ _BACK_ENDS = (
     "postprocessing_chunks",
 )
 # Ignoring these changes no result.
-_IGNORED = {"mp_ctx", "blas_cores", "progressbar_theme", "n_init", "keep_warning_stat", *_BACK_ENDS}
+_IGNORED = {"mp_ctx", "progressbar_theme", "n_init", "keep_warning_stat", *_BACK_ENDS}
 
 # Each with the value that asks for nothing, and the way out for any other.
 _REFUSED = {

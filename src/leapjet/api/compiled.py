@@ -23,14 +23,17 @@ from leapjet.lowering import function as calling
 from leapjet.lowering.boundary import is_rng
 from leapjet.lowering.inputs import as_key, checked, form_of, is_tracer
 from leapjet.model.data import ModelData
-from leapjet.model.data_checks import DataChecks
+from leapjet.model.data_checks import DataChecks, has_fractions
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.missing_data import refuse_infinity
+from leapjet.model.rounded_data import without_lost_digits
 from leapjet.model.single_precision import warn_of_lost_digits
 from leapjet.model.starts import Starts, default_point, start_graph
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.runners import op
+from leapjet.target import rounding
+from leapjet.target.build import build_target
 from leapjet.target.density import build_density, rejecting
 from leapjet.target.outputs import chosen_names
 
@@ -319,6 +322,12 @@ class CompiledModel:
             chain_method=chain_method,
         )
         refuse_unsuitable(graphs)
+        if not (self._precision.is_full or given.is_traced):
+            with jax.core.eval_context():
+                fit = SampleConfig.from_arguments(
+                    device=self._device, precision=self._precision, chains=1, reparameterize=False
+                )
+                rounding.check_before_run(build_target(graphs, given, fit))
 
         def build() -> FunctionGraph:
             whole = op.Sample(graphs, names, config).graph(random_generator_type())
@@ -337,7 +346,10 @@ class CompiledModel:
     def _read(self, data: Arrays | None) -> ModelData:
         """Begin a call: take note of arrays that have changed in place, and check its data."""
         self._graphs = self._graphs.refreshed()
-        return ModelData.read(self._graphs.model, data)
+        given = ModelData.read(self._graphs.model, data)
+        if not self._precision.is_full or jax.config.jax_enable_x64:
+            return given
+        return ModelData({v: without_lost_digits(v, x) for v, x in given.overrides.items()})
 
     def _values(self, point: Arrays) -> list[Any]:
         variables = self._graphs.value_vars
@@ -394,13 +406,22 @@ class CompiledModel:
         if not is_tracer(logp) and not all(np.isfinite(part).all() for part in (logp, *gradients)):
             refuse_infinity(graphs.model, data)
         with precision.scope():
-            compared = DataChecks.of(graphs).compared if data.is_traced else []
-            for variable in operands.keys() & compared:
-                logp = jnp.where(jnp.isnan(operands[variable]).any(), np.nan, logp)
+            if data.is_traced:
+                is_spoilt = self._is_spoilt(data)
+                logp, *gradients = (jnp.where(is_spoilt, np.nan, x) for x in (logp, *gradients))
             if is_tracer(fault):
                 return rejecting(logp, fault), gradients
         bound.trace.raise_for(fault)
         return logp, gradients
+
+    def _is_spoilt(self, data: ModelData) -> jax.Array:
+        """Tell whether traced data has a fault for which other data would raise an error."""
+        checks = DataChecks.of(self._graphs)
+        faults = [jnp.isnan(data[v]) for v in checks.compared if is_tracer(data[v])]
+        if checks.counts:
+            counts = self._evaluate(checks.count_graph, [], data, 0)
+            faults += [has_fractions(jnp, values) for values in counts]
+        return jnp.any(jnp.array([False, *map(jnp.any, faults)]))
 
 
 def _unpickled(model: bytes, platform: str, number: int, precision: Precision) -> CompiledModel:

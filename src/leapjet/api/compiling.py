@@ -15,12 +15,11 @@ from leapjet.errors import CallError, quoted
 from leapjet.lowering import function as calling
 from leapjet.lowering.boundary import as_threefry
 from leapjet.lowering.inputs import as_key, checked, is_tracer
-from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Program
-from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.rules.draws import key_data
 from leapjet.lowering.values import NeedsValue
 from leapjet.model.graphs import resolve_model
+from leapjet.model.pipeline import Purpose, prepare
 
 
 @public
@@ -105,8 +104,7 @@ def function(
     listed = [*outputs] if isinstance(outputs, Iterable) and not single else [outputs]
     if others := [part for part in (*inputs, *listed) if not isinstance(part, Variable)]:
         raise CallError(f"inputs and outputs take PyTensor variables, not {others[0]!r}.")
-    fixed = with_fixed_shapes(listed, inputs, differentiated=False)
-    graph = rewritten(inputs, fixed, including=["local_check_parameter_to_ninf_switch"])
+    graph = prepare(inputs, listed, Purpose())
     program = Program(graph, resolve_precision(precision, resolve_device(None).platform))
     count = len(inputs)
 

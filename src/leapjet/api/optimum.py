@@ -6,20 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from pymc.blocking import RaveledVars
 from pymc.model.core import BaseModel
+from pytensor.graph.traversal import ancestors
+from rich.console import Console
 
 from leapjet import arguments
 from leapjet.backend.calls import public
 from leapjet.backend.devices import DeviceLike
-from leapjet.backend.upstream import optimization as upstream
 from leapjet.config import SampleConfig
 from leapjet.errors import ArgumentError, CallError, ModelError, quoted
+from leapjet.inference.optimizer import Limits
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs, chosen_variables, resolve_model
-from leapjet.results import positions
+from leapjet.results import optima, positions
 from leapjet.results.layout import plan_result
-from leapjet.runners import optimizer
+from leapjet.results.tally import tally
+from leapjet.runners import modes
 from leapjet.target import rounding
 from leapjet.target.build import build_target
 from leapjet.target.curvature import Curvature
@@ -32,11 +34,20 @@ _FORMER = {
     "include_transformed": "idata_kwargs",
     "return_raw": "return_inferencedata",
 }
+# The derivatives that each of SciPy's methods can use.
+_DERIVATIVES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["nelder-mead", "powell", "COBYLA", "COBYQA"], ()),
+    **dict.fromkeys(["CG", "BFGS", "L-BFGS-B", "TNC", "SLSQP"], ("grad",)),
+    **dict.fromkeys(["dogleg", "trust-exact"], ("grad", "hess")),
+    **dict.fromkeys(
+        ["Newton-CG", "trust-ncg", "trust-krylov", "trust-constr"], ("grad", "hess", "hessp")
+    ),
+}
 
 
 @public
 def find_MAP(
-    method: str = "L-BFGS-B",
+    method: str | None = None,
     *,
     vars: Sequence[Any] | None = None,
     use_grad: bool | None = None,
@@ -59,13 +70,15 @@ def find_MAP(
 ) -> Any:
     """Find a local maximum of the posterior density, in place of `pm.find_MAP`.
 
-    It is the mode on the variables' own scale, without the Jacobian of their transforms. SciPy's
+    It is the mode on the variables' own scale, without the Jacobian of their transforms. The
     optimiser runs on the host, and the density on the device. If it does not converge, it warns.
 
     Parameters
     ----------
     method
-        A method of `scipy.optimize.minimize`, or "basinhopping".
+        A method of `scipy.optimize.minimize`, or "basinhopping". By default it is leapjet's own
+        L-BFGS, which finds the mode in any units. That takes no option but `maxiter`, so another
+        one makes the method "L-BFGS-B".
     vars
         The free variables to optimise. The others keep their initial values. By default these are
         all continuous ones. A discrete one among them changes the method to "powell".
@@ -124,7 +137,7 @@ def find_MAP(
     """
     given = {"initvals": initvals, "random_seed": random_seed, **optimizer_kwargs}
     if isinstance(method, Mapping):
-        given["start"], method = method, "L-BFGS-B"
+        given["start"], method = method, None
     options = _renamed(given)
     raw = options.pop("return_raw", False)
     transformed = options.pop("include_transformed", not return_inferencedata)
@@ -153,22 +166,33 @@ def find_MAP(
             "vars."
         )
     generator = np.random.default_rng(config.run_seed)
-    chosen = _method(method, (use_grad, use_hess, use_hessp), bool(discrete), options, generator)
+    wishes = use_grad, use_hess, use_hessp
+    is_plain = wishes in ((None, None, None), (True, None, None)) and options.keys() <= {"maxiter"}
+    chosen, limits = None, Limits()
+    if method is not None or discrete or not is_plain:
+        method = "L-BFGS-B" if method is None else method
+        chosen = _method(method, wishes, bool(discrete), options, generator)
+    elif options.get("maxiter") is not None:
+        limits = Limits(arguments.count("maxiter", options["maxiter"], 0))
 
     target = build_target(graphs, ModelData(), config, jacobian=False)
     layout = plan_result(target, config)
-    curved = compute_hessian or chosen.hessian or chosen.hessian_product
+    curved = compute_hessian or (chosen and (chosen.hessian or chosen.hessian_product))
     curvature = Curvature(target, jacobian=False) if curved else None
     if not config.precision.is_full:
         # The check compares with the density that is sampled, which has the Jacobian.
         rounding.check_before_run(build_target(graphs, ModelData(), config))
     centre = target.starts[0].centre(generator)
     candidates = target.starts[0].candidates(generator)
-    start = optimizer.usable_start(
+    start = modes.usable_start(
         target, (centre | {name: point[name] for name in moving} for point in candidates)
     )
-    loss = optimizer.Loss(target, start, moving, curvature)
-    point, result = optimizer.minimize(loss, chosen, bool(progressbar))
+    loss = modes.Loss(target, start, moving, curvature)
+    if chosen:
+        point, result = modes.minimize(loss, chosen, bool(progressbar))
+    else:
+        with tally("MAP", None, Console() if progressbar else None, "gradients") as advance:
+            point, result = modes.maximize(loss, limits, advance)
     if not result.get("success", True):
         warnings.warn(f"The optimizer did not converge: {result.get('message', '')}", stacklevel=3)
 
@@ -179,16 +203,11 @@ def find_MAP(
         mode = {name: values[0, 0, ...] for name, values in found.items()}
         return (mode, result) if raw else mode
     fit = positions.posterior_tree(layout, found)
-    layout_of_vector = loss.first.point_map_info
-    labels = upstream.entry_labels(layout_of_vector, graphs.model)
-    inverse = (
-        upstream.inverse_hessian(result.x, None, loss.hessian_product) if compute_hessian else None
-    )
-    fit["fit"] = upstream.fit_dataset(
-        RaveledVars(np.asarray(result.x), layout_of_vector), inverse, labels
-    )
-    name = chosen.name if chosen.hopping is None else "basinhopping"
-    fit["optimizer_result"] = upstream.result_dataset(result, name, labels)
+    labels = optima.entry_labels(graphs.model, loss.shapes)
+    hessian = loss.with_hessian(result.x)[2] if compute_hessian else None
+    fit["fit"] = optima.fit_dataset(np.asarray(result.x), hessian, labels)
+    name = "L-BFGS" if not chosen else chosen.name if chosen.hopping is None else "basinhopping"
+    fit["optimizer_result"] = optima.result_dataset(result, name, labels)
     return (fit, result) if raw else fit
 
 
@@ -213,10 +232,13 @@ def _moving(graphs: ModelGraphs, given: Any) -> set[str]:
         names = arguments.names("vars", given)
         owners = {value.name: model.values_to_rvs[value].name for value in graphs.value_vars}
         variables = chosen_variables(model, "vars", [owners.get(name, name) for name in names])
-        try:
-            values = upstream.value_variables(variables, model)
-        except ValueError as error:
-            raise ArgumentError(f"vars takes free variables. {error}") from None
+        if observed := [v.name for v in variables if v in model.observed_RVs]:
+            raise ArgumentError(f"vars takes free variables, but {quoted(observed)} is observed.")
+        if not set(variables) <= set(model.free_RVs):
+            message = "vars holds a variable that is not free, so those behind it are optimised."
+            warnings.warn(message, stacklevel=4)
+        behind = set(ancestors(variables, model.basic_RVs))
+        values = [model.rvs_to_values[rv] for rv in model.free_RVs if rv in behind]
     moving = {value.name for value in values if value in graphs.value_vars}
     if not moving:
         raise ModelError(
@@ -232,25 +254,38 @@ def _method(
     has_discrete: bool,
     options: dict[str, Any],
     generator: np.random.Generator,
-) -> optimizer.Method:
+) -> modes.Method:
     """Choose the optimiser as PyMC does. `wishes` are `use_grad`, `use_hess` and `use_hessp`."""
     inner, hopping = options.pop("minimizer_kwargs", {}), None
-    try:
-        name = upstream.canonical_method(name)
-        if name == "basinhopping":
-            hopping, options = {"rng": generator, **options}, dict(inner)
-            name = upstream.canonical_method(options.pop("method", "L-BFGS-B"))
-    except (TypeError, ValueError) as error:
-        raise (CallError if isinstance(error, TypeError) else ArgumentError)(str(error)) from None
-    if has_discrete and wishes[0] is None and upstream.derivatives_used(name, None, None, None)[0]:
+    name = _known(name)
+    if name == "basinhopping":
+        hopping, options = {"rng": generator, **options}, dict(inner)
+        name = _known(options.pop("method", "L-BFGS-B"))
+    if has_discrete and wishes[0] is None and _DERIVATIVES[name]:
         warnings.warn(
             f"Discrete variables have no gradient, so the method is 'powell' and not '{name}'.",
             stacklevel=4,
         )
         name = "powell"
-    gradient, hessian, product = upstream.derivatives_used(name, *wishes)
-    if gradient and has_discrete:
+    used = {}
+    for kind, wish in zip(("grad", "hess", "hessp"), wishes, strict=True):
+        if wish and kind not in _DERIVATIVES[name]:
+            warnings.warn(f"The method '{name}' has no use for `use_{kind}`.", stacklevel=4)
+        used[kind] = kind in _DERIVATIVES[name] and (wish is None or bool(wish))
+    if used["hess"] and used["hessp"]:
+        used["hessp" if wishes[1] and not wishes[2] else "hess"] = False
+    if used["grad"] and has_discrete:
         raise ArgumentError("use_grad is true, but vars holds a discrete variable. Leave one out.")
-    if hessian and not gradient:
+    if used["hess"] and not used["grad"]:
         raise ArgumentError(f"The Hessian for '{name}' needs the gradient. Leave out use_grad.")
-    return optimizer.Method(name, gradient, hessian, product, options, hopping)
+    return modes.Method(name, used["grad"], used["hess"], used["hessp"], options, hopping)
+
+
+def _known(name: Any) -> str:
+    """Spell a method's name as its optimiser does."""
+    if not isinstance(name, str):
+        raise CallError(f"method takes the name of one of SciPy's optimisers, not {name!r}.")
+    names = {each.lower(): each for each in (*_DERIVATIVES, "basinhopping")}
+    if name.lower() not in names:
+        raise ArgumentError(f"Unknown method {name!r}. Use one of {quoted(names.values())}.")
+    return names[name.lower()]

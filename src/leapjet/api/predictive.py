@@ -27,6 +27,7 @@ from leapjet.model.forward.stored import PosteriorDraws, from_group, from_points
 from leapjet.model.graphs import ModelGraphs, chosen_variables, resolve_model
 from leapjet.results import groups
 from leapjet.results.tally import tally
+from leapjet.runners.blas import blas_threads
 
 type Names = Iterable[str] | str | None
 
@@ -52,6 +53,7 @@ def sample_prior_predictive(
     *,
     progressbar: bool = True,
     invalid: str = "raise",
+    blas_cores: int | str | None = "auto",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
@@ -81,6 +83,8 @@ def sample_prior_predictive(
         What to do where a draw meets an invalid parameter, such as a negative scale. "raise"
         raises an error. "mask" gives NaN for those entries and for what is computed from them,
         and counts them in a warning. A variable of integers that gets a NaN becomes one of floats.
+    blas_cores
+        The threads that BLAS may use. By default it has one, and None sets no limit.
     device, precision
         Where to compute, and in which precision, as in `sample`.
 
@@ -105,7 +109,9 @@ def sample_prior_predictive(
     >>> prior.prior_predictive["y"].shape
     (1, 200, 3)
     """
-    call = _Call(model, device, precision, compile_kwargs, random_seed, _PRIOR, progressbar)
+    call = _Call(
+        model, device, precision, blas_cores, compile_kwargs, random_seed, _PRIOR, progressbar
+    )
     arguments.choice("invalid", invalid, _INVALID)
     model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
     options = arguments.idata_kwargs(idata_kwargs, groups.PRIOR_KEYS)
@@ -137,6 +143,7 @@ def sample_posterior_predictive(
     backend: str | None = None,
     compile_kwargs: Mapping[str, Any] | None = None,
     invalid: str = "raise",
+    blas_cores: int | str | None = "auto",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | dict[str, np.ndarray]:
@@ -179,6 +186,8 @@ def sample_posterior_predictive(
         What to do where a draw meets an invalid parameter, such as a negative scale. "raise"
         raises an error. "mask" gives NaN for those entries and for what is computed from them,
         and counts them in a warning. A variable of integers that gets a NaN becomes one of floats.
+    blas_cores
+        The threads that BLAS may use. By default it has one, and None sets no limit.
     device, precision
         Where to compute, and in which precision, as in `sample`.
 
@@ -207,7 +216,15 @@ def sample_posterior_predictive(
     """
     theme = progressbar_theme
     call = _Call(
-        model, device, precision, compile_kwargs, random_seed, _POSTERIOR, progressbar, theme
+        model,
+        device,
+        precision,
+        blas_cores,
+        compile_kwargs,
+        random_seed,
+        _POSTERIOR,
+        progressbar,
+        theme,
     )
     arguments.choice("invalid", invalid, _INVALID)
     model, dims = call.graphs.model, _dims(sample_dims)
@@ -252,6 +269,7 @@ def compute_log_likelihood(
     progressbar: bool = True,
     backend: str | None = None,
     compile_kwargs: Mapping[str, Any] | None = None,
+    blas_cores: int | str | None = "auto",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.DataTree | xr.Dataset:
@@ -275,6 +293,8 @@ def compute_log_likelihood(
         Whether to show the progress.
     backend, compile_kwargs
         These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    blas_cores
+        The threads that BLAS may use. By default it has one, and None sets no limit.
     device, precision
         Where to compute, and in which precision, as in `sample`.
 
@@ -300,7 +320,9 @@ def compute_log_likelihood(
     >>> fit.log_likelihood["y"].shape
     (4, 1000, 3)
     """
-    call = _Call(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
+    call = _Call(
+        model, device, precision, blas_cores, compile_kwargs, None, _POINTWISE, progressbar
+    )
     if extend_inferencedata and not (isinstance(idata, xr.DataTree) and idata.children):
         raise ArgumentError(
             "Only a whole DataTree can take the log likelihood as a group. Pass one, or set "
@@ -309,7 +331,7 @@ def compute_log_likelihood(
     observed = call.graphs.model.observed_RVs
     chosen = _variables(call.graphs.model, "var_names", var_names, observed)
     recipe = recipes.densities(call.graphs, observed if chosen is None else chosen)
-    refuse_fractions(count_sources(call.graphs), ModelData())
+    call.refuse_fractions(observed if chosen is None else chosen, observed=True)
     draws = from_group(group_of(idata, None, ["posterior"]), _dims(sample_dims), call.graphs.model)
     arrays = call.run(recipe, draws, "Log likelihood")
     dataset = groups.pointwise(call.graphs.model, arrays, draws.coords)
@@ -332,6 +354,7 @@ def compute_deterministics(
     progressbar: bool = True,
     backend: str | None = None,
     compile_kwargs: Mapping[str, Any] | None = None,
+    blas_cores: int | str | None = "auto",
     device: DeviceLike = None,
     precision: str = "auto",
 ) -> xr.Dataset | xr.DataTree:
@@ -360,6 +383,8 @@ def compute_deterministics(
         Whether to show the progress.
     backend, compile_kwargs
         These are accepted for PyMC's sake. Neither a back end nor a `mode` has any effect.
+    blas_cores
+        The threads that BLAS may use. By default it has one, and None sets no limit.
     device, precision
         These are checked as in `sample`, but the work is always done in float64. For "mps",
         which has no float64, it is done on the CPU.
@@ -392,7 +417,9 @@ def compute_deterministics(
     if merge_dataset:
         message = "`merge_dataset` is deprecated in PyMC. Use `extend_dataset=True`."
         warnings.warn(message, FutureWarning, stacklevel=3)
-    call = _Call(model, device, precision, compile_kwargs, None, _POINTWISE, progressbar)
+    call = _Call(
+        model, device, precision, blas_cores, compile_kwargs, None, _POINTWISE, progressbar
+    )
     call.device, call.precision = with_float64(call.device, call.precision)
     model, source = call.graphs.model, group_of(dataset, group, ["posterior", "prior"])
     stored = from_group(source, _dims(sample_dims), model)
@@ -417,6 +444,7 @@ class _Call:
         model: Any,
         device: DeviceLike,
         precision: str | Precision,
+        blas_cores: Any,
         compile_kwargs: Mapping[str, Any] | None,
         random_seed: Any,
         stream: int,
@@ -429,7 +457,11 @@ class _Call:
         self.device = resolve_device(device)
         self.precision = resolve_precision(precision, self.device.platform)
         self.seed = arguments.seed_sequence(random_seed).spawn(stream + 1)[stream]
+        self.blas = arguments.blas_threads(blas_cores)
         self.console = Console(theme=theme) if progressbar else None
+
+    def refuse_fractions(self, rvs: Sequence[Variable], observed: bool) -> None:
+        refuse_fractions(count_sources(self.graphs.model, rvs, observed), ModelData())
 
     def run(
         self,
@@ -442,7 +474,8 @@ class _Call:
     ) -> dict[str, np.ndarray]:
         evaluator = ForwardEvaluator(self.graphs, ModelData(), self.device, self.precision)
         console = self.console if recipe.names else None
-        with tally(label, math.prod(draws.shape), console) as advance:
+        self.refuse_fractions([self.graphs.model[name] for name in recipe.drawn], observed=False)
+        with tally(label, math.prod(draws.shape), console) as advance, blas_threads(self.blas):
             return evaluator.run(recipe, draws, self.seed, advance, fewer, resizable, invalid)
 
 

@@ -20,6 +20,7 @@ from leapjet.results.layout import plan_result
 from leapjet.results.opening import open_storage
 from leapjet.results.stopping import Stopping
 from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.blas import blas_threads
 from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import run_chains
 from leapjet.target.build import build_target
@@ -172,7 +173,8 @@ def sample(
     given = {name: value for name, value in locals().items() if name not in ("model", "kwargs")}
     graphs = ModelGraphs(resolve_model(model))
     config = SampleConfig.from_arguments(**given, **kwargs)
-    return guarded(partial(_fit, graphs), config)
+    with blas_threads(config.blas_threads):
+        return guarded(partial(_fit, graphs), config)
 
 
 def _fit(graphs: ModelGraphs, config: SampleConfig) -> xr.DataTree:

@@ -49,7 +49,7 @@ def sample_smc(
     random_seed: Any = None,
     chains: int | None = None,
     cores: int | None = None,
-    blas_cores: int | str | None = None,
+    blas_cores: int | str | None = "auto",
     compute_convergence_checks: bool = True,
     return_inferencedata: bool = True,
     idata_kwargs: Mapping[str, Any] | None = None,
@@ -95,7 +95,9 @@ def sample_smc(
         Options for the result, as in `sample`.
     progressbar, progressbar_theme
         Whether to show the progress, and in which `rich` theme.
-    blas_cores, backend, compile_kwargs, mp_ctx
+    blas_cores
+        The threads for BLAS, which the chains share. By default each has one. None sets no limit.
+    backend, compile_kwargs, mp_ctx
         These are accepted for PyMC's sake, and have no effect.
     device, precision
         Where to compute, and in which precision, as in `sample`.
@@ -137,6 +139,7 @@ def sample_smc(
         draws=arguments.count("draws", draws, FEWEST_PARTICLES),
         chains=chains,
         cores=cores,
+        blas_cores=blas_cores,
         random_seed=random_seed,
         return_inferencedata=return_inferencedata,
         idata_kwargs=idata_kwargs,

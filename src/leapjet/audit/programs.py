@@ -79,7 +79,7 @@ def owners(graphs: ModelGraphs, has: Callable[[FunctionGraph], bool]) -> list[st
     found = []
     for name, part in parts.items():
         try:
-            if has(graphs.rewrite(graphs.value_vars, graphs.fixed([part]))):
+            if has(graphs.prepare(graphs.value_vars, [part])):
                 found.append(name)
         except LeapjetError:
             found.append(name)

@@ -1,26 +1,23 @@
-"""Offer the lowering to PyTensor as a linker, and as the mode `MODE`."""
+"""Offer the lowering to PyTensor as a linker."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pytensor.compile.mode import Mode
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.basic import GraphRewriter
 from pytensor.sparse.type import SparseTensorType
 
 from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.lowering.boundary import OnDevice, is_rng, on_host
-from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.rewriting import Backend, rewrites
 from leapjet.lowering.values import NeedsValue
 
 
-def _traced(graph: FunctionGraph) -> list[bool]:
+def traced_inputs(graph: FunctionGraph) -> list[bool]:
     """Mark the inputs that are expected to change at each call: RNGs, and reals that are not data.
 
     Integers serve as indices and shapes, so they count as data, like shared variables that the
@@ -39,19 +36,6 @@ def _is_real(variable: Variable) -> bool:
     return dense and np.dtype(variable.type.dtype).kind in "fc"
 
 
-class _FixShapes(GraphRewriter):
-    def apply(self, graph: FunctionGraph) -> None:
-        # An inner graph has no updates, and has been seen as part of the outer one.
-        if graph.update_mapping is None:
-            return
-        varying = [v for v, traced in zip(graph.inputs, _traced(graph), strict=True) if traced]
-        fixed = with_fixed_shapes(list(graph.outputs), varying, differentiated=False)
-        for i, new in enumerate(fixed):
-            if new is not graph.outputs[i]:
-                new = graph.outputs[i].type.filter_variable(new)
-                graph.change_node_input(*graph.get_output_client(i), new, reason="fix_shapes")
-
-
 class _Thunk:
     """A PyTensor `Function` calls this and takes what it returns; a scan reads the cells."""
 
@@ -62,7 +46,7 @@ class _Thunk:
         self._inputs = inputs
         self._outputs = outputs
         self._precision = resolve_precision("auto", resolve_device(None).platform)
-        traced = _traced(graph)
+        traced = traced_inputs(graph)
         arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)
         self._on_device = (
             OnDevice(graph, traced, self._precision, resolve_device(None))
@@ -100,10 +84,5 @@ class Linker(Backend):
         return [_Thunk(self.fgraph, input_storage, output_storage)], [], None
 
 
-MODE = Mode(Linker(), rewrites().register((_FixShapes(), -1)))
-"""This PyTensor mode runs a graph on the default JAX device, through leapjet's lowering.
-
-Pass it as `pytensor.function(..., mode=MODE)`, or to PyMC as `compile_kwargs={"mode": MODE}`.
-Results are NumPy arrays, and updates behave as on the default back end, though the random numbers
-differ. A function whose shapes depend on the values of a real input runs in NumPy, with a warning.
-"""
+QUERY = rewrites()
+"""These are the rewrites of a mode with this linker."""

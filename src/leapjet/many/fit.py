@@ -15,6 +15,7 @@ from leapjet.results.layout import plan_result
 from leapjet.results.stopping import Stopping
 from leapjet.results.storage import MemoryStorage
 from leapjet.results.warm_starts import read_warm_start
+from leapjet.runners.blas import blas_threads
 from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import new_run
 from leapjet.runners.run import Run
@@ -40,7 +41,8 @@ class PreparedFit(NamedTuple):
     def finish(self) -> CheckedFit:
         """Make the result, once the storage has had every block."""
         self.storage.flush()
-        result = finish_result(self.storage)
+        with blas_threads(self.run.config.blas_threads):
+            result = finish_result(self.storage)
         graphs = self.run.target.graphs
         troubles = convergence.troubles(result, graphs) if self.run.config.checks else []
         if self.storage.shortfall:

@@ -3,27 +3,39 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 import pytensor.scalar as ps
+from pymc.distributions.multivariate import DirichletMultinomialRV
+from pymc.distributions.truncated import TruncatedRV
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import toposort
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.basic import BetaBinomialRV, BinomialRV, HyperGeometricRV, MultinomialRV
 
 from leapjet.errors import DataError, DataStartError, LeapjetError, quoted
 from leapjet.lowering.host import source_names
-from leapjet.lowering.masks import with_fixed_shapes
-from leapjet.model import missing_data
+from leapjet.model import missing_data, pipeline
 from leapjet.model.data import ModelData, shared_inputs
 from leapjet.model.discrete.facts import READS
-from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
-from leapjet.model.patterns import is_elementwise, is_real
+from leapjet.model.graphs import ModelGraphs
+from leapjet.model.patterns import is_data, is_elementwise, is_real, operation
 from leapjet.model.starts import start_graph
 
 # Counts that were computed in floating point may be this far from whole, relative to their size.
 ROUNDING = 1e-9
+
+_LEADING_COUNTS = {
+    **dict.fromkeys([BinomialRV, BetaBinomialRV, MultinomialRV, DirichletMultinomialRV], 1),
+    HyperGeometricRV: 3,
+}
+"""The first so many parameters of each of these are counts."""
+_QUICK = pipeline.Purpose(thorough=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +44,10 @@ class DataChecks:
 
     terms: list[Variable]
     value_vars: list[Variable]
-    check_bounds: bool
+    purpose: pipeline.Purpose
     start: FunctionGraph
     counts: dict[Variable, str]
-    """The floats that PyMC casts to integers, each with the name of the variable that takes it."""
+    """The floats that serve as counts, each with the name of the variable that takes it."""
 
     @classmethod
     def of(cls, graphs: ModelGraphs) -> Self:
@@ -43,12 +55,13 @@ class DataChecks:
         # Jittered, because a coefficient that starts at 0 would hide its predictor.
         start = start_graph(graphs, jitter=True)
         terms = list(graphs.terms().values())
-        return graphs.cached(
-            ("data checks", start),
-            lambda: cls(
-                terms, graphs.value_vars, graphs.model.check_bounds, start, count_sources(graphs)
-            ),
-        )
+        model, purpose = graphs.model, graphs.purpose(thorough=False)
+
+        def build() -> Self:
+            counts = count_sources(model, [*model.basic_RVs, *model.potentials], observed=True)
+            return cls(terms, graphs.value_vars, purpose, start, counts)
+
+        return graphs.cached(("data checks", start), build)
 
     def refuse_faults(self, data: ModelData) -> None:
         """Raise a `DataError` for fractions in counts, and for NaN that changes the density."""
@@ -74,15 +87,18 @@ class DataChecks:
             and not missing_data.is_tested_for_nan(variable, self.terms)
         ]
 
+    @cached_property
+    def count_graph(self) -> FunctionGraph:
+        """The graph from data to each of `counts`, for data that only the device sees."""
+        return pipeline.prepare([], list(self.counts), _QUICK)
+
     def _is_nan_used(self, variable: Variable, value: np.ndarray, data: ModelData) -> bool:
         """NaN passes if the model tests for it, or if no number in its place changes a term."""
         if missing_data.is_tested_for_nan(variable, self.terms):
             return False
         stand_in = variable.type()
         totals = [term.sum() for term in graph_replace(self.terms, {variable: stand_in})]
-        totals = with_fixed_shapes(totals, self.value_vars)
-        inputs = [*self.value_vars, stand_in]
-        graph = rewrite_with_checks(inputs, totals, self.check_bounds, thorough=False)
+        graph = pipeline.prepare([*self.value_vars, stand_in], totals, self.purpose)
         point = data.evaluate(self.start)
 
         def with_filling(filling: float) -> list[np.ndarray]:
@@ -98,24 +114,39 @@ class DataChecks:
         )
 
 
-def count_sources(graphs: ModelGraphs) -> dict[Variable, str]:
-    """Find the floats that PyMC casts to the observed values of a discrete variable."""
+def count_sources(model: BaseModel, rvs: Sequence[Variable], observed: bool) -> dict[Variable, str]:
+    """Find the data in floats that these variables' distributions take as counts.
+
+    Those are parameters, such as a Binomial's `n`, and if asked the `observed` values.
+    """
     found = {}
-    for rv in graphs.model.observed_RVs:
-        observed = graphs.model.rvs_to_values[rv]
-        is_cast = observed.owner and isinstance(missing_data.scalar_op(observed.owner), ps.Cast)
-        if is_cast and not is_real(observed) and is_real(observed.owner.inputs[0]):
-            found[observed.owner.inputs[0]] = rv.name
+    for rv in rvs:
+        is_seen = observed and rv in model.observed_RVs and not is_real(rv)
+        counts = [model.rvs_to_values[rv]] if is_seen else []
+        for node in toposort([rv], [other for other in model.basic_RVs if other is not rv]):
+            op = node.op.base_rv_op if isinstance(node.op, TruncatedRV) else node.op
+            # The parameters follow the RNG and the size.
+            counts += node.inputs[2 : 2 + _LEADING_COUNTS.get(type(op), 0)]
+        for count in counts:
+            while isinstance(operation(count), DimShuffle | ps.Cast):
+                count = count.owner.inputs[0]
+            if is_real(count) and is_data(count):
+                found[count] = rv.name
     return found
+
+
+def has_fractions(xp: ModuleType, value: Any) -> Any:
+    """Tell which entries a cast to integers would change, in NumPy or in JAX."""
+    # The cast rounds towards zero, so 2.9999999999 is no more harmless than 2.5.
+    return xp.abs(value - xp.trunc(value)) > ROUNDING * xp.maximum(xp.abs(value), 1)
 
 
 def refuse_fractions(counts: dict[Variable, str], data: ModelData) -> None:
     """Raise a `DataError` if any of `count_sources` is not whole."""
     for variable, owner in counts.items():
-        (value,) = data.evaluate(rewrite_with_checks([], [variable], True, thorough=False))
-        # The cast rounds towards zero, so 2.9999999999 is no more harmless than 2.5.
+        (value,) = data.evaluate(pipeline.prepare([], [variable], _QUICK))
         with np.errstate(invalid="ignore"):
-            lost = np.abs(value - np.trunc(value)) > ROUNDING * np.maximum(np.abs(value), 1)
+            lost = has_fractions(np, value)
         if lost.any():
             names = source_names([variable])
             raise DataError(

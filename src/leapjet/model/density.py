@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pytensor
 import pytensor.tensor as pt
@@ -12,15 +12,21 @@ from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import ModelError, quoted
 from leapjet.lowering.boundary import is_rng
-from leapjet.lowering.reuse import remembered
-from leapjet.model import passes
+from leapjet.model import pipeline
+from leapjet.model.compensation import with_compensation
 from leapjet.model.data import ModelData, shared_inputs
-from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
-from leapjet.model.passes.totals import with_compensation
+from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import default_point
 
 type Part = Literal["joint", "prior", "likelihood"]
 """Which terms a density adds up. Potentials count as likelihood, as they do in PyMC."""
+
+
+class Optimised(NamedTuple):
+    """A log density, and the names of the passes for speed that have changed it."""
+
+    logp: Variable
+    names: tuple[str, ...] = ()
 
 
 def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True) -> Variable:
@@ -34,21 +40,20 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
             if part == "joint" or (owner in free) == (part == "prior")
         ]
         total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
-        return remembered("plain", graphs.value_vars, [total], partial(passed, total)).outputs[0]
-
-    def passed(total: Variable) -> FunctionGraph:
-        return FunctionGraph(outputs=[passes.plain_logp(total, graphs.value_vars)], clone=False)
+        return pipeline.plain_density(graphs.value_vars, total)
 
     return graphs.cached(("plain", part, jacobian), build)
 
 
-def optimised_logp(
-    graphs: ModelGraphs, plain: Variable, data: ModelData | None
-) -> passes.Optimised:
+def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None) -> Optimised:
     """Return a cheaper form of a density. Without `data`, it is one that takes traced data too."""
     shapes = None if data is None else partial(_shapes, graphs, data)
-    key = ("optimised", plain, data is None)
-    return graphs.cached(key, lambda: passes.optimised_logp(plain, graphs.value_vars, shapes))
+
+    def build() -> Optimised:
+        (logp,), names = pipeline.passed(graphs.value_vars, [plain], pipeline.SPEED, shapes)
+        return Optimised(logp, names)
+
+    return graphs.cached(("optimised", plain, data is None), build)
 
 
 def _shapes(
@@ -68,18 +73,22 @@ def density_graph(
     Its outputs are `logp`; if asked, the gradient in each continuous variable; and if
     `compensated`, what the sum has lost to rounding.
     """
-    inputs, checked = graphs.value_vars, bool(graphs.model.check_bounds)
+    inputs = graphs.value_vars
+    purpose = graphs.purpose(
+        kinds=(), name=("density", gradient, compensated, len(graphs.continuous))
+    )
+
+    def derive(outputs: list[Variable]) -> list[Variable]:
+        total, *lost = with_compensation(outputs[0], inputs) if compensated else outputs
+        return [total, *(gradients(graphs, outputs[0]) if gradient else []), *lost]
 
     def build() -> FunctionGraph:
-        total, *lost = with_compensation(logp, inputs) if compensated else [logp]
-        outputs = [total, *(gradients(graphs, logp) if gradient else []), *lost]
-        graph = rewrite_with_checks(inputs, outputs, checked)
+        graph = pipeline.prepare(inputs, [logp], purpose, derive)
         if any(map(is_rng, graph.inputs)):
             _refuse_random_terms(graphs)
         return graph
 
-    purpose = ("density", gradient, compensated, checked, len(graphs.continuous))
-    return graphs.cached((*purpose, logp), lambda: remembered(purpose, inputs, [logp], build))
+    return graphs.cached((purpose, logp), build)
 
 
 def gradients(graphs: ModelGraphs, logp: Variable) -> list[Variable]:
@@ -101,7 +110,7 @@ def _refuse_random_terms(graphs: ModelGraphs) -> None:
     names = [
         owner.name
         for owner, term in graphs.terms().items()
-        if any(map(is_rng, graphs.rewrite(graphs.value_vars, [term]).inputs))
+        if any(map(is_rng, graphs.prepare(graphs.value_vars, [term]).inputs))
     ]
     raise ModelError(
         f"The density of {quoted(names)} is itself random, as with pm.Minibatch or "

@@ -10,14 +10,12 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors
 
 from leapjet.errors import DataError, DataStartError, LeapjetError, ModelError, StartError, quoted
-from leapjet.lowering.rewriting import rewritten
-from leapjet.model import missing_data
+from leapjet.model import missing_data, pipeline
 from leapjet.model.conditions import necessary
 from leapjet.model.data import ModelData
 from leapjet.model.density import gradients
 from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.passes import plain_logp
 from leapjet.model.patterns import operation
 from leapjet.model.starts import Point, Starts
 
@@ -59,8 +57,8 @@ class _TermOnHost:
     def __init__(self, graphs: ModelGraphs, data: ModelData, owner: Variable) -> None:
         self._graphs, self._data, self._owner = graphs, data, owner
         self._term = graphs.terms()[owner]
-        self._plain = plain_logp(self._term, graphs.value_vars)
-        self._entries = graphs.rewrite(graphs.value_vars, [self._plain])
+        self._plain = pipeline.plain_density(graphs.value_vars, self._term)
+        self._entries = graphs.prepare(graphs.value_vars, [self._plain], kinds=())
         self._gradients: FunctionGraph | None = None
 
     def examine(self, point: Point) -> LeapjetError | None:
@@ -87,7 +85,7 @@ class _TermOnHost:
         graphs = self._graphs
         if self._gradients is None:
             outputs = gradients(graphs, self._plain.sum())
-            self._gradients = graphs.rewrite(graphs.value_vars, outputs)
+            self._gradients = graphs.prepare(graphs.value_vars, outputs, kinds=())
         found = self._data.evaluate(self._gradients, point.values())
         return [
             graphs.model.values_to_rvs[value].name
@@ -97,7 +95,8 @@ class _TermOnHost:
 
     def _failed_check(self, point: Point) -> str | None:
         """Evaluate the term again, with the checks of its parameters left to raise."""
-        graph = rewritten(self._graphs.value_vars, [self._term], thorough=False)
+        inputs = self._graphs.value_vars
+        graph = self._graphs.prepare(inputs, [self._term], checks="raise", thorough=False)
         try:
             self._data.evaluate(graph, point.values())
         except LeapjetError as error:

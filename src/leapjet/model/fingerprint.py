@@ -29,9 +29,9 @@ from leapjet.backend.upstream.pytensor import forget_facts
 from leapjet.lowering.registry import foreign_rule
 from leapjet.lowering.user_ops import is_shipped, ops_within
 from leapjet.lowering.values import compact
-from leapjet.model.passes.series import with_series_as_declared
 from leapjet.model.patterns import is_real
 from leapjet.model.python_values import is_library
+from leapjet.model.terms import model_terms
 
 
 class Fingerprint(NamedTuple):
@@ -131,7 +131,7 @@ def _functions(model: BaseModel, rv: Variable) -> Iterator[Callable[[], Sequence
     parents = [other for other in model.basic_RVs if other is not rv]
     ops = (op for node in toposort([rv], parents) for op in ops_within(node.op))
     if any(map(_has_own_density, ops)) or (transform and _is_own(transform)):
-        yield lambda: with_series_as_declared(model).logp([rv], sum=False)
+        yield lambda: [*model_terms(model, owners=[rv]).values()]
         yield lambda: [support_point(rv)]
 
 

@@ -6,7 +6,6 @@ Nothing here reads data, so the same graphs serve every data set.
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import pymc as pm
@@ -18,10 +17,7 @@ from leapjet import arguments
 from leapjet.backend.overheads import fewer_overheads
 from leapjet.backend.precision import Precision
 from leapjet.errors import ArgumentError, CallError, quoted
-from leapjet.lowering.masks import with_fixed_shapes
 from leapjet.lowering.program import Program
-from leapjet.lowering.reuse import remembered
-from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.fingerprint import (
     Fingerprint,
@@ -30,8 +26,8 @@ from leapjet.model.fingerprint import (
     forget_constant_facts,
 )
 from leapjet.model.integer_counts import with_integer_counts
-from leapjet.model.passes.distances import with_distances_from_differences
-from leapjet.model.terms import as_tensor, model_terms
+from leapjet.model.pipeline import Purpose, prepare
+from leapjet.model.terms import model_terms
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
 KEPT_GRAPHS = 48
@@ -61,14 +57,6 @@ def chosen_variables(
             )
         found.append(model[name])
     return list(dict.fromkeys(found))
-
-
-def rewrite_with_checks(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], check_bounds: bool, **options: Any
-) -> FunctionGraph:
-    """Rewrite a graph. A failed check of a parameter gives -inf, or is dropped, as in PyMC."""
-    checks = "check_parameter_to_ninf_switch" if check_bounds else "remove_check_parameter"
-    return rewritten(inputs, [*map(as_tensor, outputs)], including=[f"local_{checks}"], **options)
 
 
 @dataclass
@@ -119,18 +107,15 @@ class ModelGraphs:
             lambda: Program(graph, precision, self._cache.warned),
         )
 
-    def rewrite(
+    def purpose(self, **options: Any) -> Purpose:
+        """Make a purpose that treats a failed check of a parameter as PyMC does in this model."""
+        return Purpose(**{"checks": "reject" if self.model.check_bounds else "ignore", **options})
+
+    def prepare(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], **options: Any
     ) -> FunctionGraph:
-        """Rewrite a graph of this model for the lowering. `options` are those of `rewritten`."""
-        checked = bool(self.model.check_bounds)
-        build = partial(rewrite_with_checks, inputs, outputs, checked, **options)
-        purpose = ("rewritten", checked, *options.items())
-        return remembered(purpose, inputs, [*map(as_tensor, outputs)], build)
-
-    def fixed(self, outputs: Sequence[Variable]) -> list[Variable]:
-        """Replace the masks and loops whose length depends on the value variables."""
-        return with_fixed_shapes(list(outputs), self.value_vars)
+        """Prepare a graph of this model for the lowering. `options` are those of a `Purpose`."""
+        return prepare(inputs, outputs, self.purpose(**options))
 
     def terms(self, jacobian: bool = True) -> dict[Variable, Variable]:
         """Return each variable's and potential's part of the log density, not yet summed."""
@@ -141,9 +126,7 @@ class ModelGraphs:
 
         def build() -> FunctionGraph:
             outputs = self.model.replace_rvs_by_values([self.model[name] for name in names])
-            return self.rewrite(
-                self.value_vars, self.fixed(with_distances_from_differences(outputs))
-            )
+            return self.prepare(self.value_vars, outputs)
 
         return self.cached(("constrained", names), build)
 

@@ -17,15 +17,14 @@ from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.basic import MergeOptimizer
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
 from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering.hoisting import split_by_inputs
-from leapjet.lowering.reuse import remembered
+from leapjet.model import pipeline
 from leapjet.model.data import ModelData
-from leapjet.model.graphs import ModelGraphs, rewrite_with_checks
+from leapjet.model.graphs import ModelGraphs
 from leapjet.model.patterns import addends, is_real, operation
 from leapjet.model.starts import Starts
 
@@ -109,32 +108,29 @@ def give_up(names: Sequence[str], reason: object, level: int = logging.INFO) -> 
 
 
 def _comparison(graphs: ModelGraphs, plain: Variable, optimised: Variable) -> _Comparison:
-    both = FunctionGraph(outputs=[plain, optimised], copy_inputs=False)
-    MergeOptimizer().rewrite(both)
-    summands = [addends(total) for total in both.outputs]
+    summands = [addends(total) for total in pipeline.merged([], [plain, optimised])]
     for summand in list(summands[0]):
         if summand in summands[1]:
             summands[0].remove(summand)
             summands[1].remove(summand)
     totals = [pt.add(pt.constant(0.0, dtype="float64"), *own) for own in summands]
-    # No pass looks inside a loop, so what one computes can stand as an input.
+    # No pass for speed looks inside a loop, so what one computes can stand as an input.
     loops = [v for v in ancestors(totals) if isinstance(operation(v), Scan)]
     stand_ins = {variable: variable.type() for variable in loops}
     totals = graph_replace(totals, stand_ins, strict=False) if loops else totals
     inputs = [*graphs.value_vars, *stand_ins.values()]
     reals = [*graphs.continuous, *filter(is_real, stand_ins.values())]
-    checked = bool(graphs.model.check_bounds)
 
-    def with_gradients() -> FunctionGraph:
+    def with_gradients(totals: list[Variable]) -> list[Variable]:
         outputs = []
         for total in totals:
             gradients = pytensor.grad(total, reals, disconnected_inputs="ignore") if reals else []
             outputs += [total, *gradients]
-        return rewrite_with_checks(inputs, outputs, checked, thorough=False)
+        return outputs
 
-    purpose = ("guard", checked, *map(inputs.index, reals))
-    whole = remembered(purpose, inputs, totals, with_gradients)
+    purpose = graphs.purpose(kinds=(), thorough=False, name=("guard", *map(inputs.index, reals)))
+    whole = pipeline.prepare(inputs, totals, purpose, with_gradients)
     return _Comparison(
-        graphs.rewrite(graphs.value_vars, loops, thorough=False),
+        graphs.prepare(graphs.value_vars, loops, kinds=(), thorough=False),
         *split_by_inputs(whole, len(inputs)),
     )

@@ -168,7 +168,7 @@ def start_graph(
         by_variable = dict(zip(model.value_vars, replace_rng_nodes(values), strict=True))
         outputs = [by_variable[value] for value in graphs.value_vars]
         # The strategies keep alive the variables whose identity is in the key.
-        return graphs.rewrite([], outputs, thorough=False), strategies
+        return graphs.prepare([], outputs, thorough=False), strategies
 
     key = ("start", jitter, *(_identity(strategies.get(rv)) for rv in model.free_RVs))
     return graphs.cached(key, build)[0]

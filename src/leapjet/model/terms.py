@@ -1,40 +1,34 @@
-"""PyMC derives the terms of a model's log density, and they are corrected here."""
+"""PyMC derives the terms of a model's log density, between two runs of the first passes.
+
+It rewrites the graphs of the parameters as it does so, which would hide a formula from those
+passes.
+"""
 
 from collections.abc import Mapping, Sequence
 
-import pytensor.tensor as pt
 from pymc.logprob.basic import transformed_conditional_logp
 from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
-from leapjet.model.passes.distances import with_distances_from_differences
-from leapjet.model.passes.kronecker import with_kronecker_gradients
-from leapjet.model.passes.products import with_guarded_products
-from leapjet.model.passes.series import with_series_as_declared
-from leapjet.model.passes.supports import with_closed_supports
-from leapjet.model.passes.zero_sums import with_tolerant_checks
-from leapjet.model.tails import with_stable_tails
+from leapjet.model import pipeline
+from leapjet.model.series import declared_values
 
 
-def as_tensor(variable: Variable) -> Variable:
-    """Drop the named dimensions of a variable that has them."""
-    return pt.as_tensor(variable, allow_xtensor_conversion=True)
-
-
-def model_terms(model: BaseModel, jacobian: bool = True) -> dict[Variable, Variable]:
+def model_terms(
+    model: BaseModel, jacobian: bool = True, owners: Sequence[Variable] | None = None
+) -> dict[Variable, Variable]:
     """Derive each variable's and potential's part of the log density, not yet summed.
 
     The terms are functions of the value variables, which are on the unconstrained scale.
     """
-    model = with_series_as_declared(model)
-    owners = model.free_RVs + model.observed_RVs + model.potentials
+    owners = owners or model.free_RVs + model.observed_RVs + model.potentials
+    twin, own = _corrected(model)
     try:
-        terms = [*map(as_tensor, model.logp(sum=False, jacobian=jacobian))]
+        terms = twin.logp([own[owner] for owner in owners], sum=False, jacobian=jacobian)
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise ModelError(f"PyMC cannot derive this model's density: {error}") from error
-    terms = with_kronecker_gradients(model, terms, owners)
-    return dict(zip(owners, with_guarded_products(_corrected(terms, owners)), strict=True))
+    return dict(zip(owners, pipeline.as_written([*map(pipeline.as_tensor, terms)]), strict=True))
 
 
 def pointwise_terms(
@@ -44,20 +38,35 @@ def pointwise_terms(
 
     The values are on the user's scale, so there is no Jacobian.
     """
-    model = with_series_as_declared(model)
+    twin, own = _corrected(model)
+    given = {**twin.rvs_to_values, **{own[rv]: value for rv, value in values.items()}}
     try:
         terms = transformed_conditional_logp(
-            rvs, rvs_to_values={**model.rvs_to_values, **values}, rvs_to_transforms={}
+            [own[rv] for rv in rvs], rvs_to_values=given, rvs_to_transforms={}
         )
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise ModelError(
             f"PyMC cannot derive the density of {quoted(rv.name for rv in rvs)}: {error}"
         ) from error
-    return _corrected([*map(as_tensor, terms)], rvs)
+    return [*map(pipeline.as_tensor, terms)]
 
 
-def _corrected(terms: list[Variable], owners: Sequence[Variable]) -> list[Variable]:
-    """Apply the passes that must see each term as PyMC wrote it."""
-    terms = with_stable_tails(terms, owners)
-    terms = with_closed_supports(terms, owners)
-    return with_distances_from_differences(with_tolerant_checks(terms))
+def _corrected(model: BaseModel) -> tuple[BaseModel, dict[Variable, Variable]]:
+    """Give a shallow copy of the model after the first passes, and its form of each variable."""
+    owners = [*model.basic_RVs, *model.potentials]
+    # A draw stays what it is, since PyMC derives the density from it.
+    own = dict(zip(owners, pipeline.as_written(owners, ["value"]), strict=True))
+    values = {own[rv]: value for rv, value in declared_values(model).items()}
+    # PyMC's own copy would have other value variables. A frozen model keeps a cache of graphs.
+    twin = object.__new__(type(model))
+    vars(twin).update({name: held for name, held in vars(model).items() if "cache" not in name})
+    vars(twin).update(
+        {
+            name: [own[owner] for owner in getattr(model, name)]
+            for name in ("free_RVs", "observed_RVs", "potentials")
+        },
+        rvs_to_values=values,
+        values_to_rvs={value: rv for rv, value in values.items()},
+        rvs_to_transforms={own[rv]: each for rv, each in model.rvs_to_transforms.items()},
+    )
+    return twin, own

@@ -4,8 +4,11 @@ An explicit method runs until the system proves stiff, and an implicit one does 
 from Hairer and Wanner, "Solving Ordinary Differential Equations". They use arithmetic and loops
 alone, since a call to LAPACK would keep XLA from compiling a CPU's loop as one function.
 
-What is integrated is a matrix with a row for each state. Its first column holds the states, and
-the others their derivatives in the initial states and then in the parameters.
+What is integrated is a matrix with a row for each state. Its first column holds the states, and the
+others their derivatives in the initial states and then in the parameters.
+
+No step crosses a time at which the rates switch. A step ends just before it, and the next begins
+just after it. If that time depends on the parameters, the derivatives jump there.
 """
 
 from collections.abc import Callable
@@ -31,6 +34,8 @@ MOST_EXPLICIT_STEPS = 500
 STIFF = 4.0
 MOST_STIFF_STEPS = 15
 MOST_NEWTON_STEPS = 8
+# Of the marks that change at one time, this many are looked at.
+MOST_TOGETHER = 8
 
 # Dormand and Prince's method of order 8. The last stage is the rate at the end of the step.
 _STAGES = np.pad(np.vstack([DOP853.A, DOP853.B]), [(0, 0), (0, 1)])
@@ -50,6 +55,17 @@ class Solution(NamedTuple):
 
     states: Array
     sensitivities: Array
+
+
+class Switches(NamedTuple):
+    """This tells where in time the rates may switch."""
+
+    marks: Callable[[Array], Array]
+    """From a time to a vector, of which an entry changes at each switch."""
+    delay: Callable[[Array, Array], Array]
+    """From a time, and weights that pick a mark, to the derivatives of its switch's time."""
+    origin: float
+    """The user's times are this far from 0, and so are rounded more coarsely."""
 
 
 class _Point(NamedTuple):
@@ -76,7 +92,7 @@ class _Progress(NamedTuple):
     stiff_steps: Any
 
 
-def solve(system: System, start: Array, times: Array) -> Solution:
+def solve(system: System, start: Array, times: Array, switches: Switches | None = None) -> Solution:
     """Integrate from the states `start` at time 0. `times` must not be negative, nor decrease."""
     size, zero = len(start), np.int32(0)
     system = jax.jit(system)
@@ -97,19 +113,72 @@ def solve(system: System, start: Array, times: Array) -> Solution:
         quick = state.since_output < MOST_EXPLICIT_STEPS
         return goes_on(state) & quick & (state.stiff_steps < MOST_STIFF_STEPS)
 
-    state = lax.while_loop(is_easy, partial(_advance, partial(_explicit, system), 8, times), state)
-    state = lax.while_loop(goes_on, partial(_advance, partial(_implicit, system), 4, times), state)
+    for goes, method, power in ((is_easy, _explicit, 8), (goes_on, _implicit, 4)):
+        advance = partial(_advance, partial(method, system), power, times)
+        if switches:
+            advance = partial(_advance_to_switch, advance, system, switches, times)
+        state = lax.while_loop(goes, advance, state)
     outputs = jnp.where(state.written == len(times), state.outputs, np.nan)
     return Solution(outputs[..., 0], outputs[..., 1:])
 
 
+def _advance_to_switch(
+    advance: Callable[..., _Progress],
+    system: System,
+    switches: Switches,
+    times: Array,
+    state: _Progress,
+) -> _Progress:
+    """Try one step, up to the next switch at most, and cross the switch if the step reaches it."""
+    # Within this of a switch, rounding may put a time on either side.
+    margin = 2 * jnp.finfo(times.dtype).eps * (switches.origin + times[-1])
+    goal = lax.dynamic_index_in_dim(times, state.written, keepdims=False)
+    marks = switches.marks(state.time)
+
+    def changes(time: Array) -> Array:
+        return jnp.abs(switches.marks(time) - marks) > 0
+
+    def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        is_past = changes(middle).any()
+        return jnp.where(is_past, ends[0], middle), jnp.where(is_past, middle, ends[1])
+
+    end = jnp.maximum(jnp.minimum(state.time + state.step, goal), state.time)
+    is_ahead = changes(end).any()
+    first = jnp.where(is_ahead, state.time, end), end
+    before, after = lax.while_loop(lambda ends: ends[1] - ends[0] > margin, halve, first)
+    stop = jnp.where(is_ahead, jnp.maximum(before - margin, state.time), np.inf)
+    state = advance(state, stop)
+
+    def cross(state: _Progress) -> _Progress:
+        time, old = after + margin, state.point
+        new = _evaluate(system, time, old.values)
+        values = old.values + (time - state.time) * (old.rates + new.rates) / 2
+        # Of marks that change together, one whose time depends on the parameters is taken.
+        changed = changes(time)
+        places = jnp.cumsum(changed) == np.arange(1, MOST_TOGETHER + 1)[:, None]
+        weights = (changed & places).astype(time.dtype)
+        delays = jnp.nan_to_num(jax.vmap(partial(switches.delay, time))(weights))
+        delay = delays[jnp.abs(delays).sum(axis=1).argmax()]
+        jump = (old.rates - new.rates)[:, :1] * delay
+        values += jnp.pad(jump, [(0, 0), (1 + len(values), 0)])
+        return state._replace(time=time, point=_evaluate(system, time, values))
+
+    return lax.cond(state.time >= stop, cross, lambda state: state, state)
+
+
 def _advance(
-    method: Callable[[Array, _Point, Array], _Attempt], power: int, times: Array, state: _Progress
+    method: Callable[[Array, _Point, Array], _Attempt],
+    power: int,
+    times: Array,
+    state: _Progress,
+    stop: Array | float = np.inf,
 ) -> _Progress:
     """Try one step, up to the next output at most. Its error goes as this `power` of its length."""
     goal = lax.dynamic_index_in_dim(times, state.written, keepdims=False)
-    arrives = state.time + state.step >= goal
-    time = jnp.where(arrives, goal, state.time + state.step)
+    # The crossing of a switch may have passed the goal by a rounding.
+    time = jnp.maximum(jnp.minimum(jnp.minimum(state.time + state.step, goal), stop), state.time)
+    arrives = time >= goal
     step = time - state.time
     end, error, stiff = method(state.time, state.point, step)
     error = jnp.where(jnp.isfinite(error + jnp.sum(end.values + end.rates)), error, np.inf)
@@ -119,8 +188,8 @@ def _advance(
     return _Progress(
         time=jnp.where(good, time, state.time),
         point=jax.tree.map(partial(jnp.where, good), end, state.point),
-        # A step that an output has cut short says little about the next.
-        step=jnp.where(done, jnp.maximum(proposal, state.step), proposal),
+        # A step that an output or a switch has cut short says little about the next.
+        step=jnp.where(done | (good & (time >= stop)), jnp.maximum(proposal, state.step), proposal),
         outputs=lax.dynamic_update_index_in_dim(state.outputs, end.values, state.written, 0),
         written=state.written + done,
         since_output=jnp.where(done, 0, state.since_output + 1),

@@ -15,7 +15,7 @@ from leapjet.results.progress import LOG_SECONDS, REDRAW_SECONDS, surface
 
 @contextmanager
 def tally(
-    label: str, total: int, console: Console | None, unit: str = "draws"
+    label: str, total: int | None, console: Console | None, unit: str = "draws"
 ) -> Iterator[Callable[[int], None]]:
     """Give the function that counts finished draws. Without a console, nothing is shown."""
     if console is None:
@@ -26,8 +26,8 @@ def tally(
 
     def show() -> None:
         seconds = time.monotonic() - started
-        state = f"{done}/{total} {unit}"
-        if done == total:
+        state = f"{done} {unit}" if total is None else f"{done}/{total} {unit}"
+        if total is None or done == total:
             state += f" in {seconds:.1f} s"
         elif done:
             state += f", time left {timedelta(seconds=round(seconds * (total - done) / done))}"
@@ -35,7 +35,8 @@ def tally(
             console.print(Text(f"{label}: {state}"), soft_wrap=True)
             return
         row = Table.grid(padding=(0, 1))
-        row.add_row(Text(label), ProgressBar(max(total, 1), done, width=24), Text(state))
+        bar = [] if total is None else [ProgressBar(max(total, 1), done, width=24)]
+        row.add_row(Text(label), *bar, Text(state))
         redraw(row)
 
     def advance(count: int) -> None:

@@ -19,8 +19,8 @@ from pytensor.graph.basic import Variable
 
 from leapjet.errors import ModelError, quoted
 from leapjet.inference.draws import SampleStats
-from leapjet.lowering.rewriting import rewritten
 from leapjet.model.data import ModelData, shared_inputs
+from leapjet.model.pipeline import Purpose, prepare
 
 VERSION = version("leapjet")
 
@@ -131,7 +131,7 @@ class Labels:
             if variable in self._data.overrides:
                 arrays[name] = self._data[variable].astype(variable.dtype)
             elif not self._data.overrides.keys().isdisjoint(shared_inputs([variable])):
-                (value,) = self._data.evaluate(rewritten([], [variable], thorough=False))
+                (value,) = self._data.evaluate(prepare([], [variable], Purpose(thorough=False)))
                 arrays[name] = value.astype(variable.dtype)
         return arrays
 

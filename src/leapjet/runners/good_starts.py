@@ -14,14 +14,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from leapjet.config import SampleConfig
+from leapjet.inference.optimizer import Limits, maximize_directly
 from leapjet.model.starts import Point, Starts
-from leapjet.runners import optimizer
+from leapjet.runners.modes import Loss, usable_start
 from leapjet.target.target import Target
 
 PAIRS_OF_DRAWS = 3
 FIRST_SCALE = 0.01
 # A start need not be exact, and must cost less than the warm-up that follows it.
-METHOD = optimizer.Method(options={"maxiter": 150, "maxfun": 200})
+LIMITS = Limits(steps=150, rise=0.01)
 # A draw from the fit may have no density. It is then brought nearer to the mean.
 WIDTHS = (1, 0.3, 0.1, 0)
 
@@ -47,9 +48,9 @@ class _GoodStarts(Starts):
     def candidates(self, generator: np.random.Generator) -> Iterator[Point]:
         """Yield draws from the fitted normal, and then the usual starts."""
         usual = super().candidates(generator)
-        first = optimizer.usable_start(self.target, usual, self.chain)
-        loss = _NormalLoss(self.target, first, generator)
-        mean, scales = loss.normal(optimizer.minimize(loss, METHOD).result.x)
+        first = usable_start(self.target, usual, self.chain)
+        loss = Loss(self.target, first)
+        mean, scales = _fitted_normal(loss, generator)
         noise = scales * generator.standard_normal(mean.shape)
         for width in WIDTHS:
             yield loss.point(mean + width * noise)
@@ -57,34 +58,23 @@ class _GoodStarts(Starts):
         yield from usual
 
 
-class _NormalLoss(optimizer.Loss):
-    """The negative evidence lower bound of a normal, up to a constant, from fixed draws.
+def _fitted_normal(loss: Loss, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Maximise the evidence lower bound, in the means and the logarithms of the scales."""
+    draws = generator.standard_normal((PAIRS_OF_DRAWS, len(loss.first)))
+    draws /= np.sqrt((draws**2).mean(axis=0))
+    draws = np.concatenate([draws, -draws])
 
-    Its vector holds the means, and then the logarithms of the scales over `FIRST_SCALE`.
-    """
-
-    def __init__(self, target: Target, start: Point, generator: np.random.Generator) -> None:
-        super().__init__(target, start)
-        mean = self.first.data
-        self.first = self.first._replace(data=np.concatenate([mean, np.zeros_like(mean)]))
-        draws = generator.standard_normal((PAIRS_OF_DRAWS, len(mean)))
-        draws /= np.sqrt((draws**2).mean(axis=0))
-        self._draws = np.concatenate([draws, -draws])
-
-    def normal(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the means and the scales that a vector stands for."""
+    @np.errstate(all="ignore")
+    def bound(x: np.ndarray) -> tuple[float, np.ndarray]:
         mean, logarithms = np.split(x, 2)
-        with np.errstate(over="ignore"):
-            return mean, FIRST_SCALE * np.exp(logarithms)
-
-    def value_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """Evaluate the loss, which is on its plateau if any of the draws is."""
-        mean, scales = self.normal(x)
-        offsets = scales * self._draws
-        with np.errstate(all="ignore"):
-            values, gradients = zip(*map(super().value_and_gradient, mean + offsets), strict=True)
-            in_scales = (np.array(gradients) * offsets).mean(axis=0) - 1
+        offsets = np.exp(logarithms) * draws
+        values, gradients = zip(*map(loss.log_density, mean + offsets), strict=True)
+        in_scales = (np.array(gradients) * offsets).mean(axis=0) + 1
         gradient = np.concatenate([np.mean(gradients, axis=0), in_scales])
-        if self._wall in values or not np.isfinite(gradient).all():
-            return self._wall, np.zeros_like(x)
-        return float(np.mean(values) - x[len(mean) :].sum()), gradient
+        return float(np.mean(values) + logarithms.sum()), gradient
+
+    x = np.concatenate([loss.first, np.full_like(loss.first, np.log(FIRST_SCALE))])
+    if np.isfinite(np.append(*bound(x))).all():
+        x = maximize_directly(bound, x, LIMITS, loss.is_precise).point.position
+    mean, logarithms = np.split(x, 2)
+    return mean, np.exp(logarithms)

@@ -8,7 +8,7 @@ from leapjet.errors import LeapjetError
 from leapjet.inference.blocks import DrawBlock
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.warmup.parameters import WarmStart
-from leapjet.runners.blas import one_blas_thread
+from leapjet.runners.blas import blas_threads
 from leapjet.runners.drivers import Driver, Segment, Threaded, Vectorised
 from leapjet.runners.external import External
 from leapjet.runners.mixed import Mixed, may_mix
@@ -56,7 +56,7 @@ def run_together(
     A run that fails yields its error instead, and the others go on.
     """
     plans = {number: run.plan() for number, run in enumerate(runs)}
-    with one_blas_thread():
+    with blas_threads(runs[0].config.blas_threads):
         while True:
             segments = {}
             for number, plan in plans.items():

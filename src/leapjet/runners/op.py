@@ -17,8 +17,8 @@ from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.config import SampleConfig
-from leapjet.errors import DataError, LeapjetError, ModelError
-from leapjet.inference.draws import STAT_TYPES
+from leapjet.errors import DataError, LeapjetError, ModelError, PrecisionError
+from leapjet.inference.draws import STAT_TYPES, Draws
 from leapjet.inference.integrators import Evaluation
 from leapjet.inference.kernel import TargetFunctions
 from leapjet.lowering.boundary import OnDevice, as_threefry, is_rng
@@ -30,17 +30,20 @@ from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
 from leapjet.model import missing_data
 from leapjet.model.data import ModelData, shared_inputs
-from leapjet.model.data_checks import DataChecks
+from leapjet.model.data_checks import DataChecks, has_fractions
 from leapjet.model.density import density_graph, plain_logp
 from leapjet.model.graphs import ModelGraphs
+from leapjet.model.single_precision import OTHERWISE
 from leapjet.model.starts import default_point, given_names, retreats, start_graph
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.runners import traced
 from leapjet.target import hierarchy
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation, portable_logp
+from leapjet.target.rounding import LARGEST_ERROR
 
 START_ATTEMPTS = 10
+LINE_POINTS = 32
 
 
 class NoUsableStart(ModelError):
@@ -152,6 +155,7 @@ def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
         "which searches further and names the cause."
     )
     walk.require(started, NoUsableStart(message))
+    model.check_rounding(target, draws)
 
     def constrain(position: Array, words: Array) -> tuple[list[Array], Array | None]:
         return model.evaluate(op.constrained, coordinates.to_model(position, ()), words)
@@ -184,6 +188,32 @@ class _ModelInWalk:
         for variable in self._op.checks.compared:
             error = DataError(f"'{variable.name}' holds nan. {missing_data.WAY_OUT}")
             self._walk.require(~jnp.isnan(self._walk.array(self._data[variable])), error)
+        checks = self._op.checks
+        counts, _ = self.evaluate(checks.count_graph, [], ())
+        for owner, values in zip(checks.counts.values(), counts, strict=True):
+            error = DataError(f"'{owner}' takes whole numbers, but its data holds fractions.")
+            self._walk.require(~has_fractions(jnp, values), error)
+
+    def check_rounding(self, target: TargetFunctions, draws: Draws) -> None:
+        """Require that the density is smooth along a short line through the posterior.
+
+        The host sees neither traced data nor these draws, so float64 cannot tell. But rounding that
+        spoils a posterior is rough, and shows where the density's changes are not its gradient's.
+        """
+        if self._walk.precision.is_full:
+            return
+        last, other = draws.position[0, -1], draws.position[-1, 0]
+        line = last + np.arange(LINE_POINTS, dtype=last.dtype)[:, None] * (other - last) / 1000
+        logp, gradient, lost = lax.map(lambda x: tuple(target.density(x, ())), line)
+        rises = jnp.diff(logp) + (0 if lost is None else jnp.diff(lost))
+        slopes = (jnp.diff(line, axis=0) * (gradient[1:] + gradient[:-1])).sum(axis=1) / 2
+        # A jump in the density itself spoils one difference, and rounding spoils many.
+        errors = jnp.abs(rises - slopes)
+        message = (
+            f"precision='{self._walk.precision.name}' would give a wrong posterior: rounding makes "
+            f"the log density rough.\nCentre and rescale the data. {OTHERWISE}"
+        )
+        self._walk.require((errors > 2 * LARGEST_ERROR).sum() < 3, PrecisionError(message))
 
     def starts(self, words: Array, key: Array) -> tuple[Coordinates, Array]:
         """Lay out the coordinates, and list candidate starts as (attempt, chain, coordinate).

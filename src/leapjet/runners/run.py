@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from leapjet.config import SampleConfig
-from leapjet.inference import ascent
-from leapjet.inference.ascent import Ascent
+from leapjet.inference import optimizer
 from leapjet.inference.blocks import DrawBlock, Status
 from leapjet.inference.checkpoint import Checkpoint
+from leapjet.inference.curvature import Point
 from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.kernel import Kernel, KernelSettings
 from leapjet.inference.warmup.parameters import AdaptedParameters
@@ -27,6 +27,11 @@ BUFFER_BYTES = 128 * 2**20
 # If no warm-up has shown that the precision and the optimisations serve, this many draws are held
 # back to show it.
 CHECKED_DRAWS = 100
+# A start can be finite and still useless. For lifetimes in days under a scale of one day, the log
+# density is -1e30, whose rounding alone makes every step diverge. A chain climbs if its log density
+# is below this, in float64 and in float32.
+REMOTE = {True: -1e13, False: -1e9}
+CLIMBING_STEPS = 200
 
 type Plan[T] = Generator[DrawBlock | Segment, None, T]
 """Steps for the run loop: blocks to pass on, and segments to run before it asks for the next."""
@@ -135,11 +140,15 @@ class Run:
         unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
         return Segment(self.chains, self._settings(parameters or unit, 0), lambda *_: None)
 
-    def evaluate(self, positions: np.ndarray) -> Plan[tuple[np.ndarray, np.ndarray]]:
+    def evaluate(
+        self, positions: np.ndarray, number: int = 0
+    ) -> Plan[tuple[np.ndarray, np.ndarray]]:
         """Evaluate the density and its gradient at rows of positions, on copies of a chain."""
-        points, idle = [], self.chains[0]
+        points, idle = [], self.chains[number]
         for batch in itertools.batched(positions, len(self.chains)):
-            spares = [idle.moved_to(position) for position in batch]
+            spares = [
+                idle.moved_to(position.astype(self.target.precision.real)) for position in batch
+            ]
             spares += self.chains[len(batch) :]
             yield self.evaluation()._replace(chains=spares)
             points += [chain.point for chain in spares[: len(batch)]]
@@ -193,35 +202,24 @@ class Run:
 
     def _climb(self) -> Plan[None]:
         """Bring the chains whose starts are remote to where the density has digits to spare."""
-
-        def move(number: int, position: np.ndarray) -> None:
-            chain = self.chains[number]
-            self.chains[number] = self.kernel.new_chain(chain.key, position, chain.discrete)
-
-        def evaluated(number: int) -> tuple[float, np.ndarray]:
-            point = self.chains[number].point
-            return float(point.logp), np.asarray(point.gradient)
-
-        remote = ascent.REMOTE[64 if self.target.precision.is_full else 32]
-        climbs = {
-            number: Ascent.at(np.asarray(chain.point.position), *evaluated(number))
-            for number, chain in enumerate(self.chains)
-            if evaluated(number)[0] < remote and not self.target.starts[number].is_placed
-        }
-        if not climbs:
-            return
-        for _ in range(ascent.MOST_STEPS):
-            climbing = [number for number, climb in climbs.items() if climb.logp < ascent.NEAR]
-            if not climbing:
-                break
-            for number in climbing:
-                move(number, climbs[number].proposal)
+        target, has_moved = self.target, False
+        is_double, size = target.precision.is_full, target.coordinates.size
+        # The mode is not the aim: in a hierarchy it lies where no draw goes.
+        limits = optimizer.Limits(CLIMBING_STEPS, rise=size, height=-max(target.cost, 1e4))
+        for number, chain in enumerate(self.chains):
+            position, gradient = (
+                np.asarray(x, float) for x in (chain.point.position, chain.point.gradient)
+            )
+            start = Point(position, float(chain.point.logp), gradient, is_double)
+            if start.logp < REMOTE[is_double] and not target.starts[number].is_placed:
+                end = yield from optimizer.maximize(
+                    partial(self.evaluate, number=number), start, limits
+                )
+                position = end.point.position.astype(target.precision.real)
+                self.chains[number] = self.kernel.new_chain(chain.key, position, chain.discrete)
+                has_moved = True
+        if has_moved:
             yield self.evaluation()
-            for number in climbing:
-                climbs[number] = climbs[number].observe(*evaluated(number))
-        for number, climb in climbs.items():
-            move(number, climb.position)
-        yield self.evaluation()
 
     def _enter(self, phase: str) -> DrawBlock:
         seconds = self.report().status.seconds if self._phase_began else {}

@@ -15,7 +15,7 @@ from leapjet.inference.smc.tempering import Population, Settings, Stage
 from leapjet.inference.smc.trajectory import Particles
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.forward.population import PriorDraws
-from leapjet.runners.blas import one_blas_thread
+from leapjet.runners.blas import blas_threads
 from leapjet.target.target import Target
 from leapjet.target.tempered import Tempered
 
@@ -76,7 +76,7 @@ def run_smc(
     # A user's Python function need not be safe to call from two threads.
     calls_back = tempered.calls_back or (prior and prior.batches.bound.trace.callbacks)
     pool = ThreadPoolExecutor(1 if calls_back else config.threads, "leapjet")
-    with one_blas_thread():
+    with blas_threads(config.blas_threads):
         try:
             pending = {pool.submit(work, number) for number in range(config.chains)}
             while pending:

@@ -14,7 +14,7 @@ from leapjet.errors import UnsupportedError
 from leapjet.lowering import function as calling
 from leapjet.model.density import gradients, plain_logp
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.terms import as_tensor
+from leapjet.model.pipeline import as_tensor
 from leapjet.target.target import Target
 
 
@@ -56,4 +56,4 @@ def _graph(graphs: ModelGraphs, jacobian: bool) -> FunctionGraph:
             f"The density has no second derivative: {str(error).strip()}\n"
             "Leave out compute_hessian, and use a method that needs none, such as 'L-BFGS-B'."
         ) from error
-    return graphs.rewrite([*graphs.value_vars, *directions], products)
+    return graphs.prepare([*graphs.value_vars, *directions], products, kinds=())

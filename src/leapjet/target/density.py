@@ -17,9 +17,8 @@ from leapjet.lowering.program import BoundFunction
 from leapjet.model import guard
 from leapjet.model.data import ModelData
 from leapjet.model.data_checks import DataChecks
-from leapjet.model.density import Part, density_graph, optimised_logp, plain_logp
+from leapjet.model.density import Optimised, Part, density_graph, optimised_logp, plain_logp
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.passes import Optimised
 
 
 class Density(NamedTuple):

@@ -105,7 +105,7 @@ def _on_host(target: Target, points: Sequence[Values]) -> np.ndarray:
     on_data, at_point = graphs.cached(
         ("plain on the host", target.plain),
         lambda: split_by_inputs(
-            graphs.rewrite(inputs, [target.plain], thorough=False), len(inputs)
+            graphs.prepare(inputs, [target.plain], kinds=(), thorough=False), len(inputs)
         ),
     )
     prepared = data.evaluate(on_data)

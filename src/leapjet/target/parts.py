@@ -21,8 +21,7 @@ from pytensor.tensor.math import Sum
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
 from leapjet.lowering.program import BoundFunction
-from leapjet.lowering.reuse import remembered
-from leapjet.model import passes
+from leapjet.model import pipeline
 from leapjet.model.density import gradients
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.patterns import addends, operation
@@ -103,12 +102,9 @@ def _graph(graphs: ModelGraphs) -> FunctionGraph:
     for seed, rows in enumerate(rows for term in terms for rows in _rows(term)):
         numbers = pt.specify_shape(RandomParts(seed)(*rows.shape), rows.type.shape)
         total += pt.switch(pt.eq(numbers, part), rows, 0).sum()
-    inputs = [*graphs.value_vars, part]
-
-    def build() -> FunctionGraph:
-        return graphs.rewrite(inputs, gradients(graphs, passes.plain_logp(total, inputs)))
-
-    return remembered(("parts", bool(graphs.model.check_bounds)), inputs, [total], build)
+    inputs, name = [*graphs.value_vars, part], ("parts", len(graphs.continuous))
+    purpose = graphs.purpose(kinds=pipeline.DENSITY, name=name)
+    return pipeline.prepare(inputs, [total], purpose, lambda passed: gradients(graphs, *passed))
 
 
 def _rows(term: Variable) -> Iterator[Variable]:

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.optimize
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import ancestors, toposort
 
 from leapjet.errors import LeapjetError, PrecisionError, quoted
 from leapjet.inference.draws import Draws
+from leapjet.inference.optimizer import Limits, maximize_directly
 from leapjet.lowering import function as calling
 from leapjet.lowering.rows import factorises
 from leapjet.model.density import density_graph, plain_logp
@@ -116,17 +116,6 @@ def _climbed(target: Target, start: Place) -> Place:
     position = np.asarray(start.position, float)
     if not position.size:
         return start
-    best, highest = position, _on_device(target, start)[0]
-
-    def cost(x: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal best, highest
-        logp, gradient = _on_device(target, start.at(x))
-        if np.isnan(logp):
-            return 1e3 + 2 * abs(highest), np.zeros_like(x)
-        if logp > highest:
-            best, highest = x.copy(), logp
-        return -logp, -gradient
-
     # A hierarchy's mode is at a scale of zero, where no draw goes and no precision suffices.
     model = target.graphs.model
     untransformed = [
@@ -134,12 +123,14 @@ def _climbed(target: Target, start: Place) -> Place:
         for value, form in zip(target.graphs.continuous, target.coordinates.forms, strict=False)
     ]
     reach = np.where(np.concatenate(untransformed), np.inf, 6)
-    bounds = scipy.optimize.Bounds(position - reach, position + 2 * reach)
-    options = {"maxfun": CLIMBING_STEPS, "ftol": 1e-10}
-    scipy.optimize.minimize(
-        cost, position, method="L-BFGS-B", jac=True, bounds=bounds, options=options
-    )
-    return start.at(best)
+    low, high = position - reach, position + 2 * reach
+
+    def density(x: np.ndarray) -> tuple[float, np.ndarray]:
+        logp, gradient = _on_device(target, start.at(np.clip(x, low, high)))
+        return logp, np.where((low <= x) & (x <= high), gradient, 0)
+
+    end = maximize_directly(density, position, Limits(CLIMBING_STEPS, rise=0.1), is_double=False)
+    return start.at(np.clip(end.point.position, low, high))
 
 
 def _check_around(target: Target, top: Place) -> None:
@@ -174,8 +165,8 @@ def _judge(target: Target, places: Sequence[Place], limit: float) -> None:
 def _explained(target: Target, places: Sequence[Place], spread: float = np.nan) -> PrecisionError:
     """Find the term that is most wrong at these places, and say what to do about it."""
     graphs, forms = target.graphs, target.coordinates.forms
-    totals = graphs.fixed([term.sum() for term in graphs.terms().values()])
-    graph = graphs.rewrite(graphs.value_vars, totals)
+    totals = [term.sum() for term in graphs.terms().values()]
+    graph = graphs.prepare(graphs.value_vars, totals)
     bound = target.data.bind(graphs.program(graph, target.precision), forms)
     errors = []
     with np.errstate(invalid="ignore"):

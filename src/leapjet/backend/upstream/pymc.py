@@ -1,31 +1,45 @@
 """This is what leapjet relies on in PyMC beyond its public interface."""
 
+import copy
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
-from pymc.distributions import mixture, multivariate
+from pymc.logprob import abstract
 from pymc.ode import DifferentialEquation
 from pymc.sampling import forward
 from pymc.step_methods.compound import BlockedStep
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 
-HurdleRV = mixture._HurdleRV
-LKJCholeskyCovRV = multivariate._LKJCholeskyCovRV
-DISTRIBUTION_MODULES = (
-    "pymc.distributions.continuous",
-    "pymc.distributions.discrete",
-    "pymc.distributions.multivariate",
-)
+# The classes of these Ops are private, so they are known by their names.
+HURDLE = "_HurdleRV"
+LKJ_CHOLESKY_COV = "_LKJCholeskyCovRV"
 
 # A check in a density is known only by its message: all of the first, and part of the others.
 ZERO_SUM_CHECK = "mean(value, axis=n_zerosum_axes) = 0"
 MIXTURE_WEIGHTS_CHECK = "sum(weights)"
 PROBABILITIES_CHECK = "sum(p) = 1"
 
-# The steps by which `pm.sample_posterior_predictive` decides what to draw again.
-build_constant_data = forward._build_constant_data
-compute_volatile_vars = forward._compute_volatile_vars
-warn_of_implicit_freeze = forward._maybe_warn_implicit_freeze
+
+def forward_step(name: str) -> Callable[..., Any]:
+    """Look up a step by which `pm.sample_posterior_predictive` decides what to draw again."""
+    return getattr(forward, f"_{name}")
+
+
+def with_density(op: Op, density: Callable[..., Variable]) -> Op:
+    """Copy a distribution's Op, so that PyMC takes `density(value, *inputs)` as its log density."""
+    marked = copy.copy(op)
+    marked.__class__ = _subclass(type(op), density)
+    return marked
+
+
+@cache
+def _subclass(kind: type, density: Callable[..., Variable]) -> type:
+    subclass = type(kind)(f"Own{kind.__name__}", (kind,), {"__module__": __name__})
+    abstract._logprob.register(subclass, lambda _, values, *inputs, **__: density(*values, *inputs))
+    return subclass
 
 
 def competence(method: type[BlockedStep], rv: Variable, has_gradient: bool) -> list[int]:

@@ -1,10 +1,13 @@
 """Draw Poisson, binomial and hypergeometric counts and their mixtures, exactly at any size."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from pytensor.tensor.random import basic as pt
+from pytensor.tensor.random.op import RandomVariable
 
 from leapjet.lowering.random.discrete import sums_to_one
 from leapjet.lowering.random.gamma import beta_log_odds, gamma
@@ -50,15 +53,40 @@ def _add(mode: Array, offset: Array) -> Array:
     return mode.astype(integer()) + offset.astype(integer())
 
 
+_NEGATIVE_BINOMIAL = (
+    "n must be positive, p in (0, 1], and the counts below 9e18 (2e9 in float32 precision)"
+)
+
+
 @sampler(
     pt.NegBinomialRV,
-    "n must be positive, p in (0, 1], and the counts below 9e18 (2e9 in float32 precision)",
+    _NEGATIVE_BINOMIAL,
     lambda n, p: (
         (n > 0) & (p > 0) & (p <= 1) & ~((1 - p) / p * (n + 10 * jnp.sqrt(n)) > _largest_rate())
     ),
 )
 def negative_binomial(stream: Stream, shape: Shape, n: Array, p: Array) -> Array:
     return poisson(stream, shape, gamma(stream, shape, n, (1 - p) / p))
+
+
+class NegBinomialByLogitRV(RandomVariable):
+    """This is the negative binomial, with the logit of its probability as the second parameter."""
+
+    name, signature = "negative_binomial", "(),()->()"
+
+    @classmethod
+    def rng_fn(cls, rng: np.random.Generator, n: Any, logit: Any, size: Any) -> np.ndarray:
+        """Draw on the host, as a Poisson count whose rate is a gamma variate."""
+        return rng.poisson(rng.gamma(n, np.exp(-logit), size))
+
+
+@sampler(
+    NegBinomialByLogitRV,
+    _NEGATIVE_BINOMIAL,
+    lambda n, logit: (n > 0) & (jnp.exp(-logit) * (n + 10 * jnp.sqrt(n)) <= _largest_rate()),
+)
+def negative_binomial_by_logit(stream: Stream, shape: Shape, n: Array, logit: Array) -> Array:
+    return poisson(stream, shape, gamma(stream, shape, n, jnp.exp(-logit)))
 
 
 @sampler(

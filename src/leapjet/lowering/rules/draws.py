@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.op import DefaultGeneratorMakerOp, RandomVariable
 from pytensor.tensor.random.type import RandomType
 
@@ -39,6 +40,10 @@ class Substream(Op):
     def perform(self, node: Apply, inputs: list[Any], outputs: list[list[Any]]) -> None:
         """Seed a new NumPy generator from the given one and the Op's number."""
         outputs[0][0] = np.random.default_rng([self.number, *key_data(inputs[0])])
+
+
+class DrawCheck(CheckAndRaise):
+    """This check's message says what a draw needs. A forward call adds the variable's name."""
 
 
 @traced_rule(Substream)

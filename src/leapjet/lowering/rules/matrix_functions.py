@@ -49,7 +49,8 @@ def exponential(node: Apply, a: Array) -> Array:
     return jnp.where(finite, result, np.nan)
 
 
-@traced_rule(products.Sqrtm)
+# PyTensor has this Op from 3.4 on.
+@traced_rule(*filter(None, [getattr(products, "Sqrtm", None)]))
 def square_root(walk: Walk, node: Apply, value: Value) -> Any:
     """Compute the principal square root of a matrix, or NaN if it has none of its dtype."""
     (a,) = inexact(walk.array(value))

@@ -8,22 +8,22 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-import pytensor.scalar as ps
 import scipy.special
 from jax import Array
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import Elemwise
 
+from leapjet.lowering.real_ops import RealOp
 from leapjet.numerics.special.error import erfcx
 
 _ROOT_PI = math.sqrt(math.pi)
 
 
-class LogHalfErfc(ps.BinaryScalarOp):
+class LogHalfErfc(RealOp):
     """Compute `log(erfc(sign * x) / 2)`, also where `erfc` rounds to 0."""
 
     name = "log_half_erfc"
-    resolve_dtypes = ps.ArcTan2.resolve_dtypes
+    nin = 2
 
     def on_device(self, x: Array, sign: Array) -> Array:
         """Compute the log on JAX arrays."""
@@ -33,8 +33,6 @@ class LogHalfErfc(ps.BinaryScalarOp):
     def on_host(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
         """Compute the log on NumPy arrays."""
         return scipy.special.log_ndtr(-math.sqrt(2) * sign * x)
-
-    impl = on_host
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]
@@ -46,11 +44,11 @@ class LogHalfErfc(ps.BinaryScalarOp):
         ]
 
 
-class LogHalfErfcDerivative(ps.BinaryScalarOp):
+class LogHalfErfcDerivative(RealOp):
     """Compute the derivative of `LogHalfErfc` by `x`."""
 
     name = "log_half_erfc_derivative"
-    resolve_dtypes = ps.ArcTan2.resolve_dtypes
+    nin = 2
 
     def on_device(self, x: Array, sign: Array) -> Array:
         """Compute the derivative on JAX arrays."""
@@ -60,8 +58,6 @@ class LogHalfErfcDerivative(ps.BinaryScalarOp):
     def on_host(self, x: np.ndarray, sign: np.ndarray) -> np.ndarray:
         """Compute the derivative on NumPy arrays."""
         return -2 / _ROOT_PI * sign / scipy.special.erfcx(sign * x)
-
-    impl = on_host
 
     def pullback(
         self, inputs: list[Variable], outputs: list[Variable], derivatives: list[Variable]

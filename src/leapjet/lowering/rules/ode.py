@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ import pytensor.tensor as pt
 from jax import Array
 from pymc.ode import DifferentialEquation
 from pymc.ode.utils import augment_system
-from pytensor.graph.basic import Apply, equal_computations
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.backend.precision import FLOAT64
@@ -20,6 +21,7 @@ from leapjet.backend.upstream.pymc import has_default_solver, ode_system, ode_ti
 from leapjet.lowering import callbacks, host
 from leapjet.lowering.registry import host_rule, traced_rule
 from leapjet.lowering.rewriting import rewritten
+from leapjet.lowering.rules import ode_switches
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.lowering.user_ops import runs_user_code
 from leapjet.lowering.values import Value
@@ -29,6 +31,23 @@ from leapjet.numerics import ode
 # The walk's cost cannot know how often the solver will evaluate the system.
 EVALUATIONS_PER_OUTPUT = 20
 KEPT_SYSTEMS = 16
+
+
+class _Graphs(NamedTuple):
+    """These are the graphs of one system. Each takes its own inputs, and then shared variables."""
+
+    rates: FunctionGraph
+    """From the states, the time, the parameters and weights to the rates and the gradients."""
+    marks: FunctionGraph | None
+    """From the time and the parameters to numbers that change only where the rates may switch."""
+    slopes: FunctionGraph | None
+    """From those and weights to the gradients, in both, of the marks' levels."""
+
+    @property
+    def shared(self) -> list[Variable]:
+        """The shared variables of all three graphs."""
+        inputs = (variable for graph in self if graph for variable in graph.inputs)
+        return [*dict.fromkeys(v for v in inputs if isinstance(v, SharedVariable))]
 
 
 @traced_rule(DifferentialEquation)
@@ -47,19 +66,17 @@ def differential_equation_on_host(node: Apply, *values: np.ndarray) -> Sequence[
     if graph is None:
         return host.perform(node, *values)
     # A program holds the present values of shared variables, so it cannot be kept if there are any.
-    build = _compiled.__wrapped__ if graph.inputs[4:] else _compiled
+    build = _compiled.__wrapped__ if graph.shared else _compiled
     with jax.core.eval_context(), FLOAT64.scope(), jax.default_device(jax.devices("cpu")[0]):
         return [*map(np.array, build(node.op, graph)(*values))]
 
 
 @lru_cache(KEPT_SYSTEMS)
-def _compiled(op: DifferentialEquation, graph: FunctionGraph) -> Callable[..., Sequence[Array]]:
+def _compiled(op: DifferentialEquation, graph: _Graphs) -> Callable[..., Sequence[Array]]:
     return jax.jit(lambda *values: _solve(Walk(), op, graph, *values))
 
 
-def _solve(
-    walk: Walk, op: DifferentialEquation, graph: FunctionGraph, *values: Value
-) -> Sequence[Array]:
+def _solve(walk: Walk, op: DifferentialEquation, graph: _Graphs, *values: Value) -> Sequence[Array]:
     start, theta = (jnp.asarray(walk.array(value)) for value in values)
     if (len(start), len(theta)) != (op.n_states, op.n_theta):
         raise ValueError(
@@ -67,13 +84,24 @@ def _solve(
             f"but n_states={op.n_states} and n_theta={op.n_theta}"
         )
     # The system's shared variables are no inputs of the node, so each binding reads them anew.
-    shared = [walk.derive(partial(_value_of, v), volatile=True) for v in graph.inputs[4:]]
+    shared = {v: walk.derive(partial(_value_of, v), volatile=True) for v in graph.shared}
     origin, *times = ode_times(op).tolist()
     direction = -1 if times[-1] < origin else 1
 
+    def run(own: FunctionGraph, *given: Array) -> list[Array]:
+        results = walk.run(own, [*given, *map(shared.__getitem__, own.inputs[len(given) :])])
+        return [jnp.asarray(walk.array(result), start.dtype) for result in results]
+
+    def marks(elapsed: Array) -> Array:
+        return walk.nested(run)(graph.marks, origin + direction * elapsed, theta)[0][0]
+
+    def delay(elapsed: Array, weights: Array) -> Array:
+        time = origin + direction * elapsed
+        (in_time, in_theta), _ = walk.nested(run)(graph.slopes, time, theta, weights)
+        return jnp.where(in_time == 0, 0, -direction * in_theta / in_time)
+
     def row(elapsed: Array, states: Array, unit: Array) -> tuple[Array, Array]:
-        results = walk.run(graph, [states, origin + direction * elapsed, theta, unit, *shared])
-        rates, *gradients = (jnp.asarray(walk.array(result), start.dtype) for result in results)
+        rates, *gradients = run(graph.rates, states, origin + direction * elapsed, theta, unit)
         return rates, jnp.concatenate(gradients)
 
     def system(elapsed: Array, states: Array) -> tuple[Array, Array]:
@@ -84,7 +112,8 @@ def _solve(
         return direction * rates, direction * jacobian
 
     spans = walk.derive(lambda: np.abs(np.subtract(times, origin)))
-    return ode.solve(system, start, jnp.asarray(walk.array(spans)))
+    switches = ode.Switches(marks, delay, abs(origin)) if graph.marks else None
+    return ode.solve(system, start, jnp.asarray(walk.array(spans)), switches)
 
 
 def _value_of(shared: Any) -> Any:
@@ -92,7 +121,7 @@ def _value_of(shared: Any) -> Any:
 
 
 @lru_cache(KEPT_SYSTEMS)
-def _system_graph(op: DifferentialEquation, compiled: Any) -> FunctionGraph | None:
+def _system_graph(op: DifferentialEquation, compiled: Any) -> _Graphs | None:
     """Build the graph of the rates, and of the gradients of a weighted sum of them.
 
     The answer is None if the Op must be left to PyMC: it has a solver of its own, its times are
@@ -113,7 +142,17 @@ def _system_graph(op: DifferentialEquation, compiled: Any) -> FunctionGraph | No
             None, [states, theta], known_grads={rates: weights}, disconnected_inputs="ignore"
         )
         graph = rewritten([*inputs, weights], [rates, *gradients])
-    return None if any(runs_user_code(node.op) for node in graph.apply_nodes) else graph
+        if any(runs_user_code(node.op) for node in graph.apply_nodes):
+            return None
+        if (levels := ode_switches.levels(rates, time, states)) is None:
+            return _Graphs(graph, None, None)
+        marks = pt.concatenate([(levels[0] > 0).astype("float64"), pt.floor(levels[1])])
+        weights = pt.dvector()
+        total = (weights * pt.concatenate(levels)).sum()
+        slopes = pytensor.grad(total, [time, theta], disconnected_inputs="ignore")
+        return _Graphs(
+            graph, rewritten([time, theta], [marks]), rewritten([time, theta, weights], slopes)
+        )
 
 
 def _is_unchanged(op: DifferentialEquation, compiled: Any) -> bool:

@@ -16,7 +16,7 @@ from pytensor.sparse.linalg import SparseBlockDiagonal
 from pytensor.sparse.type import SparseTensorType
 
 from leapjet.errors import UnsupportedError
-from leapjet.lowering import patterns
+from leapjet.lowering import sparsity
 from leapjet.lowering.registry import traced_rule
 from leapjet.lowering.values import Packed, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
@@ -36,7 +36,7 @@ class Sparse(Packed):
 
     def coordinates(self) -> tuple[Array, Array]:
         """Return the row and the column of each entry."""
-        rows, columns = (self.walk.derive(patterns.coordinates, self.pattern, i) for i in (0, 1))
+        rows, columns = (self.walk.derive(sparsity.coordinates, self.pattern, i) for i in (0, 1))
         return self.walk.array(rows), self.walk.array(columns)
 
     def holding(self, entries: Array) -> "Sparse":
@@ -55,7 +55,7 @@ class Sparse(Packed):
             return other[self.coordinates()]
         if other.pattern is self.pattern:
             return other.entries
-        found = self.walk.derive(patterns.located, other.pattern, self.pattern)
+        found = self.walk.derive(sparsity.located, other.pattern, self.pattern)
         return jnp.pad(other.entries, (1, 0))[self.walk.array(found)]
 
 
@@ -81,8 +81,8 @@ def _operand(walk: Walk, variable: Variable, value: Value) -> Any:
         return value
     if is_traced(value) or not isinstance(variable.type, SparseTensorType):
         return jnp.asarray(walk.array(value))
-    pattern = walk.derive(patterns.without_duplicates, value)
-    return Sparse(walk, pattern, jnp.asarray(walk.array(walk.derive(patterns.entries, pattern))))
+    pattern = walk.derive(sparsity.without_duplicates, value)
+    return Sparse(walk, pattern, jnp.asarray(walk.array(walk.derive(sparsity.entries, pattern))))
 
 
 def _rule(*ops: type, operands: slice = slice(None)) -> Any:
@@ -126,7 +126,7 @@ def assemble(walk: Walk, node: Apply, entries: Array, *layout: Value) -> Sparse:
     fixed = [walk.known(part) if is_traced(part) else part for part in layout]
     if entries.shape != shape_of(fixed[0]):
         raise ValueError(f"there are {len(entries)} entries for {shape_of(fixed[0])[0]} indices")
-    return Sparse(walk, walk.derive(patterns.assembled, node, *fixed), entries)
+    return Sparse(walk, walk.derive(sparsity.assembled, node, *fixed), entries)
 
 
 @_rule(basic.CSMProperties)
@@ -175,10 +175,10 @@ def _rearranged(walk: Walk, node: Apply, matrices: list[Any], indices: list[Valu
     sources, entries = [], [jnp.zeros(1, bool)]
     for variable, matrix in zip(node.inputs, matrices, strict=False):
         sparse = _patterned(walk, matrix, variable.type.format)
-        sources.append(walk.derive(patterns.numbered, sparse.pattern, sum(map(len, entries))))
+        sources.append(walk.derive(sparsity.numbered, sparse.pattern, sum(map(len, entries))))
         entries.append(sparse.entries)
     (result,) = walk.on_host(node, [*sources, *indices])
-    gathered = jnp.concatenate(entries)[walk.array(walk.derive(patterns.numbers, result))]
+    gathered = jnp.concatenate(entries)[walk.array(walk.derive(sparsity.numbers, result))]
     if not isinstance(node.outputs[0].type, SparseTensorType):
         return gathered
     moved = Sparse(walk, result, gathered)
@@ -210,7 +210,7 @@ def add(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
         return walk.array(x) + walk.array(y)
     both = x
     if x.pattern is not y.pattern and isinstance(node.op, math.AddSparseSparse):
-        both = Sparse(walk, walk.derive(patterns.union, x.pattern, y.pattern), x.entries)
+        both = Sparse(walk, walk.derive(sparsity.union, x.pattern, y.pattern), x.entries)
     return both.holding(both.of(x) + both.of(y))
 
 
@@ -219,7 +219,7 @@ def multiply(walk: Walk, node: Apply, x: Any, y: Any) -> Any:
     """Multiply two matrices entry by entry. The product stays sparse if both are."""
     if not (isinstance(x, Sparse) and isinstance(y, Sparse)):
         return walk.array(x) * walk.array(y)
-    both = Sparse(walk, walk.derive(patterns.intersection, x.pattern, y.pattern), x.entries)
+    both = Sparse(walk, walk.derive(sparsity.intersection, x.pattern, y.pattern), x.entries)
     return both.holding(both.of(x) * both.of(y))
 
 
@@ -278,7 +278,7 @@ def product_gradient(
     walk: Walk, node: Apply, indices: Value, indptr: Value, b: Any, g: Any
 ) -> Array:
     """Compute `g @ b.T` only at the sparse factor's positions, which is that factor's gradient."""
-    inner, outer = walk.array(indices), walk.array(walk.derive(patterns.outer_coordinates, indptr))
+    inner, outer = walk.array(indices), walk.array(walk.derive(sparsity.outer_coordinates, indptr))
     by_rows = isinstance(node.op, math.StructuredDotGradCSR)
     rows, columns = (outer, inner) if by_rows else (inner, outer)
     return (walk.array(g)[rows] * walk.array(b)[columns]).sum(1)

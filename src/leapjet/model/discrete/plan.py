@@ -20,7 +20,6 @@ from leapjet.model.discrete.facts import Fact, Facts, Unproven
 from leapjet.model.discrete.support import Interval, support
 from leapjet.model.discrete.ties import Ties, find_ties, has_fixed_sum
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.passes import with_stable_links
 from leapjet.model.starts import Point
 
 
@@ -113,5 +112,5 @@ class _Planner:
     def _bind(self, key: Hashable, outputs: Sequence[Variable]) -> BoundFunction:
         graphs = self._graphs
         inputs = graphs.value_vars
-        graph = self._once(key, lambda: graphs.rewrite(inputs, with_stable_links(outputs)))
+        graph = self._once(key, lambda: graphs.prepare(inputs, outputs))
         return self._data.bind(graphs.program(graph, self._precision), self._forms)

@@ -7,13 +7,13 @@ import pytensor.scalar.basic as ps
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Variable
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort, variable_depends_on
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 
 from leapjet.lowering.copying import rebuild
+from leapjet.model import pipeline
 from leapjet.model.conditions import VIEWS, Condition, conjuncts, is_impossible
 from leapjet.model.discrete.facts import READS, WRITES, indices_by_axis
 from leapjet.model.graphs import ModelGraphs
@@ -31,9 +31,7 @@ def totals(graphs: ModelGraphs) -> dict[Variable, Variable]:
         for owner, term in graphs.terms().items()
         if variable_depends_on(term, graphs.discrete)
     }
-    plain = rewrite_graph(
-        graphs.fixed(list(terms.values())), ("lower_xtensor", "merge"), clone=True
-    )
+    plain = pipeline.merged(graphs.value_vars, list(terms.values()))
     return dict(zip(terms, plain, strict=True))
 
 

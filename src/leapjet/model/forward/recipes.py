@@ -1,18 +1,18 @@
 """Build the graphs that lead from one stored draw to new variables or log densities."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.traversal import ancestors, toposort
 
-from leapjet.lowering.masks import with_fixed_shapes
-from leapjet.model import passes
+from leapjet.lowering.copying import rebuild
+from leapjet.model import pipeline
 from leapjet.model.forward.streams import separated
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.terms import as_tensor, pointwise_terms
+from leapjet.model.terms import pointwise_terms
 
 
 class Recipe(NamedTuple):
@@ -39,7 +39,7 @@ def drawing(graphs: ModelGraphs, outputs: Sequence[Variable], kept: Collection[V
         # RNGs are handed out in the order of the outputs, which must not be the caller's.
         ranked = [*model.basic_RVs, *model.deterministics, *names]
         ordered = sorted(outputs, key=ranked.index)
-        separate, rngs = separated(ordered, given, names)
+        separate, rngs = _separated(ordered, given, names)
         copies = [separate[ordered.index(output)] for output in outputs]
         drawn = sorted(rv.name for rv in set(model.basic_RVs).intersection(reached) - {*cut})
         return _recipe(graphs, [*given.values()], rngs, outputs, copies, drawn)
@@ -62,7 +62,7 @@ def unconstrained_prior(graphs: ModelGraphs) -> Recipe:
             outputs.append(rv if transform is None else transform.forward(rv, *rv.owner.inputs))
             names[outputs[-1]] = rv.name
         seen = {rv: model.rvs_to_values[rv].astype(rv.type.dtype) for rv in model.observed_RVs}
-        copies, rngs = separated(outputs, seen, names)
+        copies, rngs = _separated(outputs, seen, names)
         drawn = sorted(rv.name for rv in model.free_RVs)
         return _recipe(graphs, [], rngs, graphs.value_vars, copies, drawn)
 
@@ -80,11 +80,23 @@ def densities(graphs: ModelGraphs, rvs: Sequence[Variable]) -> Recipe:
         free = {rv: rv.type(name=rv.name) for rv in model.free_RVs}
         values = list(free.values())
         terms = pointwise_terms(model, rvs, free)
-        terms = [passes.plain_logp(term, values, differentiated=False) for term in terms]
-        terms = [passes.optimised_logp(term, values).logp for term in terms]
-        return _recipe(graphs, values, [], rvs, terms, [])
+        return _recipe(graphs, values, [], rvs, terms, [], (*pipeline.VALUE, "form", "speed"))
 
     return graphs.cached(("densities", tuple(rvs)), build)
+
+
+def _separated(
+    outputs: Sequence[Variable], given: Mapping[Variable, Variable], names: Mapping[Variable, str]
+) -> tuple[list[Variable], list[Variable]]:
+    """Apply the first passes, and then `separated`, which changes the checks that they look for."""
+    cut = dict(given)
+    for node in toposort(outputs, given):
+        rebuild(node, cut)
+        cut |= {output: given[output] for output in node.outputs if output in given}
+    named = [v for v in ancestors(outputs, given) if v in names and v not in given]
+    every = pipeline.as_written([cut.get(v, v) for v in (*outputs, *named)])
+    own = {new: names[old] for old, new in zip(named, every[len(outputs) :], strict=True)}
+    return separated(every[: len(outputs)], {v: v for v in given.values()}, own)
 
 
 def _recipe(
@@ -94,11 +106,11 @@ def _recipe(
     variables: Sequence[Variable],
     outputs: list[Variable],
     drawn: list[str],
+    kinds: Sequence[pipeline.Kind] = pipeline.VALUE,
 ) -> Recipe:
-    fixed = with_fixed_shapes([*map(as_tensor, outputs)], values, differentiated=False)
     # The default rewrites keep Deterministics such as log(1 + exp(x)) as stable as they are in
     # PyMC, and spare the draws of which only the shape is used.
-    full = graphs.rewrite([*values, *rngs], fixed)
+    full = graphs.prepare([*values, *rngs], outputs, kinds=kinds)
     used = [variable for variable in full.inputs if full.clients[variable]]
     return Recipe(
         FunctionGraph(used, full.outputs, clone=False),

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
 
-from leapjet.backend.upstream.pymc import HurdleRV
+from leapjet.backend.upstream.pymc import HURDLE
 
 
 class Requirement(NamedTuple):
@@ -49,14 +49,14 @@ _REQUIREMENTS: dict[type, list[Requirement]] = {
     KumaraswamyRV: _not_negative(a=2, b=3),
     MixtureRV: [_WEIGHTS],
     WeibullBetaRV: _not_negative(alpha=2, beta=3),
-    HurdleRV: [_WEIGHTS],
 }
 
 
 def checked_inputs(op: Op, inputs: list[Variable], owner: str) -> list[Variable]:
     """Return the inputs of a node of `op`, each behind its check if it has one."""
     inputs = list(inputs)
-    for position, phrase, broken in _REQUIREMENTS.get(type(op), ()):
+    kind = MixtureRV if type(op).__name__ == HURDLE else type(op)
+    for position, phrase, broken in _REQUIREMENTS.get(kind, ()):
         check = CheckAndRaise(
             ValueError, f"Cannot draw '{owner}': {phrase}. Constrain the parameter."
         )

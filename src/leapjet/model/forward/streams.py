@@ -4,8 +4,6 @@ import copy
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from pymc.distributions.truncated import TruncatedRV
-from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -15,7 +13,7 @@ from pytensor.scan.op import Scan
 
 from leapjet.errors import ModelError
 from leapjet.lowering.boundary import is_rng
-from leapjet.lowering.rules.draws import Substream
+from leapjet.lowering.rules.draws import DrawCheck, Substream
 from leapjet.model.forward.requirements import checked_inputs
 
 
@@ -46,7 +44,6 @@ class _Copier:
         self.rngs: list[Variable] = []
         self._carried: set[Variable] = set()
         self._copies: dict[Hashable, list[Variable]] = {}
-        self._truncating = False
         self._numbers = itertools.count(1)
 
     def node(self, node: Apply, found: dict[Variable, Variable], owner: str) -> None:
@@ -61,15 +58,11 @@ class _Copier:
     def _copy(self, node: Apply, inputs: list[Variable], owner: str) -> list[Variable]:
         op, random = node.op, any(map(is_rng, inputs))
         if random and isinstance(op, OpFromGraph):
-            outer, self._truncating = self._truncating, isinstance(op, TruncatedRV)
-            outputs = self._graph(op.fgraph, inputs, owner)
-            self._truncating = outer
-            return outputs
+            return self._graph(op.fgraph, inputs, owner)
         if random and isinstance(op, Scan):
             op = self._scan(op, owner)
-        elif self._truncating and isinstance(op, CheckParameterValue):
-            # A density may answer an invalid parameter with -inf, but an inverted CDF may not.
-            op = CheckAndRaise(ValueError, f"Cannot draw '{owner}': it needs {op.msg}.")
+        elif isinstance(op, DrawCheck):
+            op = CheckAndRaise(op.exc_type, f"Cannot draw '{owner}': {op.msg}.")
         elif isinstance(op, CheckAndRaise):
             op = copy.copy(op)
             op.msg = f"A check on '{owner}' failed: {op.msg}"

@@ -39,8 +39,8 @@ def plan(
         return [], set()
     data, coords = _fitted_to(trace)
     coords = {dim: _comparable(labels, model.coords.get(dim)) for dim, labels in coords.items()}
-    constants = upstream.build_constant_data(data, coords, model)
-    changing = upstream.compute_volatile_vars(
+    constants = upstream.forward_step("build_constant_data")(data, coords, model)
+    changing = upstream.forward_step("compute_volatile_vars")(
         FunctionGraph(outputs=[*outputs, *implicit], clone=False),
         vars_in_trace=set(present),
         rvs=rvs,
@@ -48,7 +48,7 @@ def plan(
         volatile_vars=volatile,
         freeze_vars={*frozen, *implicit},
     )
-    upstream.warn_of_implicit_freeze(
+    upstream.forward_step("maybe_warn_implicit_freeze")(
         auto_frozen=implicit,
         volatile_closure=changing,
         volatile_vars=volatile,

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import Candidate, candidates
+from leapjet.model.hierarchy.latents import Candidate, candidates, of_values
 from leapjet.model.hierarchy.priors import padded, prior_of
 
 
@@ -42,11 +42,8 @@ def _intercept(
         return None
     if (prior := prior_of(rv)) is None or prior.form != "independent":
         return None
-    location, scale, offset = graphs.fixed(
-        model.replace_rvs_by_values(
-            [part.astype("float64") for part in (*prior[:2], padded(pt.zeros(()), value.ndim))]
-        )
-    )
+    own = (*prior[:2], padded(pt.zeros(()), value.ndim))
+    location, scale, offset = of_values(graphs, own)
     if not set(graphs.value_vars).isdisjoint(explicit_graph_inputs([location, scale])):
         return None
     parts = {"offset": offset, "location": location, "scale": scale}

@@ -16,11 +16,10 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.basic import NormalRV
 
 from leapjet.lowering.boundary import is_rng
+from leapjet.model import pipeline
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.priors import Form, padded, prior_of
 from leapjet.model.hierarchy.uses import Clients, Use, added_to, clients_in, enters_a_product
-from leapjet.model.passes import with_guarded_roots
-from leapjet.model.passes.distances import with_distances_from_differences
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +71,7 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
 
     def build() -> CandidateGraphs:
         values, parts = graphs.continuous, candidate.parts
-        forward = graphs.rewrite(values, list(parts.values()))
+        forward = graphs.prepare(values, list(parts.values()), kinds=())
         pairs = zip(parts.items(), forward.outputs, strict=True)
         varying = {name: part for (name, part), output in pairs if _among(values, [output])}
         seeds = [part.type() for part in varying.values()]
@@ -82,12 +81,18 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
         return CandidateGraphs(
             forward,
             tuple(varying),
-            graphs.rewrite([*values, *seeds], pulled),
+            graphs.prepare([*values, *seeds], pulled, kinds=()),
             # Only the warm-up evaluates this, and leaves out what is not finite.
-            graphs.rewrite(values, [_prior_gradient(graphs, candidate)], thorough=False),
+            graphs.prepare(values, [_prior_gradient(graphs, candidate)], kinds=(), thorough=False),
         )
 
     return graphs.cached(("candidate", candidate), build)
+
+
+def of_values(graphs: ModelGraphs, parts: Iterable[Variable]) -> list[Variable]:
+    """Write parts of the model as functions of the value variables, ready for their gradient."""
+    outputs = graphs.model.replace_rvs_by_values([part.astype("float64") for part in parts])
+    return pipeline.passed(graphs.value_vars, outputs, pipeline.GRADIENT).outputs
 
 
 def _prior_gradient(graphs: ModelGraphs, candidate: Candidate) -> Variable:
@@ -150,9 +155,7 @@ class _Search:
             parts["coefficient"] = prior.coefficient
         if prior.initial:
             parts |= {"initial_location": prior.initial[0], "initial_scale": prior.initial[1]}
-        outputs = [part.astype("float64") for part in parts.values()]
-        outputs = with_distances_from_differences(model.replace_rvs_by_values(outputs))
-        outputs = with_guarded_roots(self._graphs.fixed(outputs))
+        outputs = of_values(self._graphs, parts.values())
         parents = _among(self._graphs.value_vars, outputs)
         # An update of a discrete variable would change the map under the position.
         if not parents or any(v in self._graphs.discrete for v in parents):

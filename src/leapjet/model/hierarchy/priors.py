@@ -120,7 +120,7 @@ def _diffusion(
     if initial is None or state in set(ancestors([volatility])):
         return None
     rate, ahead = (
-        graph_replace(rate, {state: pt.full(state.type.shape, at)}, strict=False)
+        graph_replace(rate, {state: pt.full(state.type.shape, at, state.dtype)}, strict=False)
         for at in (0.0, 1.0)
     )
     parts = (

@@ -26,7 +26,7 @@ from pytensor.tensor.subtensor import (
     unflatten_index_variables,
 )
 
-from leapjet.backend.upstream.pymc import LKJCholeskyCovRV
+from leapjet.backend.upstream.pymc import LKJ_CHOLESKY_COV
 from leapjet.model.hierarchy.priors import Normal, padded
 from leapjet.model.patterns import addends, is_elementwise
 
@@ -191,4 +191,4 @@ def _is_lower(matrix: Variable, transposed: bool = False) -> bool:
     if isinstance(op, Cholesky):
         return op.lower != transposed
     packed = node.inputs[1].owner if isinstance(op, AdvancedIncSubtensor) else None
-    return not transposed and packed is not None and isinstance(packed.op, LKJCholeskyCovRV)
+    return not transposed and packed is not None and type(packed.op).__name__ == LKJ_CHOLESKY_COV

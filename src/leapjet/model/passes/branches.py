@@ -1,5 +1,7 @@
 """These rewrites remove work that a branch or a check does for nothing."""
 
+from collections.abc import Sequence
+
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
@@ -8,7 +10,13 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor.elemwise import Elemwise
 
 from leapjet.model.passes.links import Affine, limits, peeled
+from leapjet.model.passes.sweeps import Outputs, swept
 from leapjet.model.patterns import is_elementwise, number
+
+
+def with_shared_work(outputs: Outputs, varying: Sequence[Variable]) -> Outputs:
+    """Apply both rewrites, unless nothing varies and all work is done once anyway."""
+    return swept(outputs, sigmoid_is_bounded, switch_arguments) if varying else outputs
 
 
 @node_rewriter([pt.le, pt.ge])

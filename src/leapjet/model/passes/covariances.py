@@ -20,10 +20,16 @@ from pytensor.tensor.linalg.solvers.triangular import SolveTriangular
 from pytensor.tensor.math import Sum
 
 from leapjet.model.passes.least_squares import Shapes
+from leapjet.model.passes.sweeps import Outputs
 from leapjet.model.patterns import addends, is_elementwise, operation
 
 # A smaller covariance saves less in a fit than the guard takes.
 LEAST_ROWS = 50
+
+
+def direct(outputs: Outputs, varying: Sequence[Variable], shapes: Shapes | None) -> Outputs:
+    """Apply `with_direct_gradients` to each log density."""
+    return [with_direct_gradients(logp, varying, shapes) for logp in outputs]
 
 
 def with_direct_gradients(

@@ -1,35 +1,36 @@
-"""A Gaussian process's squared distances are taken from the differences of its inputs.
+"""A kernel's squared distances are taken from the differences of its inputs.
 
 PyMC divides the inputs by the length scale, and expands (a - b)^2 as a^2 - 2 a b + b^2. Every
-gradient repeats that work, and for inputs far from zero, such as years, it cancels: in float32 no
-digit may be left. The differences depend on the data alone, so the host computes them once.
+gradient repeats that work, and for inputs far from zero, such as timestamps, it cancels. Where the
+differences depend on the data alone, the host computes them once.
 
-PyTensor writes the expansion in many ways. So one entry of the matrix is multiplied out, and is
-replaced only if its terms make up complete squares.
+The expansion can be written in many ways. So one entry of the matrix is multiplied out, and is
+replaced only if its terms make up a complete square.
 """
 
 import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import product
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
-from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import ancestors
+from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
-from leapjet.model.patterns import addends, is_data, is_elementwise, number, operation
+from leapjet.model.passes.gaps import GapSums
+from leapjet.model.passes.sweeps import Outputs, replaced
+from leapjet.model.patterns import is_elementwise, number, operation, signed
 
-# Each input has its own matrix of differences. With more, a matrix product is cheaper.
-MOST_INPUTS = 4
-ROW, COLUMN = "row", "column"
+# Up to this many, each input has its own matrix of differences. More are taken in a loop.
+MOST_UNROLLED = 4
+# An entry's place is left open along the matrix's rows and columns, and along the summed inputs.
+ROW, COLUMN, INPUT = "row", "column", "input"
 POWERS = {ps.Sqr: (2,), ps.Reciprocal: (-1,), ps.TrueDiv: (1, -1)}
 
 type Index = tuple[int | str, ...]
@@ -41,100 +42,104 @@ class _Term(NamedTuple):
 
     coefficient: float
     powers: Powers
+    sums: int = 0
+    """This counts the sums over the inputs that have gone into it."""
 
 
-def with_distances_from_differences(outputs: Sequence[Variable]) -> list[Variable]:
-    """Replace each matrix of squared distances between data that PyMC has expanded."""
-    if not any(map(_is_clipped_matrix, ancestors(outputs))):
-        return list(outputs)
-    graph = FunctionGraph(outputs=list(outputs), copy_inputs=False)
-    for clipped in [v for n in graph.toposort() for v in n.outputs if _is_clipped_matrix(v)]:
-        if (distances := _distances(clipped.owner.inputs[0])) is not None:
-            # The clip stays, as nothing is known of the signs of the weights.
-            replacement = pt.clip(distances, *clipped.owner.inputs[1:])
-            graph.replace(clipped, replacement, import_missing=True)
-    return list(graph.outputs)
+def with_distances_from_differences(outputs: Outputs) -> Outputs:
+    """Replace each matrix of squared distances that has been expanded."""
+    return replaced(outputs, _distances)
 
 
-def _is_clipped_matrix(variable: Variable) -> bool:
-    return is_elementwise(variable, ps.Clip) and variable.ndim == 2
-
-
-def _distances(matrix: Variable) -> Variable | None:
-    """Write the matrix as a sum of weighted squares of differences, if that is what it is."""
-    if len(parts := addends(matrix)) != 3:
+def _distances(node: Apply) -> Variable | None:
+    """Write a matrix as a sum of weighted squares of differences, if that is what it is."""
+    matrix = node.outputs[0]
+    if not (is_elementwise(matrix, (ps.Add, ps.Sub)) and matrix.ndim == 2):
         return None
-    terms = [term for part in parts for term in _entry(part, (ROW, COLUMN))]
+    if len(parts := list(signed(matrix))) != 3:
+        return None
+    entries = [(sign, _entry(pt.atleast_2d(part), (ROW, COLUMN))) for sign, part in parts]
+    terms = [term._replace(coefficient=sign * term.coefficient) for sign, term in entries]
     crossed = [term for term in terms if _along(term, ROW) and _along(term, COLUMN)]
-    completed, squares = [*crossed], []
-    for term in crossed:
-        left, right = _along(term, ROW), _along(term, COLUMN)
-        if left.keys() & right.keys() or not all(is_data(v) for v, _ in (*left, *right)):
-            return None
-        others = {entry: n for entry, n in term.powers.items() if entry not in left | right}
-        weight = _Term(-term.coefficient / 2, others)
-        completed += [_product([weight, _raised(_Term(1, side), 2)]) for side in (left, right)]
-        squares.append((weight, left, right))
-    if _counted(completed) != _counted(terms):
+    if len(crossed) != 1 or any(term.sums > 1 for term in terms):
         return None
-    value = functools.partial(_value, dtype=matrix.dtype)
-    return pt.add(
-        *(
-            (weight.coefficient * value(weight.powers)).astype(matrix.dtype)
-            * pt.sqr(value(left)[:, None] - value(right)[None, :])
-            for weight, left, right in squares
-        )
-    )
+    (term,) = crossed
+    left, right = _along(term, ROW), _along(term, COLUMN)
+    others = {entry: n for entry, n in term.powers.items() if entry not in left | right}
+    weight = _Term(-term.coefficient / 2, others)
+    squares = [_product([weight, _raised(_Term(1, side), 2)]) for side in (left, right)]
+    if left.keys() & right.keys() or _counted([term, *squares]) != _counted(terms):
+        return None
+    own = _along(weight, INPUT)
+    shared = _value({entry: n for entry, n in others.items() if entry not in own})
+    if not _along(term, INPUT):
+        total = pt.sqr(_value(left, ROW)[:, None] - _value(right, COLUMN))
+    elif all(term.sums for term in terms) and all(
+        _along(_Term(1, s), INPUT) for s in (left, right)
+    ):
+        total = _summed(_value(left, ROW, INPUT), _value(right, COLUMN, INPUT), own)
+    else:
+        return None
+    return (weight.coefficient * shared * total).astype(matrix.dtype)
 
 
-def _entry(variable: Variable, index: Index) -> list[_Term]:
-    """Multiply out one entry of a variable, whose row and column are left open."""
+def _summed(left: Variable, right: Variable, weights: Powers) -> Variable:
+    """Sum the squared differences over the inputs, each with its own weight if there are any."""
+    count, factors = left.type.shape[1], [_value(weights, INPUT)] if weights else []
+    if count is None or not 0 < count <= MOST_UNROLLED:
+        return GapSums(2, ("k",) * len(factors), "ij")(left, right, *factors)
+    squares = (pt.sqr(left[:, k, None] - right[:, k]) for k in range(count))
+    return pt.add(*(pt.mul(x, *(w[k] for w in factors)) for k, x in enumerate(squares)))
+
+
+def _entry(variable: Variable, index: Index, is_summed: bool = False) -> _Term:
+    """Multiply out one entry of a variable. Inside a sum, a further one is left as it is."""
     index = tuple(0 if n == 1 else at for n, at in zip(variable.type.shape, index, strict=True))
     op, inputs = operation(variable), variable.owner.inputs if variable.owner else []
+    entry = functools.partial(_entry, is_summed=is_summed)
     if (constant := number(variable)) is not None:
-        return [_Term(constant, {})]
+        return _Term(constant, {})
     if isinstance(op, SpecifyShape):
-        return _entry(inputs[0], index)
+        return entry(inputs[0], index)
     if isinstance(op, DimShuffle):
         places = dict(zip(op.new_order, index, strict=True))
-        return _entry(inputs[0], tuple(places.get(axis, 0) for axis in range(inputs[0].ndim)))
-    if isinstance(op, Reshape) and inputs[0].ndim == 1 and variable.broadcastable.count(False) == 1:
-        return _entry(inputs[0], (index[variable.broadcastable.index(False)],))
-    if isinstance(op, Sum) and inputs[0].ndim == 2 and op.axis == (1,) and _inner(inputs[0]):
-        return [term for k in _inner(inputs[0]) for term in _entry(inputs[0], (*index, k))]
-    if isinstance(op, Dot) and _inner(inputs[0]):
-        sides = [
-            (_entry(inputs[0], (index[0], k)), _entry(inputs[1], (k, index[1])))
-            for k in _inner(inputs[0])
-        ]
-        return [_product(pair) for each in sides for pair in product(*each)]
+        return entry(inputs[0], tuple(places.get(axis, 0) for axis in range(inputs[0].ndim)))
+    if isinstance(op, Reshape) and inputs[0].ndim == 1 and variable.broadcastable.count(False) <= 1:
+        return entry(inputs[0], (next((at for at in index if at != 0), 0),))
+    if isinstance(op, Sum) and not is_summed and inputs[0].ndim == 2 and len(op.axis or ()) == 1:
+        places = (*index, INPUT) if op.axis == (1,) else (INPUT, *index)
+        return _entry(inputs[0], places, True)._replace(sums=1)
+    if isinstance(op, Dot) and not is_summed and all(each.ndim == 2 for each in inputs):
+        sides = (
+            _entry(inputs[0], (index[0], INPUT), True),
+            _entry(inputs[1], (INPUT, index[1]), True),
+        )
+        return _product(sides)._replace(sums=1)
     if is_elementwise(variable, ps.Mul):
-        factors = [_entry(each, index) for each in inputs]
-        if sum(len(each) > 1 for each in factors) <= 1:
-            return [*map(_product, product(*factors))]
-    elif is_elementwise(variable, tuple(POWERS)):
-        factors = [_entry(each, index) for each in inputs]
-        if all(len(each) == 1 and each[0].coefficient for each in factors):
-            return [_product(map(_raised, (each[0] for each in factors), POWERS[type(op)]))]
-    return [_Term(1, {(variable, index): 1})]
-
-
-def _inner(matrix: Variable) -> range:
-    """Count through the columns of a matrix, if they are known to be few."""
-    columns = matrix.type.shape[1] or 0
-    return range(columns if columns <= MOST_INPUTS else 0)
+        return _product(entry(each, index) for each in inputs)
+    if is_elementwise(variable, ps.Pow) and number(inputs[1]) == 2:
+        return _raised(entry(inputs[0], index), 2)
+    if is_elementwise(variable, tuple(POWERS)):
+        factors = [entry(each, index) for each in inputs]
+        if all(each.coefficient for each in factors):
+            return _product(map(_raised, factors, POWERS[type(op)]))
+    return _Term(1, {(variable, index): 1})
 
 
 def _product(terms: Iterable[_Term]) -> _Term:
-    coefficient, powers = 1.0, Counter[tuple[Variable, Index]]()
+    coefficient, powers, sums = 1.0, Counter[tuple[Variable, Index]](), 0
     for term in terms:
         coefficient *= term.coefficient
         powers.update(term.powers)
-    return _Term(coefficient, {entry: n for entry, n in powers.items() if n})
+        sums += term.sums
+    return _Term(coefficient, {entry: n for entry, n in powers.items() if n}, sums)
 
 
 def _raised(term: _Term, power: int) -> _Term:
-    return _Term(term.coefficient**power, {entry: n * power for entry, n in term.powers.items()})
+    """A power of a sum is no sum of powers, so it counts as two sums, which nothing matches."""
+    powers = {entry: n * power for entry, n in term.powers.items()}
+    coefficient = float(np.float64(term.coefficient) ** power)
+    return _Term(coefficient, powers, term.sums * (1 if power == 1 else 2))
 
 
 def _along(term: _Term, axis: str) -> Powers:
@@ -147,10 +152,14 @@ def _counted(terms: Iterable[_Term]) -> Counter:
     return Counter((round(digits, 13), scale, powers) for (digits, scale), powers in rounded)
 
 
-def _value(powers: Powers, dtype: str) -> Variable:
-    """Build a product of entries, which is a vector if a row or a column is left open."""
-    factors = (
-        v[tuple(slice(None) if isinstance(at, str) else at for at in index)].astype(dtype) ** n
-        for (v, index), n in powers.items()
-    )
-    return functools.reduce(operator.mul, factors, pt.ones((), dtype))
+def _value(powers: Powers, *axes: str) -> Variable:
+    """Build a product of entries, with one axis for each of these open places."""
+    factors = []
+    for (variable, index), power in powers.items():
+        picked = variable[tuple(slice(None) if isinstance(at, str) else at for at in index)]
+        own = [at for at in index if isinstance(at, str)]
+        picked = picked.dimshuffle([own.index(axis) if axis in own else "x" for axis in axes])
+        factors.append(
+            picked.astype("float64") ** power if power != 1 else picked.astype("float64")
+        )
+    return functools.reduce(operator.mul, factors) if factors else pt.ones((), "float64")

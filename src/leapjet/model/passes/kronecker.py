@@ -10,34 +10,19 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.multivariate import KroneckerNormalRV
-from pymc.model.core import BaseModel
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Variable
 
 from leapjet.model.passes.covariances import in_lower_triangle
-from leapjet.model.patterns import operation
 
 
-def with_kronecker_gradients(
-    model: BaseModel, terms: Sequence[Variable], owners: Sequence[Variable]
-) -> list[Variable]:
-    """Replace the term of each `KroneckerNormal` that has no transform by one of equal value."""
-
-    def replaced(term: Variable, rv: Variable) -> Variable:
-        is_own = isinstance(operation(rv), KroneckerNormalRV) and rv in model.rvs_to_values
-        if not is_own or model.rvs_to_transforms.get(rv) is not None:
-            return term
-        mean, sigma, *covariances = model.replace_rvs_by_values(rv.owner.inputs[2:])
-        if sigma.ndim or any(each.ndim != 2 for each in covariances):
-            return term
-        operands = [pt.atleast_2d(model.rvs_to_values[rv] - mean), sigma**2, *covariances]
-        operands = [each.astype(term.dtype) for each in operands]
-        inputs = [each.type() for each in operands]
-        op = OpFromGraph(inputs, [_logp(*inputs)], inline=True, pullback=_pullback)
-        return op(*operands) if term.ndim else op(*operands)[0]
-
-    return [*map(replaced, terms, owners)]
+def density(value: Variable, mean: Variable, sigma: Variable, *covariances: Variable) -> Variable:
+    """Give PyMC's log density, of a vector or of each row of a matrix, with the right gradient."""
+    operands = [pt.atleast_2d(value - mean), sigma**2, *covariances]
+    operands = [each.astype(operands[0].dtype) for each in operands]
+    inputs = [each.type() for each in operands]
+    op = OpFromGraph(inputs, [_logp(*inputs)], inline=True, pullback=_pullback)
+    return op(*operands) if value.ndim > 1 else op(*operands)[0]
 
 
 class _Eigenbasis:

@@ -20,8 +20,9 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
 from leapjet.model.passes.factors import Factors
-from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real, is_single
-from leapjet.model.patterns import is_elementwise, is_real, number
+from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real
+from leapjet.model.passes.sweeps import Outputs
+from leapjet.model.patterns import is_elementwise, is_real, is_single, number
 
 type Shapes = Callable[[Sequence[Variable]], list[tuple[int, ...]]]
 
@@ -30,6 +31,12 @@ LARGEST_SHARE = 0.5
 FEWEST_ROWS = 100
 # A block of grouped columns up to this wide is written out, which XLA runs faster than a reduction.
 WIDEST_UNROLLED = 4
+
+
+def summaries(outputs: Outputs, varying: Collection[Variable], shapes: Shapes | None) -> Outputs:
+    """Summarise each log density. The host computes the statistics, so the data must be known."""
+    found = [shapes and summarised(logp, varying, shapes) for logp in outputs]
+    return [logp if new is None else new for logp, new in zip(outputs, found, strict=True)]
 
 
 def summarised(logp: Variable, unknowns: Collection[Variable], shapes: Shapes) -> Variable | None:

@@ -11,13 +11,19 @@ from typing import NamedTuple
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import SpecifyShape
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
 
-from leapjet.model.patterns import is_elementwise, is_real, op_and_inputs, operation
+from leapjet.model.patterns import (
+    is_elementwise,
+    is_real,
+    is_single,
+    op_and_inputs,
+    operation,
+    varying_in,
+)
 
 
 class Term(NamedTuple):
@@ -32,23 +38,9 @@ class NotLinear(Exception):
     """The vector is not a sum of data columns times weights."""
 
 
-def is_single(variable: Variable) -> bool:
-    """Tell whether the variable is declared to have exactly one entry."""
-    return all(variable.type.broadcastable)
-
-
 def as_real(variable: Variable) -> Variable:
     """Convert the variable to float64."""
     return variable.astype("float64")
-
-
-def varying_in(output: Variable, unknowns: Collection[Variable]) -> set[Variable]:
-    """Find the unknowns, and every variable behind `output` that depends on them."""
-    varying = set(unknowns)
-    for node in toposort([output]):
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
-    return varying
 
 
 _ONE = pt.constant([[1.0]], dtype="float64")

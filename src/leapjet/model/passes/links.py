@@ -11,15 +11,19 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import node_rewriter
-from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Join, MakeVector
 from pytensor.tensor.math import variadic_add, variadic_mul
 from pytensor.tensor.subtensor import Subtensor, unflatten_index_variables
 
+from leapjet.lowering.boundary import is_rng
 from leapjet.lowering.rules.normal_tail import log_half_erfc
+from leapjet.model.passes.scalar_ops import log_of_both
+from leapjet.model.passes.sweeps import Outputs, replaced, swept, with_body, with_op
 from leapjet.model.patterns import REARRANGING, is_elementwise, is_real, number, operation
 
 # The search for a link gives up this many steps below the log.
@@ -48,6 +52,40 @@ class Product(NamedTuple):
 
     log: Variable
     rest: Variable | None = None
+
+
+def with_stable_logs(outputs: Outputs) -> Outputs:
+    """Rewrite every such log in a graph that is in PyTensor's canonical form."""
+    return swept(outputs, log_of_link)
+
+
+def out_of_inner_graphs(outputs: Outputs) -> Outputs:
+    """Where a scan or an `OpFromGraph` ends in a link, apply that outside, in sight of its log."""
+    return replaced(outputs, _with_links_outside)
+
+
+def _with_links_outside(node: Apply) -> Outputs | None:
+    op = node.op
+    if isinstance(op, Scan) and not any(map(is_rng, node.inputs)):
+        inner = op.inner_nitsot_outs(list(range(len(op.fgraph.outputs))))
+        outer = op.outer_nitsot_outs(list(range(len(node.outputs))))
+    elif type(op) is OpFromGraph and op.pullback_overrides is None:
+        inner = outer = list(range(len(node.outputs)))
+    else:
+        return None
+    body = op.fgraph.unfreeze()
+    results, moved = list(body.outputs), {}
+    for place, position in zip(inner, outer, strict=True):
+        link = peeled(Affine(results[place]))
+        if limits(link) and link.core.owner.inputs[0].type == results[place].type:
+            results[place], moved[position] = link.core.owner.inputs[0], link
+    if not moved:
+        return None
+    found = with_op(node, with_body(op, body, results))
+    for position, link in moved.items():
+        outside = link._replace(core=link.core.owner.op(found[position]))
+        found[position] = outside.built().astype(found[position].dtype)
+    return found
 
 
 @node_rewriter([pt.log, pt.log1p])
@@ -127,29 +165,47 @@ def _factored(value: Affine, depth: int) -> Product | None:
         choose = partial(pt.switch, condition)
         return _joined([value._replace(core=x) for x in sides], choose, depth - 1)
     if is_elementwise(value.core, ps.Mul):
-        return _multiplied(value, depth - 1) if value.offset == 0 else _masked(value)
+        return _multiplied(value, depth - 1) if value.offset == 0 else _complement(value)
     return None
 
 
-def _masked(value: Affine) -> Product | None:
-    """Factor `1 - mask * probit` where the mask is 1. The mask is made of data and integers."""
+def _complement(value: Affine) -> Product | None:
+    """Take the log of `1 - w * p`, for a link `p`, as that of `(1 - w) + w * (1 - p)`."""
     factors = value.core.owner.inputs
-    moving = [factor for factor in factors if any(map(is_real, explicit_graph_inputs(factor)))]
-    if len(moving) != 1:
+    found = [(factor, link) for factor in factors if (link := _probability(Affine(factor)))]
+    if not found or not value.offset > 0 > value.scale:
         return None
-    link = peeled(Affine(moving[0]))
-    ends = limits(link) if is_elementwise(link.core, (ps.Erf, ps.Erfc)) else None
-    if not ends or not (height := value.scale * max(ends, key=abs)):
-        return None
-    full = -value.offset / height
-    product = _factored(Affine(moving[0], value.offset, value.scale * full), depth=1)
-    if product is None:
-        return None
-    is_full = pt.eq(variadic_mul(*(x for x in factors if x is not moving[0])), full)
-    # As a switch between two forms, the rest would be factored again without end.
-    scale = pt.switch(is_full, 0, np.float64(value.scale))
-    rest = pt.switch(is_full, 1, np.float64(value.offset)) + scale * value.core
-    return Product(pt.switch(is_full, product.log, 0), rest)
+    factor, (core, ends) = found[-1]
+    others = list(factors)
+    others.remove(factor)
+    height = max(ends)
+    weight = Affine(variadic_mul(*others), 0, -value.scale * height / value.offset)
+    w, rest = weight.built(), 1 - weight.built()
+    if (inner := _probability(weight)) and max(inner[1]) == 1:
+        rest = _opposite(*inner)
+    whole = rest + w * _opposite(core, ends)
+    taken = -w * factor.astype("float64") / height
+    log = log_of_both(taken, whole)
+    if not is_elementwise(core, ps.Sigmoid):
+        # A probit underflows from 38 on.
+        exact = log_half_erfc(core.owner.inputs[0].astype("float64"), -1 if ends[0] else 1)
+        log = pt.switch(pt.eq(rest, 0), exact, log)
+    return Product(log if value.offset == 1 else log + math.log(value.offset))
+
+
+def _probability(value: Affine) -> tuple[Variable, tuple[float, float]] | None:
+    """Give the link and the limits of a value that goes between 0 and a positive number."""
+    link = peeled(value)
+    ends = limits(link)
+    return (link.core, ends) if ends and min(ends) == 0 < max(ends) else None
+
+
+def _opposite(core: Variable, ends: tuple[float, float]) -> Variable:
+    """Give one minus the probability that is 0 at the same end as these limits are."""
+    x = core.owner.inputs[0].astype("float64")
+    if is_elementwise(core, ps.Sigmoid):
+        return pt.sigmoid(x if ends[0] else -x)
+    return pt.erfc(-x if ends[0] else x) / 2
 
 
 def _link(core: Variable, left: float, right: float) -> Product | None:

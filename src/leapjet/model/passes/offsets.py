@@ -5,39 +5,19 @@ timestamps, in the same way in every row. With many rows that spacing is as wide
 `(arrived - sent) - lag` is exact, and its first part is computed only once.
 """
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
-import pytensor.scalar as ps
 import pytensor.tensor as pt
-from jax import Array
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.op import Op
 from pytensor.graph.rewriting.basic import node_rewriter
 
-from leapjet.lowering.registry import rule
-from leapjet.model.patterns import is_data, is_elementwise, is_real
+from leapjet.lowering.opaque import Opaque
+from leapjet.model.passes.sweeps import Outputs, swept
+from leapjet.model.patterns import is_data, is_real, like, signed
 
 
-class Bracket(Op):
-    """Give an array as it is. PyTensor cannot see through this, and so leaves a sum grouped."""
-
-    __props__ = ()
-
-    def make_node(self, array: Variable) -> Apply:
-        """Declare an array of the same type."""
-        return Apply(self, [array], [array.type()])
-
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: list[list]) -> None:
-        """Copy the array."""
-        outputs[0][0] = inputs[0].copy()
-
-
-@rule(Bracket)
-def bracket(node: Apply, array: Array) -> Array:
-    """Pass the array on, since XLA never regroups a sum of floats."""
-    return array
+def with_data_first(outputs: Outputs) -> Outputs:
+    """Regroup every such difference."""
+    return swept(outputs, data_first)
 
 
 @node_rewriter([pt.sub])
@@ -46,27 +26,17 @@ def data_first(graph: FunctionGraph, node: Apply) -> list[Variable] | None:
     (result,) = node.outputs
     if not is_real(result) or is_data(result):
         return None
-    known: dict[bool, list[Variable]] = {True: [], False: []}
+    known: dict[int, list[Variable]] = {1: [], -1: []}
     unknown = []
-    for is_added, part in _signed(result, True):
+    for sign, part in signed(result, is_data):
         if is_data(part):
-            known[is_added].append(part.astype(result.dtype))
+            known[sign].append(part.astype(result.dtype))
         else:
-            unknown.append((is_added, part))
+            unknown.append((sign, part))
     if not all(known.values()):
         return None
-    total = Bracket()(pt.add(*known[True]) - pt.add(*known[False]))
-    for is_added, part in unknown:
-        total = total + part if is_added else total - part
+    total = Opaque()(pt.add(*known[1]) - pt.add(*known[-1]))
+    for sign, part in unknown:
+        total = total + part if sign > 0 else total - part
+    total = like(result, total)
     return [total] if result.type.is_super(total.type) else None
-
-
-def _signed(variable: Variable, is_added: bool) -> Iterator[tuple[bool, Variable]]:
-    """Take sums and differences of reals apart, and tell of each part whether it is added."""
-    if not (is_real(variable) and is_elementwise(variable, (ps.Add, ps.Sub))) or is_data(variable):
-        yield is_added, variable
-        return
-    *first, last = variable.owner.inputs
-    for part in first:
-        yield from _signed(part, is_added)
-    yield from _signed(last, is_added == is_elementwise(variable, ps.Add))

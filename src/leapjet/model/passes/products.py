@@ -4,25 +4,17 @@ PyTensor divides by each factor. In stick-breaking one is zero as soon as a shar
 a probit's does at 8.3, and chains would stop there as at a wall.
 """
 
-from collections.abc import Sequence
-
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
-from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import toposort
 from pytensor.tensor.extra_ops import CumOp
 
+from leapjet.model.passes.sweeps import Outputs, replaced
 from leapjet.model.patterns import is_data, is_real
 
 
-def with_guarded_products(terms: Sequence[Variable]) -> list[Variable]:
+def with_guards(outputs: Outputs) -> Outputs:
     """Rewrite each cumulative product of unknowns, and leave its value as it is."""
-    if not any(map(_is_product, toposort(terms))):
-        return list(terms)
-    graph = FunctionGraph(outputs=list(terms), copy_inputs=False)
-    for node in [*filter(_is_product, graph.toposort())]:
-        graph.replace(node.outputs[0], _guarded(node.op, *node.inputs))
-    return list(graph.outputs)
+    return replaced(outputs, lambda n: _guarded(n.op, *n.inputs) if _is_product(n) else None)
 
 
 def _is_product(node: Apply) -> bool:

@@ -15,7 +15,13 @@ from pytensor.scalar.math import Ive
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape
 
+from leapjet.model.passes.sweeps import Outputs, swept
 from leapjet.model.patterns import REARRANGING, is_data, is_elementwise, number, operation
+
+
+def with_guards(outputs: Outputs) -> Outputs:
+    """Guard every such root, and leave its value as it is."""
+    return swept(outputs, guard_roots)
 
 
 @node_rewriter([pt.sqrt, pt.pow])

@@ -63,6 +63,6 @@ def _nearest_sums(variable: Variable) -> Iterator[Variable]:
     node = variable.owner
     if node and isinstance(node.op, Sum):
         yield variable
-    elif node and not isinstance(node.op, Shape | Shape_i):
+    elif node and not isinstance(node.op, Shape | Shape_i | BeyondRounding):
         for operand in node.inputs:
             yield from _nearest_sums(operand)

@@ -16,6 +16,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.special import LogAddExp, LogSumExp
 
+from leapjet.model.passes.sweeps import Outputs, swept
 from leapjet.model.patterns import addends, is_data, is_elementwise, operation
 
 # The derivative at a weight of 0 is the ratio of its component's density to the mixture's. Its
@@ -23,6 +24,11 @@ from leapjet.model.patterns import addends, is_data, is_elementwise, operation
 LARGEST_LOG_RATIO = 60
 # A weight that float64 can tell from 0 keeps that log below this.
 NO_CAP = 1000
+
+
+def with_guards(outputs: Outputs) -> Outputs:
+    """Guard every such log, and leave its value as it is."""
+    return swept(outputs, weights_outside_logs, guard_logs, guard_powers)
 
 
 @node_rewriter([LogSumExp, LogAddExp])

@@ -79,16 +79,24 @@ def wald(x: Array, mu: Array, lam: Array, shift: Array) -> LogTails:
 def ex_gaussian(x: Array, mu: Array, sigma: Array, nu: Array) -> LogTails:
     """Give the tails from F = Phi(z) - exp(k^2 / 2 - kz) Phi(z - k).
 
-    Here z = (x - mu) / sigma and k = sigma / nu. For nu <= sigma / 20 PyMC's density is the normal
-    one, so the tails are too.
+    Here z = (x - mu) / sigma and k = sigma / nu.
     """
     z, k = (x - mu) / sigma, sigma / nu
-    plain = standard.normal(z)
     lower = standard.log_erfcx_drop(-ROOT_HALF * z, ROOT_HALF * k) - 0.5 * z * z - LOG_2
-    upper = jnp.logaddexp(plain.upper, k * (0.5 * k - z) + standard.normal(z - k).lower)
-    skewed = from_one(jnp.where(z < 0, lower, upper), z < 0)
-    pairs = zip(skewed, plain, strict=True)
-    return _real(x, LogTails(*(jnp.where(nu > 0.05 * sigma, *pair) for pair in pairs)))
+    upper = jnp.logaddexp(standard.normal(z).upper, _tilted_normal(z, k))
+    return _real(x, from_one(jnp.where(z < 0, lower, upper), z < 0))
+
+
+def ex_gaussian_density(x: Array, mu: Array, sigma: Array, nu: Array) -> Array:
+    """Give the log density of the sum of a normal and an exponential variable."""
+    return _tilted_normal((x - mu) / sigma, sigma / nu) - jnp.log(nu)
+
+
+def _tilted_normal(z: Array, k: Array) -> Array:
+    """Give the log of exp(k^2 / 2 - kz) Phi(z - k), in which nothing cancels as k grows."""
+    scaled = 0.5 * standard.erfcx(ROOT_HALF * jnp.where(z < k, k - z, z - k))
+    rest = jnp.where(z < k, scaled, 1 - scaled * jnp.exp(-0.5 * (z - k) ** 2))
+    return jnp.log(rest) + jnp.where(z < k, -0.5 * z * z, k * (0.5 * k - z))
 
 
 def logistic(x: Array, mu: Array, scale: Array) -> LogTails:

@@ -33,16 +33,19 @@ def beta_log_peak(a: Array, b: Array) -> Array:
     return -0.5 * jnp.log(1 / a + 1 / b) - HALF_LOG_2PI + errors[0] - errors[1] - errors[2]
 
 
-def beta_tails(a: Array, b: Array, x: Array, y: Array, log_peak: Array) -> Tails:
+def beta_tails(
+    a: Array, b: Array, x: Array, y: Array, log_peak: Array, gap: Array | None = None
+) -> Tails:
     """Compute the tails at x of the beta distribution of shapes a and b.
 
     The caller gives y = 1 - x too, since either may be the one that is known accurately. `log_peak`
-    is `beta_log_peak(a, b)`.
+    is `beta_log_peak(a, b)`, and `gap` is a y - b x, if the caller knows more digits of it.
     """
-    lower = x * (b + 1) < y * (a + 1)
+    gap = a * y - b * x if gap is None else gap
+    lower = x - y < gap
     a, b = jnp.where(lower, a, b), jnp.where(lower, b, a)
     x, y = jnp.where(lower, x, y), jnp.where(lower, y, x)
-    gap = a * y - b * x
+    gap = jnp.where(lower, gap, -gap)
     log_density = log_peak - deviance(a, (1 + b / a) * x, -gap) - deviance(b, (1 + a / b) * y, gap)
     large = jnp.minimum(a, b) >= LARGE_SHAPE
     # With a small shape the near tail is close to 1. The power series gives its logarithm to

@@ -19,7 +19,7 @@ from leapjet.numerics.special import error
 from leapjet.numerics.special.exponential import log1mexp
 from leapjet.numerics.special.incomplete_beta import beta_log_peak, beta_tails
 from leapjet.numerics.special.incomplete_gamma import gamma_tails
-from leapjet.numerics.special.numerics import first_of, integrate, tiny
+from leapjet.numerics.special.numerics import first_of, integrate, polynomial, tiny
 from leapjet.numerics.special.tails import Tails
 
 LOG_2 = math.log(2)
@@ -101,7 +101,13 @@ def erfcx(x: Array) -> Array:
     return error.erfcx(x)
 
 
-erfcx.defjvps(lambda change, value, x: change * (2 * x * value - 2 / math.sqrt(math.pi)))
+def _erfcx_slope(change: Array, value: Array, x: Array) -> Array:
+    """Far to the right the two terms cancel, and the series of the logarithm's slope serves."""
+    series = -value / x * polynomial((1, -1, 5 / 2, -37 / 4, 353 / 8), 1 / (x * x))
+    return change * jnp.where(x > 50, series, 2 * x * value - 2 / math.sqrt(math.pi))
+
+
+erfcx.defjvps(_erfcx_slope)
 
 
 def log_erfcx_drop(x: Array, step: Array) -> Array:
@@ -175,7 +181,12 @@ def _gamma_at(log_x: Array, a: Array) -> Tails:
 
 
 def _beta_at(logit: Array, a: Array, b: Array) -> Tails:
-    return beta_tails(a, b, lax.logistic(logit), lax.logistic(-logit), beta_log_peak(a, b))
+    x, y = lax.logistic(logit), lax.logistic(-logit)
+    # Near one half, x and y lack the digits of a small logit, which large shapes multiply.
+    gap = jnp.where(
+        _size(logit) < 0.1, ((a - b) - (a + b) * jnp.tanh(logit / 2)) / 2, a * y - b * x
+    )
+    return beta_tails(a, b, x, y, beta_log_peak(a, b), gap)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from leapjet.model.conditions import is_impossible, viewed
-from leapjet.model.patterns import is_real, operation
+from leapjet.model.patterns import in_order, is_real, operation
 
 
 def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
@@ -21,9 +21,9 @@ def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
         if not isinstance(operation(term), ps.Switch):
             continue
         test, outside, inside = term.owner.inputs
-        if not (isinstance(operation(test), ps.LT) and is_impossible(outside)):
+        if not ((sides := in_order(test)) and sides[0] == "<" and is_impossible(outside)):
             continue
-        value, lower = map(viewed, test.owner.inputs)
+        value, lower = map(viewed, sides[1:])
         if not is_real(lower):
             continue
         for filled in ancestors([inside], blockers=[value, lower]):

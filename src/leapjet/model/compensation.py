@@ -24,8 +24,7 @@ from leapjet.lowering.registry import raw_rule
 from leapjet.lowering.rules.reductions import summed
 from leapjet.lowering.values import Value, is_traced
 from leapjet.lowering.walk import Walk
-from leapjet.model.passes.linear import is_single, varying_in
-from leapjet.model.patterns import is_elementwise, is_real
+from leapjet.model.patterns import is_elementwise, is_real, is_single, varying_in
 
 _LEADING_BITS = np.uint32(0xFFFFF000)
 """This mask keeps 12 significant bits. The product of two such numbers is exact."""

@@ -6,18 +6,18 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytensor
 import pytensor.scalar as ps
 from jax import Array
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import Elemwise
 
+from leapjet.lowering.real_ops import RealOp
 from leapjet.numerics.special.numerics import elementwise
 
 type Function = Callable[..., Array | tuple[Array, ...]]
 
 
-class Formula(ps.ScalarOp):
+class Formula(RealOp):
     """Compute result `part` of `function`, differentiated in each argument in `derivatives`."""
 
     __props__ = ("function", "part", "derivatives")
@@ -30,14 +30,6 @@ class Formula(ps.ScalarOp):
     def __str__(self) -> str:
         return f"{self.function.__name__}[{self.part}]" + "".join(f"'{i}" for i in self.derivatives)
 
-    def resolve_dtypes(
-        self, dtypes: Sequence[str | type]
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The result is real, even if every argument is an integer."""
-        given = tuple(np.dtype(dtype).name for dtype in dtypes)
-        reals = [dtype for dtype in given if dtype.startswith("float")]
-        return given, (np.result_type(pytensor.config.floatX, *reals).name,)
-
     def on_device(self, *arguments: Array) -> Array:
         """Compute on JAX arrays, in their precision."""
         return _compiled(self.function, self.derivatives)(*arguments)[self.part]
@@ -47,10 +39,6 @@ class Formula(ps.ScalarOp):
         arrays = np.broadcast_arrays(*(np.asarray(argument, float) for argument in arguments))
         with jax.core.eval_context(), jax.enable_x64(True), jax.default_device("cpu"):
             return np.array(self.on_device(*map(jnp.asarray, arrays)))
-
-    def impl(self, *arguments: float) -> float:
-        """Compute one entry, for PyTensor's own evaluation."""
-        return float(self.on_host(*arguments))
 
     def pullback(
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], changes: Sequence[Variable]

@@ -9,10 +9,10 @@ from pytensor.tensor.extra_ops import CumOp
 
 from leapjet.backend.upstream.pymc import PROBABILITIES_CHECK
 from leapjet.model.conditions import conjuncts
+from leapjet.model.passes.formula import applied
+from leapjet.model.passes.tails.families import Sides, at, between
+from leapjet.model.passes.tails.ordered import Intervals, Stable, intervals_of
 from leapjet.model.patterns import REARRANGING, operation
-from leapjet.model.tails.families import Sides, at, between
-from leapjet.model.tails.formula import applied
-from leapjet.model.tails.ordered import Intervals, Stable, intervals_of
 from leapjet.numerics.special.standard_tails import logistic, logistic_between
 
 

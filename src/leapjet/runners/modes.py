@@ -1,36 +1,43 @@
-"""Climb to a mode of a target. SciPy's optimisers run on the host, the density on the device."""
+"""Climb to a mode of a target, by leapjet's optimiser or by one of SciPy's that the user names."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from pymc.blocking import DictToArrayBijection
 from scipy.optimize import OptimizeResult
 
 from leapjet.errors import ArgumentError, CallError, LeapjetError
+from leapjet.inference.optimizer import Limits, maximize_directly
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.starts import Point
-from leapjet.runners.blas import one_blas_thread
+from leapjet.runners.blas import blas_threads
 from leapjet.target.curvature import Curvature
 from leapjet.target.target import Target
 
 # Float32 cannot show the last small gains that SciPy's default of 2e-9 waits for.
 SINGLE_TOLERANCE = 1e-7
+# A point this far below the mode is about a seventh of a standard deviation from it.
+LARGEST_SHORTFALL = 0.01
 
 
 @dataclass(frozen=True)
 class Method:
     """One of `scipy.optimize.minimize`'s methods, with the derivatives that it is to be given."""
 
-    name: str = "L-BFGS-B"
+    name: str
     gradient: bool = True
     hessian: bool = False
     hessian_product: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     hopping: Mapping[str, Any] | None = None
     """The options of `basinhopping`, if it is to run around the method."""
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the user has set no bound and no constraint."""
+        return self.options.keys().isdisjoint({"bounds", "constraints"})
 
 
 class Optimum(NamedTuple):
@@ -57,7 +64,9 @@ class Loss:
         continuous = coordinates.names[: coordinates.n_continuous]
         moving = continuous if moving is None else moving
         names = [value.name for value in target.graphs.model.value_vars if value.name in moving]
-        self.first = DictToArrayBijection.map({name: start[name] for name in names})
+        self.shapes = {name: start[name].shape for name in names}
+        self.first = np.concatenate([[], *(start[name].ravel() for name in names)])
+        self.is_continuous = set(names) <= set(continuous)
         self.is_precise = target.precision.is_full
         self._target, self._start, self._curvature = target, start, curvature
         # A discrete entry has no place in a position, and is given the slope of 0 that follows it.
@@ -71,19 +80,23 @@ class Loss:
     def point(self, x: np.ndarray) -> Point:
         """Return the point of the model that a vector stands for."""
         point, used = dict(self._start), 0
-        for name, shape, *_ in self.first.point_map_info:
+        for name, shape in self.shapes.items():
             size = math.prod(shape)
             point[name] = x[used : used + size].reshape(shape).astype(point[name].dtype)
             used += size
         return point
+
+    def log_density(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Evaluate the log density and its gradient, which need not be finite."""
+        logp, gradient = self._evaluate(self.point(x))
+        return logp, np.append(gradient, 0)[self._places]
 
     def value_and_gradient(self, x: np.ndarray) -> tuple[float, np.ndarray]:
         """Evaluate the loss. Where it is not finite, it is a plateau above its value at the start.
 
         A line search steps back from that, whereas at an infinity it stops and claims success.
         """
-        logp, gradient = self._evaluate(self.point(x))
-        gradient = np.append(gradient, 0)[self._places]
+        logp, gradient = self.log_density(x)
         if np.isfinite(logp) and np.isfinite(gradient).all():
             return -logp, -gradient
         return self._wall, np.zeros_like(gradient)
@@ -123,20 +136,36 @@ def usable_start(target: Target, candidates: Iterable[Point], chain: int = 0) ->
     raise diagnose(target.starts[chain])
 
 
-def maximize(target: Target, start: Point) -> Optimum:
-    """Climb by L-BFGS in the continuous variables, from a start such as `usable_start` gives.
+def maximize(loss: Loss, limits: Limits, advance: Callable[[int], None]) -> Optimum:
+    """Run leapjet's optimiser from the loss's start. `advance` is told of each evaluation."""
+    count = 0
 
-    The mode is that of the target as it was built, with the Jacobian or without.
-    """
-    return minimize(Loss(target, start), Method())
+    def density(x: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal count
+        count += 1
+        advance(1)
+        return loss.log_density(x)
+
+    with blas_threads():
+        point, has_arrived, steps = maximize_directly(density, loss.first, limits, loss.is_precise)
+    if has_arrived:
+        message = "The log density rises no further."
+    elif steps >= limits.steps:
+        message = f"It has taken {steps} steps. Allow more with `maxiter`."
+    else:
+        message = "The density rises up to a point where it is not finite, as at a scale of 0."
+    result = OptimizeResult(x=point.position, fun=-point.logp, jac=-point.gradient, nit=steps)
+    result.update(nfev=count, njev=count, status=int(not has_arrived))
+    result.update(success=has_arrived, message=message)
+    return Optimum(loss.point(point.position), result)
 
 
 def minimize(loss: Loss, method: Method, progress: bool = False) -> Optimum:
-    """Run an optimiser from the loss's start."""
+    """Run one of SciPy's optimisers from the loss's start."""
     # PyMC runs SciPy through this, which takes long to import.
     import better_optimize
 
-    first = loss.first.data.astype(float)
+    first = loss.first
     if not first.size:
         return Optimum(loss.point(first), OptimizeResult(x=first, success=True))
     function: Any = loss.value_and_gradient if method.gradient else loss.value
@@ -146,7 +175,7 @@ def minimize(loss: Loss, method: Method, progress: bool = False) -> Optimum:
     if method.name == "L-BFGS-B" and not loss.is_precise and not {"tol", "options"} & inner.keys():
         inner.setdefault("ftol", SINGLE_TOLERANCE)
     try:
-        with one_blas_thread():
+        with blas_threads():
             if method.hopping is None:
                 result = better_optimize.minimize(function, first, progressbar=progress, **inner)
             else:
@@ -158,4 +187,17 @@ def minimize(loss: Loss, method: Method, progress: bool = False) -> Optimum:
     except (TypeError, ValueError) as error:
         kind = CallError if isinstance(error, TypeError) else ArgumentError
         raise kind(f"The optimiser cannot use its options: {error}") from None
-    return Optimum(loss.point(np.asarray(result.x)), result)
+    x = np.asarray(result.x)
+    # These methods stop by the size of a step or a gradient, and so depend on the units.
+    if result.get("success", True) and method.is_free and loss.is_continuous:
+        logp, gradient = loss.log_density(x)
+        if np.isfinite([logp, *gradient]).all():
+            enough = Limits(height=logp + LARGEST_SHORTFALL + 1e-7 * abs(logp))
+            end = maximize_directly(loss.log_density, x, enough, loss.is_precise)
+            if end.point.logp > enough.height:
+                result["success"] = False
+                result["message"] = (
+                    f"'{method.name}' has stopped short of the mode, as it does if the unknowns "
+                    "differ much in scale. Leave out `method`, or rescale them."
+                )
+    return Optimum(loss.point(x), result)

@@ -4,14 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from leapjet.model.tails.formula import applied
-from leapjet.model.tails.matching import Builder
+from leapjet.model.passes.families import logit_of
+from leapjet.model.passes.formula import applied
+from leapjet.model.passes.scalar_ops import gated
+from leapjet.model.patterns import Builder, is_data
 from leapjet.numerics.special import distribution_tails as tails
 from leapjet.numerics.special import standard_tails
+
+# Where the log CDFs at its ends differ by this, both ways to an interval's mass are good to 1e-9.
+NARROW = 1e-6
 
 
 class Sides(NamedTuple):
@@ -72,11 +78,26 @@ def between(start: Sides, end: Sides) -> Variable:
     return applied(standard_tails.between, *start, *end)
 
 
+def narrow_mass(
+    mass: Variable, start: Sides, end: Sides, density: Builder, *arguments: Variable
+) -> Variable:
+    """Give `mass`, or where the CDFs at both ends cancel, the density times the width.
+
+    The `arguments` are the two ends, and then the parameters of the log `density`.
+    """
+    is_close = (end.own - start.own < NARROW) & (start.opposite - end.opposite < NARROW)
+    a, b, *parameters = (x if is_data(x) else gated(x, is_close) for x in arguments)
+    middle = density(a + (b - a) / 2, *parameters)
+    is_narrow = is_close & (b > a) & (abs(density(a, *parameters) - middle) < 100 * NARROW)
+    return pt.switch(is_narrow, middle + pt.log(b - a), mass)
+
+
 def _at_logit(family: tails.Family, *arguments: Variable) -> Sides:
-    """PyTensor takes both logs of a sigmoid exactly, so one that has rounded to 1 does no harm."""
+    """A probability that has rounded to 1 does no harm, if the graph shows its logit."""
     *others, p = arguments
     p = p.astype("float64")
-    return at(family, *others, pt.log(p) - pt.log1p(-p))
+    logit = logit_of(p)
+    return at(family, *others, pt.log(p) - pt.log1p(-p) if logit is None else logit)
 
 
 def _discrete_weibull_mass(k: Variable, *parameters: Variable) -> Sides:
@@ -93,9 +114,21 @@ def _beta_binomial(x: Variable, n: Variable, a: Variable, b: Variable) -> Sides:
 
 def _hypergeometric(x: Variable, good: Variable, bad: Variable, n: Variable) -> Sides:
     """More than k good draws are at most n - k - 1 bad ones."""
-    logcdf, k = pm.HyperGeometric.logcdf, pt.floor(x)
-    return Sides(logcdf(k, good, bad, n), logcdf(n - k - 1, bad, good, n))
 
+    def logcdf(k: Variable, good: Variable, bad: Variable) -> Variable:
+        least, most = pt.maximum(n - bad, 0), pt.minimum(good, n)
+        counts = pt.arange(least, pt.clip(k, least, most) + 1)
+        total = pt.logsumexp(pm.HyperGeometric.logp(counts, good, bad, n))
+        return pt.switch(k < least, -np.inf, pt.switch(k < most, total, 0))
+
+    k = pt.floor(x)
+    return Sides(logcdf(k, good, bad), logcdf(n - k - 1, bad, good))
+
+
+DENSITIES: dict[Builder, Builder] = {
+    kind.logcdf: kind.logp for kind in _FAMILIES if issubclass(kind, pm.Continuous)
+}
+"""Each continuous log CDF is paired with the log density, which takes the same arguments."""
 
 KNOWN: list[tuple[Builder, Callable[..., Sides]]] = [
     *((kind.logcdf, partial(at, family)) for kind, family in _FAMILIES.items()),

@@ -44,17 +44,11 @@ def undeclared(node: Apply, array: Array) -> Array:
     return array
 
 
-def with_series_as_declared(model: BaseModel) -> BaseModel:
-    """Return the model, or a shallow copy, with each scan observed in a type that suits it."""
-    values = {}
+def declared_values(model: BaseModel) -> dict[Variable, Variable]:
+    """Give the value of each random variable, with each scan observed in a type that suits it."""
+    values = dict(model.rvs_to_values)
     for rv in model.observed_RVs:
         is_scan = any(isinstance(op, Scan) for op in ops_within(rv.owner.op))
-        value = model.rvs_to_values[rv]
-        if is_scan and value.type.broadcastable != rv.type.broadcastable:
-            values[rv] = specify_shape(Undeclared()(value), rv.type.shape)
-    if not values:
-        return model
-    # PyMC's own copy would have other variables.
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model), rvs_to_values={**model.rvs_to_values, **values})
-    return twin
+        if is_scan and values[rv].type.broadcastable != rv.type.broadcastable:
+            values[rv] = specify_shape(Undeclared()(values[rv]), rv.type.shape)
+    return values

@@ -12,12 +12,13 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable, equal_computations
+from pytensor.graph.traversal import ancestors
+from pytensor.scalar.math import Erfcx
 from pytensor.tensor.basic import Join, get_underlying_scalar_constant_value
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.subtensor import Subtensor
 
-from leapjet.model.patterns import op_and_inputs, operation
-from leapjet.model.tails.matching import unpadded
+from leapjet.model.patterns import in_order, op_and_inputs, operation, unpadded
 from leapjet.numerics.special import standard_tails
 from leapjet.numerics.special.distribution_tails import Family
 
@@ -109,6 +110,13 @@ def _normal_tail(log: Variable, stable: Stable) -> Variable | None:
             if _reaches(far, (ps.Add | ps.Sub, ps.Add | ps.Sub, ps.Log, ps.Erfcx)):
                 z = _compared_with_zero(test, ps.LT)
                 return None if z is None else stable(z)
+        # PyMC 6.3 switches one standard deviation out, and has a formula for each tail.
+        case ps.Switch(), test, far, near if isinstance(operation(near), ps.Log1p):
+            sides = in_order(test)
+            if sides and any(isinstance(operation(v), Erfcx) for v in ancestors([far], sides[1:])):
+                if _is(sides[1], 1):
+                    return stable(sides[2])
+                return -stable(sides[1]) if _is(sides[2], -1) else None
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import log_diff_normal_cdf, normal_lccdf, normal_lcdf
@@ -9,16 +10,23 @@ from pymc.logprob.utils import CheckParameterValue
 from pymc.math import logdiffexp
 from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.graph.traversal import toposort
-from pytensor.scalar.math import Log1mexp
+from pytensor.scalar.math import Erfcx, Log1mexp
 from pytensor.tensor.basic import Join, MakeVector
 
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
 from leapjet.lowering.copying import rebuild
-from leapjet.model.patterns import REARRANGING, operation
-from leapjet.model.tails import categories, families
-from leapjet.model.tails.bounds import cuts_below_counts
-from leapjet.model.tails.families import Sides, above, at, between
-from leapjet.model.tails.matching import arguments_of, unpadded
+from leapjet.model.passes.tails import categories, families
+from leapjet.model.passes.tails.bounds import cuts_below_counts
+from leapjet.model.passes.tails.families import Sides, above, at, between
+from leapjet.model.patterns import (
+    REARRANGING,
+    Builder,
+    arguments_of,
+    like,
+    operation,
+    same,
+    unpadded,
+)
 from leapjet.numerics.special.distribution_tails import normal
 
 _COMPLEMENTS = (
@@ -44,8 +52,12 @@ class Rewrite:
         self._stable: dict[Variable, Variable] = {}
         self._opposite: dict[Variable, Variable] = {}
         self._intervals: dict[Variable, tuple[Sides, Sides]] = {}
+        self._points: dict[Variable, tuple[Builder, list[Variable]]] = {}
+        """Each continuous log CDF has here its family's log density, and the arguments of both."""
         self._cuts = cuts_below_counts(terms)
-        for node in toposort(terms):
+        nodes = list(toposort(terms))
+        self._has_normal_tails = any(isinstance(operation(n.outputs[0]), Erfcx) for n in nodes)
+        for node in nodes:
             rebuild(node, self._stable)
             if len(node.outputs) == 1 and isinstance(node.outputs[0], pt.TensorVariable):
                 self._visit(node, node.outputs[0])
@@ -60,9 +72,9 @@ class Rewrite:
         return Sides(own, self._opposite[variable] if is_known else pt.log1mexp(own))
 
     def _set(self, variable: Variable, own: Variable, opposite: Variable | None = None) -> None:
-        self._stable[variable] = _like(variable, own)
+        self._stable[variable] = like(variable, own)
         if opposite is not None:
-            self._opposite[variable] = _like(variable, opposite)
+            self._opposite[variable] = like(variable, opposite)
 
     def _visit(self, node: Apply, out: Variable) -> None:
         op = operation(out)
@@ -78,7 +90,7 @@ class Rewrite:
         elif isinstance(op, ps.Switch):
             if not self._difference(out):
                 self._carry(node, [1, 2])
-        elif isinstance(op, ps.Add):
+        elif isinstance(op, ps.Add) and self._has_normal_tails:
             self._normal_difference(out)
         elif isinstance(op, ps.Sub):
             self._ratio(node, out)
@@ -102,6 +114,8 @@ class Rewrite:
             if found := arguments_of(builder, out):
                 conditions = [*map(self.stable, node.inputs[1:])]
                 sides = build(*map(self.stable, found))
+                if builder in families.DENSITIES:
+                    self._points[out] = families.DENSITIES[builder], found
                 self._set(out, *(node.op(side, *conditions) for side in sides))
                 return True
         return False
@@ -109,15 +123,16 @@ class Rewrite:
     def _mixture(self, node: Apply, out: Variable) -> bool:
         """With weights that are checked to sum to 1, a mixture's survival mixes its parts'."""
         ndim = out.ndim + 1
-        found = arguments_of(_mixed, node.inputs[0], (ndim, ndim))
-        if not found or found[1] not in self._opposite or MIXTURE_WEIGHTS_CHECK not in node.op.msg:
+        is_mixture = MIXTURE_WEIGHTS_CHECK in node.op.msg
+        found = arguments_of(_mixed, node.inputs[0], (ndim, ndim)) if is_mixture else None
+        if not found or found[1] not in self._opposite:
             return False
         mixed = _mixed(self.stable(found[0]), self._opposite[found[1]])
-        self._opposite[out] = node.op(_like(out, mixed), *map(self.stable, node.inputs[1:]))
+        self._opposite[out] = node.op(like(out, mixed), *map(self.stable, node.inputs[1:]))
         return True
 
     def _logarithm(self, node: Apply, out: Variable) -> None:
-        for builder in _COMPLEMENTS:
+        for builder in _COMPLEMENTS if self._opposite else ():
             if (found := arguments_of(builder, out)) and found[0] in self._opposite:
                 self._set(out, *reversed(self._sides(found[0])))
         is_log = isinstance(operation(out), ps.Log)
@@ -125,16 +140,25 @@ class Rewrite:
             self._set(out, *sides)
 
     def _difference(self, out: Variable) -> bool:
-        found = arguments_of(logdiffexp, out)
+        found = arguments_of(logdiffexp, out) if self._opposite else None
         if not found or not all(variable in self._opposite for variable in found):
             return False
         self._interval(out, self._sides(found[1]), self._sides(found[0]))
+        if all(variable in self._points for variable in found):
+            (density, (end, *own)), (other, (start, *others)) = map(self._points.__getitem__, found)
+            if density is other and all(map(same, own, others)):
+                self._narrow(out, density, start, end, *own)
         return True
 
     def _normal_difference(self, out: Variable) -> None:
         if found := arguments_of(log_diff_normal_cdf, out):
             mu, sigma, end, start = map(self.stable, found)
             self._interval(out, at(normal, start, mu, sigma), at(normal, end, mu, sigma))
+            self._narrow(out, pm.Normal.logp, found[3], found[2], *found[:2])
+
+    def _narrow(self, out: Variable, density: Builder, *arguments: Variable) -> None:
+        ends, stable = self._intervals[out], map(self.stable, arguments)
+        self._set(out, families.narrow_mass(self.stable(out), *ends, density, *stable))
 
     def _interval(self, out: Variable, start: Sides, end: Sides) -> None:
         self._set(out, between(start, end))
@@ -142,7 +166,7 @@ class Rewrite:
 
     def _ratio(self, node: Apply, out: Variable) -> None:
         """A truncated CDF is P(a < X <= x) / P(a < X <= b); its opposite has P(x < X <= b)."""
-        for builder, build in _ONE_BOUND:
+        for builder, build in _ONE_BOUND if self._has_normal_tails else ():
             if found := arguments_of(builder, out):
                 logp, *arguments = map(self.stable, found)
                 self._set(out, logp - build(normal, *arguments).own)
@@ -157,7 +181,7 @@ class Rewrite:
             rest = self._intervals[part][1].opposite
         else:
             return
-        self._opposite[out] = _like(out, rest - self.stable(whole))
+        self._opposite[out] = like(out, rest - self.stable(whole))
 
     def _starts_at(self, interval: Variable, logcdf: Variable) -> bool:
         return equal_computations([self._intervals[interval][0].own], [logcdf])
@@ -165,8 +189,3 @@ class Rewrite:
 
 def _mixed(weights: Variable, parts: Variable) -> Variable:
     return pt.logsumexp(pt.log(weights) + parts, axis=-1)
-
-
-def _like(old: Variable, new: Variable) -> Variable:
-    """Restore the leading axes of length 1 that matching drops, and the dtype."""
-    return pt.atleast_Nd(new, n=old.ndim).astype(old.dtype)
