@@ -115,7 +115,7 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.parametrize("contents", ["README.md", "docs/index.md", "zensical.toml"])
 def test_a_table_of_contents_lists_every_page(contents):
     listed = set(re.findall(r"[\w-]+\.md", (ROOT / contents).read_text("utf-8")))
-    assert listed | {"index.md"} == {page.name for page in DOCS.glob("*.md")}
+    assert listed - {"CHANGELOG.md"} | {"index.md"} == {page.name for page in DOCS.glob("*.md")}
 
 
 def renew_tutorial():

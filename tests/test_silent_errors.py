@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.models import faults, runs, shortcuts
+from tests.models import faults, numerics, runs, shortcuts, symptoms
 
-CHECKS = faults.CHECKS | shortcuts.CHECKS | runs.CHECKS
+CHECKS = faults.CHECKS | shortcuts.CHECKS | runs.CHECKS | numerics.CHECKS | symptoms.CHECKS
 # Quicker tests of the same code run by default.
 SLOW = {
     "an_ode_on_parallel_chains",

@@ -10,7 +10,6 @@ import pytest
 import xarray as xr
 
 import leapjet as lj
-from leapjet.runners import optimizer
 from leapjet.target.curvature import Curvature
 from tests.forward import REFERENCE, assert_same_layout
 from tests.oracle import target_of, without_compilers
@@ -43,14 +42,14 @@ def test_the_mode_is_on_the_variables_own_scale_and_has_the_exact_curvature(rate
     np.testing.assert_allclose(covariance, np.diag(1 / CURVATURES), atol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(pm.tuning, "scipy_interface"), reason="PyMC has this from 6.5 on")
 def test_both_results_are_laid_out_as_pymcs(rates):
-    """This is also the canary of the steps that are taken from `pm.find_MAP`."""
     tree = {"return_inferencedata": True, "compute_hessian": True, "jitter": False}
     with without_compilers(), warnings.catch_warnings(action="ignore"):
         their_tree = pm.find_MAP(model=rates, progressbar=False, **tree, **REFERENCE)
         theirs = pm.find_MAP(model=rates, progressbar=False, **REFERENCE)
-    assert_same_layout(find(rates, **tree), their_tree)
-    ours = find(rates)
+    assert_same_layout(find(rates, "L-BFGS-B", **tree), their_tree)
+    ours = find(rates, "L-BFGS-B")
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         assert type(ours[name]) is np.ndarray
@@ -65,6 +64,8 @@ def test_both_results_are_laid_out_as_pymcs(rates):
         ("trust-exact", {}),
         ("Newton-CG", {}),
         ("basinhopping", {"niter": 2, "minimizer_kwargs": {"method": "CG"}, "random_seed": 1}),
+        (None, {"precision": "float32"}),
+        (None, {"tol": 1e-10}),
         ("L-BFGS-B", {"jitter": True, "random_seed": 1}),
         ("L-BFGS-B", {"precision": "float32"}),
     ],
@@ -121,12 +122,30 @@ def test_a_bad_argument_is_named(rates, options, message):
         find(rates, **options)
 
 
-def test_the_optimiser_alone_climbs_a_samplers_target_with_its_jacobian(rates):
-    target = target_of(rates)
-    start = optimizer.usable_start(target, target.starts[0].candidates(np.random.default_rng(0)))
-    point, result = optimizer.maximize(target, start)
-    assert result.success
-    np.testing.assert_allclose(np.exp(point["rate_log__"]), MODES + 1 / 4, rtol=1e-4)
+def test_a_named_method_that_stops_short_says_so():
+    with pm.Model() as model:
+        pm.Normal("revenue", pm.Normal("mean", 0, 2e7), 2e6, observed=[8e6, 9e6])
+    with pytest.warns(UserWarning, match="'L-BFGS-B' has stopped short"):
+        find(model, "L-BFGS-B")
+
+
+@pytest.mark.parametrize("is_centred", [True, False])
+def test_a_density_without_a_highest_point_is_reported(is_centred):
+    with pm.Model() as model:
+        scale = pm.Exponential("scale", 1)
+        offsets = pm.Normal("offsets", 0, scale if is_centred else 1, shape=4)
+        pm.Normal("y", offsets * (1 if is_centred else scale), 1, observed=[0.1, 0, -0.2, 0.1])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert find(model)["scale"] < 1e-4
+    assert any("did not converge" in str(each.message) for each in caught) == is_centred
+
+
+def test_a_mode_on_kinks_is_found():
+    y = np.array([3.0, 0.5, -0.2, -4])
+    with pm.Model() as model:
+        pm.Normal("y", pm.Laplace("b", 0, 1, shape=4), 1, observed=y)
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_allclose(find(model)["b"], [2, 0, 0, -3], atol=1e-3)
 
 
 def censored():

@@ -18,7 +18,6 @@ from pymc.logprob.utils import CheckParameterValue
 from pymc.step_methods.compound import Competence
 from pytensor.graph.basic import Constant
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors, toposort
 from scipy.interpolate import UnivariateSpline
 
@@ -174,32 +173,22 @@ def test_a_core_node_takes_one_block():
     assert core.inputs[0].ndim == 2
 
 
-def test_the_default_test_decides_whether_a_users_op_is_folded():
-    double = pytensor.wrap_py(itypes=[pt.dvector], otypes=[pt.dvector])(lambda x: 2 * x)
-
-    def is_folded():
-        return isinstance(rewrite_graph(double(pt.constant(np.ones(2)))), Constant)
-
-    previous = of_pytensor.swap_folding_default(lambda op, graph, node: False)
-    try:
-        assert not is_folded()
-    finally:
-        of_pytensor.swap_folding_default(previous)
-    assert is_folded()
-
-
 def test_pymc_builds_its_private_random_variables():
     hurdle = pm.HurdleGamma.dist(psi=0.5, alpha=1, beta=1)
     factor = pm.LKJCholeskyCov.dist(eta=1, n=2, sd_dist=pm.HalfNormal.dist(), compute_corr=False)
-    assert type(hurdle.owner.op) is of_pymc.HurdleRV
-    assert isinstance(factor.owner.op, of_pymc.LKJCholeskyCovRV)
+    assert type(hurdle.owner.op).__name__ == of_pymc.HURDLE
+    assert type(factor.owner.op).__name__ == of_pymc.LKJ_CHOLESKY_COV
 
 
-def test_plain_distributions_are_known_by_their_modules():
-    plain = [pm.Normal.dist(), pm.Moyal.dist(), pm.DiscreteUniform.dist(0, 3)]
-    plain.append(pm.StickBreakingWeights.dist(1, 3))
-    modules = [type(rv.owner.op).__module__ for rv in plain]
-    assert modules == [of_pytensor.RANDOM_VARIABLES_MODULE, *of_pymc.DISTRIBUTION_MODULES]
+def test_pymc_takes_the_density_of_a_marked_op():
+    node = pm.Normal.dist().owner
+    marked = of_pymc.with_density(node.op, lambda value, *_: 3 * value)
+    assert pm.logp(marked.make_node(*node.inputs).out, 2.0).eval(mode="FAST_COMPILE") == 6
+
+
+def test_jax_lists_its_back_ends_once_it_has_started():
+    jax.devices()
+    assert of_jax.has_started()
 
 
 def test_pymcs_checks_have_their_messages():
@@ -230,11 +219,13 @@ def test_pymc_rates_a_step_method():
 def test_pymc_finds_what_new_data_makes_volatile(fitted_to):
     with pm.Model() as model:
         mean = pm.Deterministic("mean", 2 * pm.Data("x", 1.0))
-    volatile = of_pymc.compute_volatile_vars(
+    volatile = of_pymc.forward_step("compute_volatile_vars")(
         FunctionGraph(outputs=[mean], clone=False),
         vars_in_trace={mean},
         rvs=set(),
-        constant_data=of_pymc.build_constant_data({"x": np.array(fitted_to)}, {}, model),
+        constant_data=of_pymc.forward_step("build_constant_data")(
+            {"x": np.array(fitted_to)}, {}, model
+        ),
         volatile_vars=set(),
         freeze_vars=set(),
     )
@@ -242,7 +233,9 @@ def test_pymc_finds_what_new_data_makes_volatile(fitted_to):
 
 
 def test_pymcs_warning_of_frozen_variables_takes_the_same_arguments():
-    assert set(inspect.signature(of_pymc.warn_of_implicit_freeze).parameters) == {
+    assert set(
+        inspect.signature(of_pymc.forward_step("maybe_warn_implicit_freeze")).parameters
+    ) == {
         *("auto_frozen", "volatile_closure", "volatile_vars", "rv_set", "vars_in_trace_set"),
         *("constant_data", "model", "trace_coords"),
     }

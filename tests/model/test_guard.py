@@ -8,7 +8,7 @@ import pytest
 from pytensor.gradient import grad_scale
 
 import leapjet as lj
-from leapjet.model import passes
+from leapjet.model.passes import branches, least_squares
 from tests.fitting import assert_normal, fit
 from tests.oracle import assert_matches, target_of
 
@@ -28,7 +28,7 @@ def normal_mean():
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_mismatch_brings_back_the_plain_density(fault, monkeypatch):
-    monkeypatch.setattr(passes, "summarised", lambda logp, *_: FAULTS[fault](logp))
+    monkeypatch.setattr(least_squares, "summarised", lambda logp, *_: FAULTS[fault](logp))
     model = normal_mean()
     for _ in range(2):
         with pytest.warns(UserWarning, match="plain density is used"):
@@ -38,7 +38,7 @@ def test_a_mismatch_brings_back_the_plain_density(fault, monkeypatch):
 
 
 def test_every_way_in_is_guarded(monkeypatch):
-    monkeypatch.setattr(passes, "_with_cheaper_branches", lambda logp: logp / 4)
+    monkeypatch.setattr(branches, "swept", lambda outputs, *_: [outputs[0] / 4])
     model = normal_mean()
     with pytest.warns(UserWarning, match="plain density is used"):
         assert_normal(fit(model, 500).posterior["mean"], SEEN.mean(), 200**-0.5)
@@ -51,7 +51,7 @@ def test_every_way_in_is_guarded(monkeypatch):
 
 
 def test_check_sees_the_density_that_is_sampled(monkeypatch):
-    monkeypatch.setattr(passes, "summarised", lambda logp, *_: logp / 4)
+    monkeypatch.setattr(least_squares, "summarised", lambda logp, *_: logp / 4)
     monkeypatch.setattr("leapjet.model.guard.agrees", lambda *_: True)
     with pytensor.config.change_flags(cxx="", mode="FAST_COMPILE"):
         assert [problem.kind for problem in lj.check(normal_mean()).problems] == ["disagreement"]

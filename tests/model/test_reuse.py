@@ -16,7 +16,7 @@ from pytensor.graph.fg import FunctionGraph
 
 import leapjet as lj
 from leapjet.lowering import reuse
-from leapjet.model import density, passes
+from leapjet.model import density, pipeline
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from tests.fitting import assert_normal, compilations, exact_means, fit, grouped
@@ -155,7 +155,7 @@ def test_a_model_built_again_repeats_no_work_and_reads_its_own_data(monkeypatch)
     monkeypatch.setenv("LEAPJET_CACHE", "off")
     first = grouped()
     before = fit(first)
-    monkeypatch.delattr(passes, "plain_logp")
+    monkeypatch.delattr(pipeline, "rewritten")
     monkeypatch.delattr(pytensor, "grad")
     second = grouped(shift=4.0)
     with compilations() as compiled:

@@ -331,7 +331,12 @@ def batched_time_series(rng):
 
 class Struve(pytensor.scalar.UnaryScalarOp):
     name = "Struve"
-    resolve_dtypes = pytensor.scalar.J0.resolve_dtypes
+
+    def resolve_dtypes(self, dtypes):
+        return ("float64",), ("float64",)
+
+    def output_types(self, types):
+        return [pytensor.scalar.float64]
 
     def impl(self, x):
         return scipy.special.struve(0, x)

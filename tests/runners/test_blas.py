@@ -7,11 +7,11 @@ import sys
 def test_the_first_run_limits_blas_without_searching_for_libraries():
     script = """
 import threadpoolctl
-from leapjet.runners.blas import one_blas_thread
+from leapjet.runners.blas import blas_threads
 pools = threadpoolctl.ThreadpoolController().select(user_api="blas")
 pools.limit(limits=2)
 threadpoolctl.ThreadpoolController._load_libraries = None
-with one_blas_thread():
+with blas_threads():
     assert all(pool["num_threads"] == 1 for pool in pools.info())
 assert all(pool["num_threads"] == 2 for pool in pools.info())
 """

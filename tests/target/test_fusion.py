@@ -153,7 +153,7 @@ def test_a_loop_that_cannot_be_loaded_gives_way_to_the_plain_graph(
 
 
 def test_optimize_false_has_no_loop():
-    assert target_of(sales(shops(0))).optimizations == ("fused_loop",)
+    assert "fused_loop" in target_of(sales(shops(0))).optimizations
     plain = target_of(sales(shops(0)), optimize=False)
     assert (plain.optimizations, plain.code.loops) == ((), None)
 

@@ -9,7 +9,7 @@ import xarray as xr
 
 import leapjet as lj
 from leapjet.lowering.fused import functions
-from leapjet.model import passes
+from leapjet.model.passes import least_squares
 from leapjet.target import fusion
 from tests.fitting import QUIET, assert_normal, fit
 from tests.lowering.fused.helpers import always_fuse
@@ -31,14 +31,14 @@ def far_mean(through_a_scan=False):
 @pytest.fixture
 def faulty(monkeypatch):
     """It moves the mean by one standard deviation. At a start that is lost in the rounding."""
-    summarised = passes.summarised
+    summarised = least_squares.summarised
 
     def shifted(logp, unknowns, shapes):
         tilt = pt.switch(unknowns[0] > 9000, (unknowns[0] - 1e4) / SD, 0)
         summary = summarised(logp, unknowns, shapes)
         return None if summary is None else summary + tilt
 
-    monkeypatch.setattr(passes, "summarised", shifted)
+    monkeypatch.setattr(least_squares, "summarised", shifted)
 
 
 def assert_plain(result, reasons):

@@ -13,7 +13,7 @@ from scipy import special
 import leapjet as lj
 from benchmarks import models as speed
 from leapjet.lowering.rules.reductions import summed
-from leapjet.model.passes import totals
+from leapjet.model.compensation import exact_sum
 from leapjet.numerics import factors
 from tests import programs
 from tests.fitting import assert_mean, assert_normal, exact_means, fit, grouped, shared_grouped
@@ -109,7 +109,7 @@ def test_mixed_precision_builds_a_covariance_in_float64():
 @given(st.integers(0, 2**16), st.sampled_from([3, 513, 40_000]), st.floats(-12, 12))
 def test_a_total_and_its_compensation_keep_ten_digits(seed, size, exponent):
     x = ((1 + np.random.default_rng(seed).normal(size=size)) * 10**exponent).astype(np.float32)
-    rounded, compensation = map(float, jax.jit(totals.exact_sum)(x))
+    rounded, compensation = map(float, jax.jit(exact_sum)(x))
     slack = 1e-10 * (np.abs(x).sum() + 1)
     assert abs(rounded + compensation - x.sum(dtype=float)) < slack
 

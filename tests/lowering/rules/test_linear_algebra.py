@@ -19,6 +19,12 @@ UNEVEN = PD + 0.2 * np.triu(B, 1)
 LARGE = RNG.normal(size=(13, 13)) - 6 * np.eye(13)
 
 
+def sqrtm(a):
+    if not hasattr(la, "sqrtm"):
+        pytest.skip("PyTensor has this from 3.4 on")
+    return la.sqrtm(a)
+
+
 def squared(outputs):
     """Each vector of a basis has an arbitrary sign."""
     return [output**2 for output in outputs]
@@ -45,7 +51,7 @@ DIFFERENTIABLE = {
     "lu": (lambda a: [*la.lu(a), *la.lu(a, permute_l=True), *la.lu(a, p_indices=True)], A),
     "lu_solve": (lambda a, b: [la.lu_solve(la.lu_factor(a), b, trans=t) for t in (0, 1)], A, V),
     "expm": (lambda a: [la.expm(a), la.expm(1e-3 * a), la.expm(-30 * a @ a.T)], A),
-    "sqrtm": (la.sqrtm, UNEVEN),
+    "sqrtm": (sqrtm, UNEVEN),
     "sylvester": (lambda a, b, c: la.solve_sylvester(a, b[:2, :2], c), A, B, TALL),
     "large_lyapunov": (lambda a: la.solve_continuous_lyapunov(a, a @ a.T), LARGE),
     "discrete_lyapunov": (lambda a, q: la.solve_discrete_lyapunov(a / 5, q), A, PD),
@@ -82,7 +88,8 @@ WITHOUT_GRADIENT = {
         lambda a, b, q: la.solve_discrete_are(a, b, q, 0 * q[:2, :2]),
         *(A, TALL, PD),
     ),
-    "not_positive_definite": (lambda a: [la.cholesky(-a)[-1], la.sqrtm(-a)], PD),
+    "not_positive_definite": (lambda a: la.cholesky(-a)[-1], PD),
+    "no_real_root": (lambda a: sqrtm(-a), PD),
 }
 
 

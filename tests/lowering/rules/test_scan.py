@@ -64,7 +64,8 @@ CASES = {
         lambda a, s: pytensor.ifelse(a > 0, s * pt.sqrt(a), w @ s), x, w[0]
     ),
     "branch_guards_an_index": lambda x, w: scan(
-        lambda t: pytensor.ifelse(t < 6, x[t + 1].astype("int64"), 3) * w[0, 0], pt.arange(7)
+        lambda t: pytensor.ifelse(t < 6, x[t + 1].astype("int64"), np.int64(3)) * w[0, 0],
+        pt.arange(7),
     ),
     "jacobian": lambda x, w: pytensor.gradient.jacobian(pt.tanh(w @ x[:3]), x),
     "second_derivative": second_derivative,

@@ -3,18 +3,19 @@
 from functools import partial
 
 import pytensor
-from pymc.pytensorf import rewrite_pregrad
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.traversal import graph_inputs
 
 from leapjet.lowering.host import as_host
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.walk import Walk
+from leapjet.model import pipeline
 from leapjet.model.terms import model_terms
 
 
-def canonical_density(model):
-    return rewrite_pregrad(sum(term.sum() for term in model_terms(model).values()))
+def plain_density(model):
+    total = sum(term.sum() for term in model_terms(model).values())
+    return pipeline.plain_density(model.value_vars, total)
 
 
 def evaluated(outputs, point):

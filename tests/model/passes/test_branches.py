@@ -4,7 +4,7 @@ import numpy as np
 import pytensor.tensor as pt
 import pytest
 
-from leapjet.model.passes import optimised_logp
+from leapjet.model.passes.branches import with_shared_work
 from tests.model.passes.host import evaluated
 
 
@@ -15,6 +15,6 @@ def test_a_product_with_minus_one_does_not_become_a_negation_of_integers(dtype):
     minus = np.array([-1.0])
     switch = pt.switch(taken, pt.arctan(minus * a), pt.arctan(minus * b))
     (result,) = evaluated(
-        [optimised_logp(switch, [])], {taken: np.array([1, 0]), a: values, b: values}
+        with_shared_work([switch], [a, b]), {taken: np.array([1, 0]), a: values, b: values}
     )
     np.testing.assert_allclose(result, np.arctan(-values.astype(float)))

@@ -93,7 +93,7 @@ def test_a_factor_with_another_use_or_no_unknown_noise_is_left(fill):
 
 def test_a_gaussian_process_takes_one_factor_and_no_product_of_two_square_matrices():
     graphs = ModelGraphs(built(marginal))
-    nodes = density_graph(graphs, optimised_logp(graphs, plain_logp(graphs), None)).apply_nodes
+    nodes = density_graph(graphs, optimised_logp(graphs, plain_logp(graphs), None).logp).apply_nodes
     square = (LEAST_ROWS, LEAST_ROWS)
     assert sum(isinstance(node.op, Cholesky) for node in nodes) == 1
     assert not any(

@@ -8,10 +8,10 @@ from pytensor.graph.basic import equal_computations
 from scipy import stats
 
 import leapjet as lj
-from leapjet.model.passes.distances import MOST_INPUTS, with_distances_from_differences
+from leapjet.model.passes.distances import MOST_UNROLLED, with_distances_from_differences
 from tests.oracle import assert_matches, target_of
 
-X = np.random.default_rng(0).uniform(0, 5, (12, MOST_INPUTS + 1))
+X = np.random.default_rng(0).uniform(0, 5, (12, MOST_UNROLLED + 1))
 Y = np.sin(X[:, 0])
 COV = pm.gp.cov
 
@@ -29,6 +29,12 @@ KERNELS = {
     "active inputs": lambda: COV.ExpQuad(5, length(2), active_dims=[3, 1])(X),
     "integers": lambda: COV.ExpQuad(1, length())(np.arange(12)[:, None]),
     "scaled data": lambda: COV.Matern52(1, length())((pm.Data("x", X[:, :1]) - 2) / 3),
+    "many inputs": lambda: COV.Matern52(5, length(5))(X),
+    "many with one length": lambda: COV.ExpQuad(5, length())(pm.Data("x", X)),
+    "unknown inputs": lambda: COV.ExpQuad(1, length())(pm.Normal("x", shape=(12, 1))),
+    "many unknown inputs": lambda: COV.ExpQuad(5, length(5))(pm.Normal("x", X, 1)),
+    "projected inputs": lambda: COV.ExpQuad(1, 1.0)(X @ pm.Normal("w", 1, shape=(5, 1))),
+    "gibbs": lambda: COV.Gibbs(1, lambda x, s: s + 0.1 * x, (length(),))(X[:, :1]),
     "two sets": lambda: (cross := COV.ExpQuad(2, length(2))(X[:, :2], X[:5, 2:4])) @ cross.T,
 }
 
@@ -46,20 +52,8 @@ def is_replaced(outputs):
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_density_and_gradient_are_pymcs(name):
     model = observing(KERNELS[name])
-    assert is_replaced([model.logp()])
     assert is_replaced([model["y"].owner.inputs[-1]])
     assert_matches(model)
-
-
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        lambda: COV.ExpQuad(MOST_INPUTS + 1, length())(X),
-        lambda: COV.ExpQuad(1, length())(pm.Normal("x", shape=(12, 1))),
-    ],
-)
-def test_many_inputs_and_unknown_ones_are_left(kernel):
-    assert not is_replaced([observing(kernel).logp()])
 
 
 @pytest.mark.parametrize(

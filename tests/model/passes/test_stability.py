@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import leapjet as lj
-from leapjet.model.passes import optimised_logp, stabilised
-from tests.model.passes.host import as_lowered, canonical_density, with_gradient
+from leapjet.model import pipeline
+from tests.model.passes.host import as_lowered, plain_density, with_gradient
 
 FAR = [-45.0, -45.0, -9.0, -9.0, 0.0, 0.5, 9.0, 9.0, 45.0, 45.0]
 EITHER = [0, 1] * 5
@@ -124,8 +124,8 @@ def case(outcome, weight, hold):
         return model, [float(mp.diff(logp, (1, 2), order)) for order in ((0, 0), (1, 0), (0, 1))]
 
 
-def simplified(logp):
-    return optimised_logp(stabilised(logp), value_vars=[])
+def simplified(model):
+    return pipeline.passed(model.value_vars, [plain_density(model)], pipeline.SPEED).outputs[0]
 
 
 def as_array(name, values):
@@ -135,13 +135,13 @@ def as_array(name, values):
 def assert_right_on_host(outcome, weight, hold, rewrite):
     model, expected = case(outcome, weight, hold)
     point = dict(zip(model.value_vars, (1.0, 2.0), strict=True))
-    found = as_lowered(with_gradient(rewrite(canonical_density(model)), point), point)
+    found = as_lowered(with_gradient(rewrite(model), point), point)
     np.testing.assert_allclose(found, expected, 1e-10, 1e-12)
 
 
 @pytest.mark.parametrize(("outcome", "weight"), QUICK)
 def test_a_weight_at_an_end_has_its_density_and_gradient(outcome, weight):
-    assert_right_on_host(outcome, weight, as_array, stabilised)
+    assert_right_on_host(outcome, weight, as_array, plain_density)
 
 
 @pytest.mark.exhaustive
@@ -165,5 +165,5 @@ def test_an_absent_component_may_be_far_likelier_than_the_rest():
         means = pm.Flat("shift") + np.array([0.0, 100.0])
         pm.NormalMixture("y", pt.stack([1 - share, share]), means, observed=[100.0])
     point = dict.fromkeys(model.value_vars, 0.0)
-    found = as_lowered(with_gradient(stabilised(canonical_density(model)), point), point)
+    found = as_lowered(with_gradient(plain_density(model), point), point)
     np.testing.assert_allclose(found, [stats.norm.logpdf(100), 0, 100])

@@ -4,12 +4,11 @@ import numpy as np
 import pymc as pm
 import pytest
 from pymc.distributions.distribution import support_point
-from pymc.pytensorf import rewrite_pregrad
 from scipy import special, stats
 
-from leapjet.model.passes import stabilised
+from leapjet.model import pipeline
 from leapjet.model.terms import pointwise_terms
-from tests.model.passes.host import as_lowered, canonical_density, lowered, with_gradient
+from tests.model.passes.host import as_lowered, lowered, plain_density, with_gradient
 from tests.models.distributions import CASES
 
 STRAYS = [-1e6, -7, -1, -1e-9, 0, 1, 1.5, 50, 1e6]
@@ -26,7 +25,7 @@ def densities_at(name, strays):
     typical = dict(zip(model.basic_RVs, as_lowered(supports, {}), strict=True))
     inputs = {rv: rv.type() for rv in model.basic_RVs}
     (term,) = pointwise_terms(model, [y], inputs)
-    term = stabilised(rewrite_pregrad(term))
+    term = pipeline.plain_density([*inputs.values()], term)
     copies = np.repeat(np.array(typical[y])[None], len(strays), axis=0)
     copies.reshape(len(strays), -1)[:, 0] = strays
     point = {inputs[rv]: value for rv, value in typical.items()}
@@ -53,6 +52,6 @@ def test_a_mixture_takes_a_value_at_the_end_of_one_component():
         parts = [pm.DiracDelta.dist(0.0), pm.LogitNormal.dist(pm.Flat("mu"), 1)]
         pm.Mixture("y", [0.5, 0.5], parts, observed=[0.0, 0.3])
     point = dict.fromkeys(model.value_vars, 0.0)
-    found = as_lowered(with_gradient(stabilised(canonical_density(model)), point), point)
+    found = as_lowered(with_gradient(plain_density(model), point), point)
     logit = special.logit(0.3)
     np.testing.assert_allclose(found, [np.log(0.25 * stats.norm.pdf(logit) / 0.21), logit])

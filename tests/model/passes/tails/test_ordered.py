@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 import pytest
 
 import leapjet as lj
-from tests.model.tails.oracle import assert_density, logistic_mass, normal_mass
+from tests.model.passes.tails.oracle import assert_density, logistic_mass, normal_mass
 
 slow = pytest.mark.exhaustive
 # Every category meets every place, and each row has its own weight in the gradient.

@@ -7,8 +7,8 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from leapjet.model.tails.families import KNOWN
-from tests.model.tails.oracle import assert_density
+from leapjet.model.passes.tails.families import KNOWN
+from tests.model.passes.tails.oracle import assert_density
 
 
 def gamma_cdf(a, x):

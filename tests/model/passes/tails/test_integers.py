@@ -56,8 +56,8 @@ def test_the_copy_of_a_model_is_kept_and_follows_the_model():
     assert twin.data_vars == [model["seen"]]
 
     model.set_initval(model["cut"], 4)
-    model.check_bounds = False
     assert resolve_model(model).rvs_to_initial_values[twin["cut"]] == 4
+    model.check_bounds = False
     assert not resolve_model(model).check_bounds
     with model:
         pm.Potential("more", -model["cut"])

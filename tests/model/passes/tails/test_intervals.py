@@ -5,8 +5,8 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from tests.model.tails.oracle import assert_density, normal_mass
-from tests.model.tails.test_sweep import CASES, beta_cdf
+from tests.model.passes.tails.oracle import assert_density, normal_mass
+from tests.model.passes.tails.test_sweep import CASES, beta_cdf
 
 slow = pytest.mark.exhaustive
 LAWS = CASES | {
