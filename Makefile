@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-ecosystem test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
+.PHONY: setup demo test test-all test-arm64 test-ecosystem test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -30,7 +30,7 @@ ECOSYSTEM := out/ecosystem
 test-ecosystem: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) venv --quiet --allow-existing --python ">=3.12" $(ECOSYSTEM)
 	$(UV) pip install --quiet --python $(ECOSYSTEM) --editable . \
-		--requirement tests/ecosystem/requirements.txt --override tests/ecosystem/overrides.txt
+		--requirement tests/ecosystem/requirements.txt
 	OPENBLAS_NUM_THREADS=1 $(ECOSYSTEM)/bin/pytest tests/ecosystem
 
 # The oldest supported JAX, which is also the one that Apple's plugin needs. TESTS picks files.
@@ -49,6 +49,12 @@ test-lowest: $(UV)
 	$(UV) pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/floors.txt \
 		--group dev --editable .
 	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) $(TESTS)
+
+# Machine code, special functions and a fit on an emulated arm64 processor, from an x86-64 Debian.
+ON_ARM64 := tests/lowering/fused tests/numerics/special tests/backend/test_xla_ffi.py \
+	tests/target/test_fusion.py
+test-arm64: setup
+	tests/arm64.sh $(or $(TESTS),$(ON_ARM64))
 
 lint: setup
 	$(BIN)/ruff check .

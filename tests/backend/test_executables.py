@@ -1,6 +1,7 @@
 """The cache of compiled programs on disk, and that in memory."""
 
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -11,7 +12,7 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from leapjet.backend import executables
+from leapjet.backend import disk_cache, executables, processor
 from leapjet.lowering import reuse
 from tests.fitting import compilations, fit
 
@@ -56,7 +57,7 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 def test_the_cache_keeps_to_its_size(folder, monkeypatch):
     times(2)
     (entry,) = folder.iterdir()
-    monkeypatch.setattr(executables, "LARGEST_CACHE_BYTES", 2.5 * entry.stat().st_size)
+    monkeypatch.setattr(disk_cache, "LARGEST_CACHE_BYTES", 2.5 * entry.stat().st_size)
     for factor in range(3, 7):
         times(factor)
     assert len(list(folder.iterdir())) == 2
@@ -74,6 +75,37 @@ def test_the_cache_can_be_off_or_unwritable(folder, monkeypatch):
     assert times(2) == times(2) == ([0, 2, 4], True)
     monkeypatch.setenv("LEAPJET_CACHE", "off")
     assert times(2) == times(2) == ([0, 2, 4], True)
+
+
+@pytest.mark.parametrize("other", [{"name": "znver2"}, {"features": "+sse2,-sse4a"}])
+def test_another_processor_has_its_own_entries(folder, other, monkeypatch):
+    times(2)
+    unlike = processor.this_processor()._replace(**other)
+    monkeypatch.setattr(executables, "this_processor", lambda: unlike)
+    assert [times(2), times(2)] == [([0, 2, 4], True), ([0, 2, 4], False)]
+
+
+@pytest.mark.parametrize("mode", [0o770, 0o1777])
+def test_a_folder_that_others_can_write_to_is_neither_read_nor_written(folder, mode):
+    times(2)
+    folder.chmod(mode)
+    with pytest.warns(UserWarning, match="Other users can write"):
+        assert [times(2), times(3)] == [([0, 2, 4], True), ([0, 3, 6], True)]
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize("fault", ["mode", "owner"])
+def test_an_entry_that_another_user_could_have_written_is_not_read(folder, fault, monkeypatch):
+    times(2)
+    (entry,) = folder.iterdir()
+    assert disk_cache.read(entry)
+    status = list(entry.stat())
+    if fault == "mode":
+        entry.chmod(0o666)
+    else:
+        status[4] = os.geteuid() + 1
+        monkeypatch.setattr(os, "fstat", lambda _: os.stat_result(status))
+    assert disk_cache.read(entry) is None
 
 
 def test_memory_keeps_the_programs_that_were_used_last(monkeypatch):
@@ -125,7 +157,8 @@ def test_an_option_that_xla_refuses_is_left_out_and_the_others_stay(dropped, fol
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", record)
     lowered = executables.lower(lambda x: x * 7, [X], device)
-    assert executables.executable(lowered, device, dropped)(X).tolist() == [0, 7, 14]
+    with pytest.warns(UserWarning, match=f"refuses the option {next(iter(dropped))}"):
+        assert executables.executable(lowered, device, dropped)(X).tolist() == [0, 7, 14]
     assert tried[-1] == executables.CPU_OPTIONS
 
 

@@ -26,7 +26,6 @@ from leapjet.backend import executables
 from leapjet.backend.upstream import jax as of_jax
 from leapjet.backend.upstream import pymc as of_pymc
 from leapjet.backend.upstream import pytensor as of_pytensor
-from leapjet.backend.upstream.numpy import cpu_features
 from leapjet.backend.upstream.scipy import as_polynomials
 from leapjet.backend.upstream.xarray import LazyArray
 from leapjet.lowering.rewriting import rewritten
@@ -69,6 +68,12 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     assert {name for source in sources for name in private_names(source)} <= own
 
 
+def test_importing_leapjet_binds_no_private_name_of_another_library():
+    for file in Path(leapjet.__file__).parent.rglob("*.py"):
+        nodes = [n for n in ast.parse(file.read_text()).body if isinstance(n, ast.ImportFrom)]
+        assert not [name for node in nodes for name in private_names(ast.unparse(node))], file
+
+
 @pytest.mark.parametrize(
     "option", (of_jax.CPU_OPTIONS | of_jax.WIDE_VECTORS | of_jax.GPU_OPTIONS).items()
 )
@@ -97,10 +102,6 @@ def test_jax_names_the_primitive_that_it_cannot_lower():
     with pytest.raises(NotImplementedError) as caught:
         lowered(lambda x: primitive.bind(x))
     assert of_jax.missing_primitive(caught.value) == "canary"
-
-
-def test_numpy_lists_the_processors_features():
-    assert {type(present) for present in cpu_features().values()} == {bool}
 
 
 def test_a_spline_equals_its_polynomials():

@@ -31,5 +31,6 @@ def test_a_structure_begins_with_the_fields_that_the_handler_assumes(name):
 
 
 def test_the_version_and_the_question_for_it_have_their_numbers():
-    assert f"#define XLA_FFI_API_MAJOR {xla_ffi.VERSION[0]}\n" in HEADER
+    assert f"#define XLA_FFI_API_MAJOR {xla_ffi.version()[0]}\n" in HEADER
+    assert f"#define XLA_FFI_API_MINOR {xla_ffi.version()[1]}\n" in HEADER
     assert f"XLA_FFI_Extension_Metadata = {xla_ffi.METADATA_EXTENSION}," in HEADER

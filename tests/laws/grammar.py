@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from hypothesis import strategies as st
+from pytensor.graph.replace import graph_replace
 
 LINKS = {"logit": pm.math.invlogit, "probit": pm.math.invprobit}
 # From the predictor, a shape and a link.
@@ -17,7 +18,7 @@ POSITIVE = {
     "Normal": lambda eta, shape, _: pm.Normal.dist(eta, 0.7),
     "StudentT": lambda eta, shape, _: pm.StudentT.dist(shape, mu=eta, sigma=0.7),
     "Logistic": lambda eta, shape, _: pm.Logistic.dist(eta, 0.3),
-    "ExGaussian": lambda eta, shape, _: pm.ExGaussian.dist(eta, 0.7, 1 / shape),
+    "ExGaussian": lambda eta, shape, _: pm.ExGaussian.dist(eta, 0.7, nu=1 / shape),
     "LogNormal": lambda eta, shape, _: pm.LogNormal.dist(eta, 0.7),
     "Weibull": lambda eta, shape, _: pm.Weibull.dist(2.0, pt.exp(eta / 4)),
     "Gamma": lambda eta, shape, _: pm.Gamma.dist(2 + pt.log1p(shape), pt.exp(eta / 4)),
@@ -74,6 +75,11 @@ class Spec(NamedTuple):
 
         return WRAPPERS[self.wrapper](make)
 
+    def logp(self, eta, shape, y):
+        """PyMC would copy any unknown that it met while deriving a density."""
+        inputs = {eta.type(): eta, shape.type(): shape}
+        return graph_replace(pm.logp(self.dist(*inputs), y), inputs, strict=False)
+
     def priors(self, x):
         """Add the unknowns to the model, and give the predictor and the shape."""
         x = pm.Data("x", x) if self.in_data else pt.as_tensor(x)
@@ -97,7 +103,7 @@ class Spec(NamedTuple):
         with pm.Model() as model:
             eta, shape = self.priors(x)
             model.register_rv(self.dist(eta, shape), "y", observed=y)
-            pm.Deterministic("terms", pm.logp(self.dist(eta, shape), y))
+            pm.Deterministic("terms", self.logp(eta, shape, y))
         return model
 
     def values(self):

@@ -105,7 +105,7 @@ FAMILIES = {
         lambda x, c: observe(pm.SkewStudentT.dist(c, c), x),
         lambda x, c: skew_t(x, c, c),
     ),
-    "ExGaussian": (usual, lambda x, c: observe(pm.ExGaussian.dist(0, 1, 1 / c), x), ex_gaussian),
+    "ExGaussian": (usual, lambda x, c: observe(pm.ExGaussian.dist(0, 1, nu=1 / c), x), ex_gaussian),
     "Beta": (
         near(0.5),
         lambda x, c: observe(pm.Beta.dist(c, c), x),

@@ -138,7 +138,7 @@ def test_a_loop_that_cannot_be_loaded_gives_way_to_the_plain_graph(
 ):
     monkeypatch.setattr(native, "_libraries", {})
     if fault == "version":
-        monkeypatch.setattr(xla_ffi, "VERSION", (99, 0))
+        monkeypatch.setattr(xla_ffi, "version", lambda: (99, 0))
     else:
         always_share(monkeypatch)
         monkeypatch.setattr(sharing, "_YIELD", "no_such_function")

@@ -1,6 +1,7 @@
 """Turn what a user writes for `device=` into JAX devices."""
 
 import os
+import platform
 import sys
 from collections.abc import Sequence
 
@@ -12,8 +13,6 @@ from leapjet.errors import ArgumentError
 if sys.platform == "darwin":
     # Newer Apple GPUs otherwise round the factors of a product to 10 bits. MLX reads this once.
     os.environ.setdefault("MLX_ENABLE_TF32", "0")
-
-_EXTRAS = {"gpu": "cuda", "cuda": "cuda", "mps": "apple"}
 
 type DeviceLike = str | jax.Device | Sequence[str | jax.Device] | None
 
@@ -47,8 +46,26 @@ def resolve_device(device: DeviceLike) -> jax.Device:
         return jax.local_devices(backend=device)[0]
     except RuntimeError:
         here = " or ".join(map(repr, sorted({"cpu", jax.default_backend()})))
-        hint = f" Or install leapjet's '{_EXTRAS[device]}' extra." if device in _EXTRAS else ""
-        raise ArgumentError(f"JAX has no device {device!r} here. Use {here}.{hint}") from None
+        message = f"JAX has no device {device!r} here. Use {here}. {_way_to(device)}"
+        raise ArgumentError(message.strip()) from None
+
+
+def _way_to(device: str) -> str:
+    """Say how a user of this platform gets a GPU."""
+    system = platform.system()
+    if device not in ("gpu", "cuda", "mps"):
+        return ""
+    if system == "Darwin":
+        if platform.machine() != "arm64":
+            return "A Mac's GPU needs Apple silicon, and a Python that is built for arm64."
+        return "For a Mac's GPU, install leapjet's 'apple' extra and pass device='mps'."
+    kind = "'mps' is the GPU of a Mac. " if device == "mps" else ""
+    if system == "Windows":
+        return f"{kind}An NVIDIA GPU needs WSL2 on Windows: install leapjet's 'cuda' extra in it."
+    return (
+        f"{kind}For device='gpu', install leapjet's 'cuda' extra, and check that `nvidia-smi` "
+        "lists an NVIDIA GPU and that JAX_PLATFORMS does not leave it out."
+    )
 
 
 def with_float64(device: jax.Device, precision: Precision) -> tuple[jax.Device, Precision]:

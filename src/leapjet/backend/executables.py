@@ -12,21 +12,21 @@ import itertools
 import os
 import pickle
 import platform
-import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import jax
 import jaxlib
 import numpy as np
-import platformdirs
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 
+from leapjet.backend import disk_cache
 from leapjet.backend.interrupts import Interruptible
 from leapjet.backend.overheads import fewer_overheads
+from leapjet.backend.processor import this_processor
 from leapjet.backend.upstream.jax import (
     CPU_OPTIONS,
     GPU_OPTIONS,
@@ -34,9 +34,7 @@ from leapjet.backend.upstream.jax import (
     hoisted_constants,
     lowered_once,
 )
-from leapjet.backend.upstream.numpy import cpu_features
 
-LARGEST_CACHE_BYTES = 512 * 2**20
 # A fit has about three programs. They take their data as arguments, and so hold none of it.
 KEPT_PROGRAMS = 24
 # Each program holds many of the 65,530 mappings that Linux allows a process. Those of a model that
@@ -48,14 +46,6 @@ type CompilerOptions = Mapping[str, str | int]
 _recent: dict[Hashable, Compiled] = {}
 _recent_lock = threading.Lock()
 _requests = itertools.count(1)
-
-
-def cache_folder() -> Path | None:
-    """Find the cache's folder. The variable `LEAPJET_CACHE` may name it, or be "off"."""
-    chosen = os.environ.get("LEAPJET_CACHE")
-    if chosen == "off":
-        return None
-    return Path(chosen) if chosen else platformdirs.user_cache_path("leapjet")
 
 
 def lower(
@@ -114,11 +104,11 @@ def _from_disk(
     options: CompilerOptions,
 ) -> Compiled:
     """Load the program of this name, or else compile it and write it."""
-    folder = cache_folder()
+    folder = disk_cache.cache_folder()
     if folder is None:
         return _compile(lowered, device, options)
     path = folder / f"{name}.xla"
-    if (stored := _read(path)) is not None:
+    if (stored := disk_cache.read(path)) is not None:
         # An entry that this runtime cannot load is replaced, like a damaged one.
         with contextlib.suppress(jax.errors.JaxRuntimeError, pickle.UnpicklingError):
             return serialize_executable.deserialize_and_load(
@@ -127,8 +117,7 @@ def _from_disk(
     compiled = _compile(lowered, device, options)
     # A full or read-only disk, or a plugin that cannot serialise, costs only the next start.
     with contextlib.suppress(OSError, ValueError, jax.errors.JaxRuntimeError):
-        _write(path, serialize_executable.serialize(compiled)[0])
-        _trim(folder)
+        disk_cache.write(path, serialize_executable.serialize(compiled)[0])
     return compiled
 
 
@@ -147,7 +136,13 @@ def _accepts(device: jax.Device, name: str, value: str | int) -> bool:
     """Try an option on the smallest of programs, since XLA does not list those that it knows."""
     try:
         lower(lambda x: -x, [np.float32(0)], device).compile({name: value})
-    except jax.errors.JaxRuntimeError:
+    except jax.errors.JaxRuntimeError as error:
+        warnings.warn(
+            f"XLA in jaxlib {jaxlib.__version__} refuses the option {name}={value!r}, so leapjet "
+            "compiles without it. Results are as right, but may come more slowly, and on a GPU a "
+            f"seed may not repeat them. XLA says: {str(error).splitlines()[0]}",
+            stacklevel=1,
+        )
         return False
     return True
 
@@ -162,38 +157,6 @@ def _key(
         [other.id for other in others],
         os.environ.get("XLA_FLAGS"),
         (jax.__version__, jaxlib.__version__, device.client.platform_version),
-        (device.device_kind, device.id, platform.platform(), sorted(cpu_features().items())),
+        (device.device_kind, device.id, platform.platform(), this_processor()),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-def _digest(path: Path, content: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + content).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        path.touch()
-    return stored[32:] if stored[:32] == _digest(path, stored[32:]) else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Write under another name first, so that no other process sees half an entry."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".xla", delete=False) as file:
-        file.write(_digest(path, content) + content)
-    Path(file.name).replace(path)
-
-
-def _trim(folder: Path) -> None:
-    """Remove the entries that have gone unused for longest."""
-    entries = [(path.stat(), path) for path in folder.glob("*.xla")]
-    total = 0
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-        total += status.st_size
-        if total > LARGEST_CACHE_BYTES:
-            path.unlink(missing_ok=True)

@@ -154,6 +154,7 @@ def test_other_processors_vectors_give_the_same_value(lanes, monkeypatch):
         ("arm64-apple-darwin", "apple-m1", 2, "fmla"),
         ("aarch64-unknown-linux-gnu", "generic", 2, "fmla"),
         ("x86_64-unknown-linux-gnu", "x86-64", 2, "mulpd"),
+        ("x86_64-pc-windows-msvc", "haswell", 4, "ymm"),
         ("x86_64-unknown-linux-gnu", "skylake-avx512", 8, "zmm"),
     ],
 )
@@ -169,7 +170,10 @@ def test_a_loop_compiles_to_vector_code_for_other_processors(
         loops = plan.planned(regression, data, w)
         jax.eval_shape(loops, loops.pack(data), data, w)
     module = native.llvm.parse_assembly(texts[0] + xla_ffi.handler("handler", "loop"))
-    assert instruction in native.target_machine(triple, processor).emit_assembly(module)
+    machine = native.target_machine(triple, processor)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    assert instruction in machine.emit_assembly(module.clone())
+    assert b"handler" in machine.emit_object(module)
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)

@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 
 import numpy as np
-from jax._src import xla_bridge
-from jax._src.interpreters.pxla import _dce_jaxpr
 from jax.stages import Lowered, Traced
 
-# These only save time, so any that the installed XLA does not know is left out.
+# These only save time, so any that the installed XLA does not know is left out, with a warning.
 CPU_OPTIONS: dict[str, str | int] = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_experimental_ynn_fusion_type": "",
@@ -33,6 +31,8 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 def has_started() -> bool:
     """Tell whether JAX has started its threads. This takes no lock, which a fork may leave held."""
+    from jax._src import xla_bridge
+
     return bool(xla_bridge._backends)
 
 
@@ -71,6 +71,8 @@ def lowered_once(traced: Traced, platform: str | None = None) -> Lowered:
     that keeps its unused arguments. The entry would keep the executable alive until 2,048 newer
     ones pushed it out, and a process can run out of memory mappings before that.
     """
+    from jax._src.interpreters.pxla import _dce_jaxpr
+
     lowered = traced.lower(lowering_platforms=(platform,) if platform else None)
     _dce_jaxpr.evict_weakref(traced.jaxpr)
     return lowered

@@ -1,7 +1,13 @@
 """XLA's foreign function interface, as LLVM sees it. Its header is `xla/ffi/api/c_api.h`."""
 
-# XLA refuses a handler whose version it no longer serves.
-VERSION = (0, 1)
+import functools
+import re
+from pathlib import Path
+
+import jax
+
+# The structures below are those of this major version. A minor version only adds fields.
+MAJOR_VERSION = 0
 
 STRUCTURES = {
     "InternalExtension": "i64 struct_size, i32 type, ptr next",
@@ -24,12 +30,21 @@ _TYPES = "\n".join(
 )
 
 
+@functools.cache
+def version() -> tuple[int, int]:
+    """Read the version that a handler declares from jaxlib's header. XLA refuses an old one."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    (minor,) = re.findall(r"#define XLA_FFI_API_MINOR (\d+)", header)
+    return MAJOR_VERSION, int(minor)
+
+
 def handler(name: str, callee: str) -> str:
     """Write a handler for two operands and one result, the first two of which are matrices.
 
     It calls `callee(first, its length, second, its length, result)`. When a handler is registered,
     XLA calls it once to ask for its version.
     """
+    major, minor = version()
     return f"""
 {_TYPES}
 define internal {{ptr, i64}} @buffer(ptr %list, i64 %number) {{
@@ -58,7 +73,7 @@ answer:
   %metadata.at = getelementptr %Metadata_Extension, ptr %extension, i32 0, i32 1
   %metadata = load ptr, ptr %metadata.at
   %version.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1
-  store %Api_Version {{i64 24, ptr null, i32 {VERSION[0]}, i32 {VERSION[1]}}}, ptr %version.at
+  store %Api_Version {{i64 24, ptr null, i32 {major}, i32 {minor}}}, ptr %version.at
   %traits.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 2
   store i32 0, ptr %traits.at
   ret ptr null

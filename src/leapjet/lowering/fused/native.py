@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import llvmlite.binding as llvm
 
+from leapjet.backend.processor import this_processor
 from leapjet.backend.upstream import xla_ffi
 
 _lock = threading.Lock()
@@ -18,14 +19,9 @@ _libraries: dict[str, Any] = {}
 """The machine code under each name. XLA cannot forget a target, so none is ever freed."""
 
 
-@functools.cache
-def _features() -> str:
-    return llvm.get_host_cpu_features().flatten()
-
-
 def lanes() -> int:
     """Count the float64 numbers in one of this processor's vectors."""
-    features = _features().split(",")
+    features = this_processor().features.split(",")
     return 8 if "+avx512dq" in features else 4 if "+avx" in features else 2
 
 
@@ -37,7 +33,7 @@ def target_machine(triple: str, processor: str = "", features: str = "") -> Any:
 
 
 def _this_machine() -> Any:
-    return target_machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), _features())
+    return target_machine(*this_processor())
 
 
 @functools.cache
@@ -72,7 +68,11 @@ def registered(loop: str) -> str:
     name = f"leapjet_rows_{hashlib.sha256(loop.encode()).hexdigest()[:32]}"
     with _lock:
         if name not in _libraries:
-            code = _machine_code(loop + xla_ffi.handler(name, "loop"))
+            try:
+                handler_text = xla_ffi.handler(name, "loop")
+            except OSError as error:
+                raise RuntimeError(f"jaxlib lacks its headers: {error}") from error
+            code = _machine_code(loop + handler_text)
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             # The name of a library stays taken even if it could not be linked.
             library = builder.export_symbol(name).link(_engine(), f"loop_{next(_attempts)}")

@@ -19,6 +19,7 @@ from pytensor.graph.fg import FunctionGraph
 from leapjet.backend.precision import FLOAT64
 from leapjet.backend.upstream.pymc import has_default_solver, ode_system, ode_times
 from leapjet.lowering import callbacks, host
+from leapjet.lowering.rates import Rates
 from leapjet.lowering.registry import host_rule, traced_rule
 from leapjet.lowering.rewriting import rewritten
 from leapjet.lowering.rules import ode_switches
@@ -131,12 +132,11 @@ def _system_graph(op: DifferentialEquation, compiled: Any) -> _Graphs | None:
     if not has_default_solver(op) or not (np.all(gaps >= 0) or np.all(gaps <= 0)):
         return None
     with GRAPH_WORK:
-        if not _is_unchanged(op, compiled):
+        equation = Rates.of(op)
+        if equation is None or not _is_unchanged(op, equation.written, compiled):
             return None
-        inputs = [pt.dvector("y"), pt.dscalar("t"), pt.dvector("theta")]
+        inputs, rates = equation.inputs, equation.output
         states, time, theta = inputs
-        rates = op.func(pt.specify_shape(states, op.n_states), time, theta)
-        rates = pt.atleast_1d(rates) if isinstance(rates, pt.TensorVariable) else pt.stack(rates)
         weights = rates.type()
         gradients = pytensor.grad(
             None, [states, theta], known_grads={rates: weights}, disconnected_inputs="ignore"
@@ -155,14 +155,14 @@ def _system_graph(op: DifferentialEquation, compiled: Any) -> _Graphs | None:
         )
 
 
-def _is_unchanged(op: DifferentialEquation, compiled: Any) -> bool:
+def _is_unchanged(op: DifferentialEquation, func: Callable[..., Any], compiled: Any) -> bool:
     """Tell whether `func` still gives the same graph, although it may read a loop's variable.
 
     PyMC keeps that graph only as rewritten for its own back end, where it has no gradient.
     """
     try:
         with pytensor.config.change_flags(mode=compiled.maker.mode):
-            now = augment_system(op.func, op.n_states, op.n_theta).maker.fgraph
+            now = augment_system(func, op.n_states, op.n_theta).maker.fgraph
     except Exception:
         return False
     then = compiled.maker.fgraph

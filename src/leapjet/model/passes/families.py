@@ -12,12 +12,12 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import i0e, logpow
+from pymc.distributions.dist_math import binomln, i0e, logpow
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Apply, Variable
 
 from leapjet.model.passes.formula import applied
-from leapjet.model.passes.scalar_ops import log1p_excess
+from leapjet.model.passes.scalar_ops import log1p_excess, log_rising
 from leapjet.model.passes.sweeps import Outputs, replaced
 from leapjet.model.patterns import (
     Builder,
@@ -155,6 +155,17 @@ def _negative_binomial(_: Variable, k: Variable, n: Variable, p: Variable) -> Va
     return pt.switch(k < 0, -np.inf, ways + logpow(1 - p, k) + logpow(p, n))
 
 
+def _hypergeometric(
+    plain: Variable, k: Variable, good: Variable, bad: Variable, n: Variable
+) -> Variable:
+    """Of the many ways to pair its `gammaln` terms, this one keeps the digits of a small sample."""
+    if is_below(good, LARGE_SHAPE) and is_below(bad, LARGE_SHAPE):
+        return plain
+    ways = binomln(n, k) + log_rising(good - k + 1, k) + log_rising(bad - (n - k) + 1, n - k)
+    is_possible = (k >= 0) & (k <= good) & (k <= n) & (n - k <= bad)
+    return pt.switch(is_possible, ways - log_rising(good + bad - n + 1, n), -np.inf)
+
+
 def _ex_gaussian(_: Variable, *arguments: Variable) -> Variable:
     """PyMC turns to a normal below `nu = sigma / 20`, which leaves `nu` without a gradient."""
     return applied(ex_gaussian_density, *arguments)
@@ -162,7 +173,11 @@ def _ex_gaussian(_: Variable, *arguments: Variable) -> Variable:
 
 def _von_mises(_: Variable, x: Variable, mu: Variable, kappa: Variable) -> Variable:
     """The cosine rounds to 1 near the peak, and PyMC 6.3 overflows from a `kappa` of 710."""
-    log = -2 * kappa * pt.sin((x - mu) / 2) ** 2 - pt.log(2 * math.pi * i0e(kappa))
+    large = pt.maximum(kappa, LARGE_SHAPE)
+    # The gradient of the scaled Bessel function is a difference, which cancels as `kappa` grows.
+    series = 0.5 * pt.log(2 * math.pi / large) + (1 / 8 + 1 / (16 * large)) / large
+    normaliser = pt.switch(kappa > LARGE_SHAPE, series, pt.log(2 * math.pi * i0e(kappa)))
+    log = -2 * kappa * pt.sin((x - mu) / 2) ** 2 - normaliser
     return pt.switch((x >= -math.pi) & (x <= math.pi), log, -np.inf)
 
 
@@ -171,6 +186,7 @@ _STABLE: dict[Builder, Callable[..., Variable]] = {
     pm.Dirichlet.logp: _dirichlet,
     pm.ExGaussian.logp: _ex_gaussian,
     pm.Gamma.logp: _gamma,
+    pm.HyperGeometric.logp: _hypergeometric,
     pm.InverseGamma.logp: _inverse_gamma,
     pm.NegativeBinomial.logp: _negative_binomial,
     pm.SkewStudentT.logp: _skew_student_t,

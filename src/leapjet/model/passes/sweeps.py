@@ -3,10 +3,12 @@
 Where a sweep changes nothing, it returns the very variables that it was given.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.truncated import TruncatedRV
+from pymc.ode import DifferentialEquation
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
@@ -16,8 +18,10 @@ from pytensor.graph.rewriting.basic import NodeRewriter, dfs_rewriter
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.optimize import ScipyWrapperOp
 
 from leapjet.lowering.copying import rebuild
+from leapjet.lowering.rates import Rates
 from leapjet.lowering.user_ops import is_shipped
 
 type Outputs = list[Variable]
@@ -52,12 +56,15 @@ def canonical(outputs: Outputs) -> Outputs:
 
 
 def within(outputs: Outputs, apply: Callable[[Outputs], Outputs]) -> Outputs:
-    """Change the inner graphs of scans, of symbolic distributions and of a user's `OpFromGraph`."""
+    """Change the inner graphs of scans, solvers, symbolic distributions and an `OpFromGraph`."""
     changed: dict[Op, Op | None] = {}
 
     def rule(node: Apply) -> Outputs | None:
-        if not has_body(op := getattr(node.op, "core_op", node.op)):
+        op = getattr(node.op, "core_op", node.op)
+        if not (has_body(op) or isinstance(op, DifferentialEquation | ScipyWrapperOp)):
             return None
+        if isinstance(op, DifferentialEquation) and op not in changed:
+            changed[op] = _with_rates(op, apply)
         if op not in changed:
             body = op.fgraph.unfreeze()
             results = apply(list(body.outputs))
@@ -69,6 +76,14 @@ def within(outputs: Outputs, apply: Callable[[Outputs], Outputs]) -> Outputs:
         return with_op(node, new)
 
     return replaced(outputs, rule)
+
+
+def _with_rates(op: DifferentialEquation, apply: Callable[[Outputs], Outputs]) -> Op | None:
+    if (rates := Rates.of(op)) is None or (results := apply([rates.output])) == [rates.output]:
+        return None
+    new = copy.copy(op)
+    new.func = rates.giving(results[0])
+    return new
 
 
 def has_body(op: Op) -> bool:

@@ -11,7 +11,7 @@ from pymc.math import logdiffexp
 from pytensor.graph.basic import Apply, Variable, equal_computations
 from pytensor.graph.traversal import toposort
 from pytensor.scalar.math import Erfcx, Log1mexp
-from pytensor.tensor.basic import Join, MakeVector
+from pytensor.tensor.basic import Alloc, Join, MakeVector
 
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
 from leapjet.lowering.copying import rebuild
@@ -96,6 +96,9 @@ class Rewrite:
             self._ratio(node, out)
         elif isinstance(op, REARRANGING):
             self._carry(node, [0])
+            is_broadcast = isinstance(op, Alloc) or unpadded(out) is not out
+            if is_broadcast and node.inputs[0] in self._points:
+                self._points[out] = self._points[node.inputs[0]]
         elif isinstance(op, Join | MakeVector):
             self._carry(node, range(len(node.inputs)))
 
