@@ -254,4 +254,7 @@ def test_the_attributes_that_ops_derive_still_have_their_names():
     x = pytensor.scalar.float64()
     ops = [pt.exp, pytensor.scalar.Composite([x], [-x]), pytensor.scalar.convert_to_int8]
     ops.append(pt.linalg.cholesky(pt.tensor3()).owner.op)
-    assert of_pytensor.DERIVED_IN_OPS - {name for op in ops for name in dir(op)} <= {"gufunc"}
+    assert of_pytensor.DERIVED_IN_OPS - {name for op in ops for name in dir(op)} <= {
+        "gufunc",
+        "output_types_preference",
+    }

@@ -102,4 +102,4 @@ def with_body(op: Op, body: FunctionGraph, results: Outputs) -> Op:
 
 def with_op(node: Apply, op: Op) -> Outputs:
     """Apply another Op, with outputs of the same types, to the inputs of a node."""
-    return Apply(op, node.inputs, [v.type(name=v.name) for v in node.outputs]).outputs
+    return list(Apply(op, node.inputs, [v.type(name=v.name) for v in node.outputs]).outputs)

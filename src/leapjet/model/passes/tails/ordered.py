@@ -61,6 +61,13 @@ def intervals_of(p: Variable, stable: Stable) -> Intervals | None:
     return Intervals(family, start, end, shift)
 
 
+def probit_columns(p: Variable) -> list[Variable]:
+    """Give the logs that make up `p`, if it holds the probabilities of an ordered probit."""
+    if not isinstance(operation(p), ps.Exp) or _probit_cutpoints(p, lambda x: x) is None:
+        return []
+    return _columns(unpadded(p.owner.inputs[0]))
+
+
 def _logistic_cutpoints(p: Variable) -> Variable | None:
     """Return z if `p` is the differences of [0, sigmoid(z), 1] along its last axis."""
     op, *sides = op_and_inputs(unpadded(p))

@@ -15,7 +15,7 @@ from pytensor.tensor.basic import Alloc, Join, MakeVector
 
 from leapjet.backend.upstream.pymc import MIXTURE_WEIGHTS_CHECK
 from leapjet.lowering.copying import rebuild
-from leapjet.model.passes.tails import categories, families
+from leapjet.model.passes.tails import categories, families, ordered
 from leapjet.model.passes.tails.bounds import cuts_below_counts
 from leapjet.model.passes.tails.families import Sides, above, at, between
 from leapjet.model.patterns import (
@@ -57,6 +57,8 @@ class Rewrite:
         self._cuts = cuts_below_counts(terms)
         nodes = list(toposort(terms))
         self._has_normal_tails = any(isinstance(operation(n.outputs[0]), Erfcx) for n in nodes)
+        self._columns = {x for node in nodes for x in ordered.probit_columns(node.outputs[0])}
+        """These stay as they are, since a later run must know them once PyMC takes their log."""
         for node in nodes:
             rebuild(node, self._stable)
             if len(node.outputs) == 1 and isinstance(node.outputs[0], pt.TensorVariable):
@@ -90,7 +92,7 @@ class Rewrite:
         elif isinstance(op, ps.Switch):
             if not self._difference(out):
                 self._carry(node, [1, 2])
-        elif isinstance(op, ps.Add) and self._has_normal_tails:
+        elif isinstance(op, ps.Add) and self._has_normal_tails and out not in self._columns:
             self._normal_difference(out)
         elif isinstance(op, ps.Sub):
             self._ratio(node, out)
