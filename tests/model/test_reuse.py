@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 from pytensor.compile.builders import OpFromGraph
 from pytensor.gradient import grad_clip, grad_scale
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
 
 import leapjet as lj
 from leapjet.lowering import reuse
@@ -155,7 +157,14 @@ def test_a_model_built_again_repeats_no_work_and_reads_its_own_data(monkeypatch)
     monkeypatch.setenv("LEAPJET_CACHE", "off")
     first = grouped()
     before = fit(first)
-    monkeypatch.delattr(pipeline, "rewritten")
+    rewritten = pipeline.rewritten
+
+    def only_starts(inputs, outputs, **options):
+        """The graph of the starts is random, and so is not remembered."""
+        assert any(isinstance(v.type, RandomType) for v in ancestors(outputs))
+        return rewritten(inputs, outputs, **options)
+
+    monkeypatch.setattr(pipeline, "rewritten", only_starts)
     monkeypatch.delattr(pytensor, "grad")
     second = grouped(shift=4.0)
     with compilations() as compiled:
