@@ -42,6 +42,15 @@ def test_the_complement_of_a_weighted_link_keeps_its_tail(link, log_link):
     np.testing.assert_allclose(logp, log_link(-45.0), rtol=1e-10)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_constant_factor_may_stand_anywhere_in_a_complement(sign):
+    with pm.Model() as model:
+        both = pt.mul(sign * 0.25, pt.erfc(pm.Flat("a")), pt.erfc(pm.Flat("b")))
+        pm.Potential("y", pt.log1p(-both if sign > 0 else both))
+    logp = lj.compile(model).logp({"a": -9.0, "b": -9.0})
+    np.testing.assert_allclose(logp, np.log(special.erfc(9)), rtol=1e-10)
+
+
 def test_a_solver_finds_a_root_far_in_a_tail():
     with pm.Model() as model:
         z = pt.dscalar("z")

@@ -171,7 +171,9 @@ def _factored(value: Affine, depth: int) -> Product | None:
 
 def _complement(value: Affine) -> Product | None:
     """Take the log of `1 - w * p`, for a link `p`, as that of `(1 - w) + w * (1 - p)`."""
-    factors = value.core.owner.inputs
+    factors = [x for x in value.core.owner.inputs if number(x) is None]
+    numbers = [n for n in map(number, value.core.owner.inputs) if n is not None]
+    value = value._replace(scale=value.scale * math.prod(numbers))
     found = [(factor, link) for factor in factors if (link := _probability(Affine(factor)))]
     if not found or not value.offset > 0 > value.scale:
         return None
