@@ -93,16 +93,6 @@ def test_a_dim_that_a_datatree_cannot_hold_is_refused_before_the_run():
         fit(model)
 
 
-@pytest.mark.parametrize("gap", [0.0, np.nan])
-def test_a_minibatch_is_refused_by_name(gap):
-    with pm.Model() as model:
-        mean = pm.Normal("mean") * pm.Data("gains", [1.0, 0.0])[0]
-        pm.Normal("y", mean, observed=pm.Minibatch(np.arange(9.0), batch_size=3), total_size=9)
-    model.set_data("gains", np.array([1.0, gap]))
-    with pytest.raises(lj.LeapjetError, match=r"'y' is itself random.*whole data"):
-        fit(model)
-
-
 def test_a_simulator_is_refused_by_name():
     with pm.Model() as model:
         pm.Simulator(

@@ -110,7 +110,15 @@ def sample_prior_predictive(
     (1, 200, 3)
     """
     call = _Call(
-        model, device, precision, blas_cores, compile_kwargs, random_seed, _PRIOR, progressbar
+        model,
+        device,
+        precision,
+        blas_cores,
+        compile_kwargs,
+        random_seed,
+        _PRIOR,
+        progressbar,
+        whole=False,
     )
     arguments.choice("invalid", invalid, _INVALID)
     model, stored = call.graphs.model, PosteriorDraws((arguments.count("draws", draws, 1),))
@@ -214,7 +222,11 @@ def sample_posterior_predictive(
     >>> new.posterior_predictive["y"].shape
     (4, 1000, 3)
     """
-    theme = progressbar_theme
+    # The draws of pm.fit belong to batches of a pm.Minibatch, and leapjet's to its whole data.
+    is_tree = isinstance(trace, xr.DataTree | xr.Dataset)
+    source = (
+        group_of(trace, None, ["posterior"]).attrs.get("inference_library") if is_tree else None
+    )
     call = _Call(
         model,
         device,
@@ -224,13 +236,14 @@ def sample_posterior_predictive(
         random_seed,
         _POSTERIOR,
         progressbar,
-        theme,
+        progressbar_theme,
+        whole=source == "leapjet",
     )
     arguments.choice("invalid", invalid, _INVALID)
     model, dims = call.graphs.model, _dims(sample_dims)
     allowed = groups.PREDICTION_KEYS if predictions else groups.PRIOR_KEYS
     options = {"sample_dims": dims} | arguments.idata_kwargs(idata_kwargs, allowed)
-    if isinstance(trace, xr.DataTree | xr.Dataset):
+    if is_tree:
         stored = from_group(group_of(trace, None, ["posterior"]), dims, model)
     else:
         stored = from_points(trace)
@@ -450,10 +463,11 @@ class _Call:
         stream: int,
         progressbar: bool,
         theme: Theme | None = default_progress_theme,
+        whole: bool = True,
     ) -> None:
         extras = arguments.known_keys("compile_kwargs", compile_kwargs, _COMPILE_KEYS)
         random_seed = extras.get("random_seed") if random_seed is None else random_seed
-        self.graphs = ModelGraphs(resolve_model(model))
+        self.graphs = ModelGraphs(resolve_model(model, whole))
         self.device = resolve_device(device)
         self.precision = resolve_precision(precision, self.device.platform)
         self.seed = arguments.seed_sequence(random_seed).spawn(stream + 1)[stream]

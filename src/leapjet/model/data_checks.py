@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -50,14 +50,14 @@ class DataChecks:
     """The floats that serve as counts, each with the name of the variable that takes it."""
 
     @classmethod
-    def of(cls, graphs: ModelGraphs) -> Self:
+    def of(cls, graphs: ModelGraphs) -> "DataChecks":
         """Return the checks of a model."""
         # Jittered, because a coefficient that starts at 0 would hide its predictor.
         start = start_graph(graphs, jitter=True)
         terms = list(graphs.terms().values())
         model, purpose = graphs.model, graphs.purpose(thorough=False)
 
-        def build() -> Self:
+        def build() -> DataChecks:
             counts = count_sources(model, [*model.basic_RVs, *model.potentials], observed=True)
             return cls(terms, graphs.value_vars, purpose, start, counts)
 

@@ -113,6 +113,6 @@ def _refuse_random_terms(graphs: ModelGraphs) -> None:
         if any(map(is_rng, graphs.prepare(graphs.value_vars, [term]).inputs))
     ]
     raise ModelError(
-        f"The density of {quoted(names)} is itself random, as with pm.Minibatch or "
-        "pm.Simulator, so NUTS does not apply. Use the whole data, pm.fit or pm.sample_smc."
+        f"The density of {quoted(names)} is itself random, as with pm.Simulator, so NUTS does "
+        "not apply. Use pm.sample_smc or pm.fit."
     )

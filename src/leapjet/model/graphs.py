@@ -3,12 +3,14 @@
 Nothing here reads data, so the same graphs serve every data set.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.model.core import BaseModel
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
@@ -26,6 +28,7 @@ from leapjet.model.fingerprint import (
     forget_constant_facts,
 )
 from leapjet.model.integer_counts import with_integer_counts
+from leapjet.model.minibatches import on_whole_data
 from leapjet.model.pipeline import Purpose, prepare
 from leapjet.model.terms import model_terms
 
@@ -33,15 +36,18 @@ from leapjet.model.terms import model_terms
 KEPT_GRAPHS = 48
 
 
-def resolve_model(model: BaseModel | None) -> BaseModel:
-    """Return the given model, or else that of the enclosing `with` block."""
+def resolve_model(model: BaseModel | None, whole: bool = True) -> BaseModel:
+    """Return the given model, or else that of the enclosing `with` block.
+
+    If it has a `pm.Minibatch`, `whole` puts the whole data in that one's place.
+    """
     if model is None:
         model = pm.Model.get_context(error_if_none=False)
         if model is None:
             raise CallError("There is no model. Call this inside `with model:`, or pass model=.")
     if not isinstance(model, BaseModel):
         raise CallError(f"model= takes a pm.Model, not a {type(model).__name__}.")
-    return with_integer_counts(model)
+    return with_integer_counts(on_whole_data(model) if whole else model)
 
 
 def chosen_variables(
@@ -86,6 +92,7 @@ class ModelGraphs:
             if cache is None or cache.fingerprint != now:
                 cache = _CACHES[model] = _Cache(now, cache.warned if cache else set())
         self._cache = cache
+        self._kept: dict[Variable, Variable] = {}
         self.continuous: list[Variable] = model.continuous_value_vars
         self.discrete: list[Variable] = model.discrete_value_vars
         self.value_vars = self.continuous + self.discrete
@@ -94,6 +101,15 @@ class ModelGraphs:
         """Return these graphs, or new ones if an array of the model has been changed in place."""
         is_current = constant_values(self.model) == self._cache.fingerprint.constants
         return self if is_current else ModelGraphs(self.model)
+
+    def keeping(self, rv: Variable, kept: Variable) -> "ModelGraphs":
+        """Give graphs in which an observed variable counts only where the data `kept` is true."""
+        own, whole = copy.copy(self), self._cache
+        own._kept = {rv: kept}
+        own._cache = self.cached(
+            ("keeping", rv, kept), lambda: _Cache(whole.fingerprint, whole.warned)
+        )
+        return own
 
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what `build` gave for this key, for as long as the model stays the same."""
@@ -119,7 +135,12 @@ class ModelGraphs:
 
     def terms(self, jacobian: bool = True) -> dict[Variable, Variable]:
         """Return each variable's and potential's part of the log density, not yet summed."""
-        return self.cached(("terms", jacobian), lambda: model_terms(self.model, jacobian))
+
+        def build() -> dict[Variable, Variable]:
+            terms = model_terms(self.model, jacobian)
+            return terms | {rv: pt.switch(kept, terms[rv], 0) for rv, kept in self._kept.items()}
+
+        return self.cached(("terms", jacobian), build)
 
     def constrained(self, names: tuple[str, ...]) -> FunctionGraph:
         """Return the graph from the value variables to the named ones, on the user's scale."""

@@ -1,53 +1,24 @@
 """PyMC declares some truncated and censored counts as floats. They become integers here."""
 
-import weakref
-from typing import Any, NamedTuple
-
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.censored import CensoredRV
 from pymc.distributions.mixture import MixtureRV
 from pymc.distributions.truncated import TruncatedRV
-from pymc.model.core import BaseModel, Model
+from pymc.model.core import BaseModel
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import toposort
 
 from leapjet.errors import ModelError
 from leapjet.lowering.copying import rebuild
-from leapjet.lowering.turns import GRAPH_WORK
-from leapjet.model.fingerprint import Fingerprint, fingerprint
 from leapjet.model.patterns import is_real
-
-
-class _Twin(NamedTuple):
-    """This is a model's copy. It holds no reference to the model, so that both can be freed."""
-
-    fingerprint: Fingerprint
-    replacements: dict[Variable, Variable]
-    model: Model
-
-
-_TWINS: "weakref.WeakKeyDictionary[BaseModel, _Twin]" = weakref.WeakKeyDictionary()
+from leapjet.model.twins import outputs_of, twin_of
 
 
 def with_integer_counts(model: BaseModel) -> BaseModel:
-    """Return the model if it has no such count, or else a copy of it that shares its data.
-
-    Every call gives the same copy, brought up to date, so what was compiled for it is used again.
-    """
-    with GRAPH_WORK:
-        twin = _TWINS.get(model)
-        if twin is None or twin.fingerprint != fingerprint(model):
-            if not (replacements := _replacements(model)):
-                return model
-            twin = _TWINS[model] = _Twin(fingerprint(model), replacements, Model(model=None))
-        vars(twin.model).update(_attributes(model, twin))
-        return twin.model
-
-
-def _outputs(model: BaseModel) -> list[Variable]:
-    return [*model.basic_RVs, *model.deterministics, *model.potentials]
+    """Return the model if it has no such count, or else a copy of it that shares its data."""
+    return twin_of(model, _replacements)
 
 
 def _replacements(model: BaseModel) -> dict[Variable, Variable]:
@@ -57,7 +28,7 @@ def _replacements(model: BaseModel) -> dict[Variable, Variable]:
     # What depends on a count goes on reading it in the type that it was declared with.
     read: dict[Variable, Variable] = {}
     counts: dict[Variable, Variable] = {}
-    for node in toposort(_outputs(model)):
+    for node in toposort(outputs_of(model)):
         rebuild(node, read, strict=True)
         for rv in set(node.outputs).intersection(model.basic_RVs):
             current = read.get(rv, rv)
@@ -68,27 +39,6 @@ def _replacements(model: BaseModel) -> dict[Variable, Variable]:
     free = [rv for rv in counts if rv in model.free_RVs]
     values = {model.rvs_to_values[rv]: counts[rv].type(name=rv.name) for rv in free}
     return read | counts | values
-
-
-def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
-    """Give the attributes that the copy must have to match the model as it is now."""
-
-    def new[T](item: T) -> T:
-        """Give the copy's form of a variable, and anything else as it is."""
-        return twin.replacements.get(item, item) if isinstance(item, Variable) else item
-
-    # A method that is bound to the model would keep it alive.
-    names = [name for name, value in vars(twin.model).items() if not callable(value)]
-    found = {name: getattr(model, name) for name in names}
-    for name in ("free_RVs", "observed_RVs", "deterministics", "potentials"):
-        found[name] = [*map(new, found[name])]
-    tables = ("rvs_to_values", "values_to_rvs", "rvs_to_transforms", "rvs_to_initial_values")
-    for name in ("named_vars", *tables):
-        found[name] = {new(key): new(value) for key, value in found[name].items()}
-    for rv in model.free_RVs:
-        if model.rvs_to_values[rv] in twin.replacements:
-            found["rvs_to_transforms"][new(rv)] = None
-    return found
 
 
 def _retyped(rv: Variable, is_free: bool) -> Variable:

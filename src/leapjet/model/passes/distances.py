@@ -102,8 +102,8 @@ def _entry(variable: Variable, index: Index, is_summed: bool = False) -> _Term:
     if isinstance(op, SpecifyShape):
         return entry(inputs[0], index)
     if isinstance(op, DimShuffle):
-        places = dict(zip(op.new_order, index, strict=True))
-        return entry(inputs[0], tuple(places.get(axis, 0) for axis in range(inputs[0].ndim)))
+        by_axis = dict(zip(op.new_order, index, strict=True))
+        return entry(inputs[0], tuple(by_axis.get(axis, 0) for axis in range(inputs[0].ndim)))
     if isinstance(op, Reshape) and inputs[0].ndim == 1 and variable.broadcastable.count(False) <= 1:
         return entry(inputs[0], (next((at for at in index if at != 0), 0),))
     if isinstance(op, Sum) and not is_summed and inputs[0].ndim == 2 and len(op.axis or ()) == 1:

@@ -161,7 +161,9 @@ def _sum(form: Form, other: Form, factor: Fraction | int = 1) -> Form:
 
 def _built(form: Form) -> Variable:
     """Make the graph of a form. Counts are added first, as integers, which do not round."""
-    counts, reals = [], []
+    counts: list[Variable] = []
+    reals: list[Variable] = []
+    value: np.number
     for variable, coefficient in form.items():
         is_whole = coefficient.denominator == 1 and abs(coefficient) < HARMLESS
         if is_whole and (variable is None or not is_real(variable)):
