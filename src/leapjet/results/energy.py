@@ -3,6 +3,7 @@
 import numpy as np
 
 from leapjet.results.diagnostics import correlations
+from leapjet.results.hyperparameters import FEWEST_SCALED
 from leapjet.results.unknowns import Unknowns
 
 LEAST_BFMI = 0.3
@@ -27,16 +28,20 @@ def explain_energy(unknowns: Unknowns, energy: np.ndarray, reparameterize: bool)
 
     entries = unknowns.search(unknowns.continuous, score)
     strengths = [score(entry.name, entry.draws[None]).item() for entry in entries]
-    cause = "The energy follows no single variable. Tighten the priors that have heavy tails"
+    cause = (
+        "The energy follows no single variable. Tighten the priors that have heavy tails, or take"
+    )
     if max(strengths, default=0) > LEAST_CORRELATION:
         entry = entries[np.argmax(strengths)]
+        # An offset's prior, for one, is part of the model.
+        advice = f"Give '{entry.name}' a more informative prior, or take"
         cause = (
             f"The energy follows {unknowns.label(entry)}, which can therefore move only a little "
-            f"in each draw. Give '{entry.name}' a more informative prior"
+            f"in each draw. {advice if unknowns.size(entry.name) < FEWEST_SCALED else 'Take'}"
         )
     learn = "" if reparameterize else " Leaving `reparameterize=True` on may cure this by itself."
     return (
         f"The E-BFMI is under {LEAST_BFMI} in {low.sum()} of {len(low)} chains, and as low as "
-        f"{fractions[low].min():.2f}, so the tails may be missed. {cause}, or take more draws."
+        f"{fractions[low].min():.2f}, so the tails may be missed. {cause} more draws."
         f"{learn}"
     )

@@ -14,13 +14,20 @@ FEWEST_SCALED = 16
 
 def explain_slow(unknowns: Unknowns, name: str) -> str:
     """Give the reason for a variable's slow mixing, if the model shows one, and a way out."""
-    cause = "The chains mix slowly there"
     if scaled := _scaled_by(unknowns, name):
-        cause = (
-            f"It sets the scale of the {unknowns.size(scaled)} entries of '{scaled}', and can "
-            "move only as far as they follow"
+        return (
+            f"It sets the scale of the {unknowns.size(scaled)} entries of '{scaled}', and can move "
+            f"only as far as they follow: take more draws, or give '{name}' a more informative "
+            "prior."
         )
-    return f"{cause}: take more draws, or give '{name}' a more informative prior."
+    # The prior of any other variable, such as the N(0, 1) of an offset, is the model itself.
+    for scale in unknowns.continuous:
+        if unknowns.may_be_scale(scale) and _scaled_by(unknowns, scale) == name:
+            return (
+                f"The chains mix slowly there: take more draws, or give its scale '{scale}' a more "
+                "informative prior."
+            )
+    return "The chains mix slowly there: take more draws."
 
 
 def _scaled_by(unknowns: Unknowns, name: str) -> str | None:
