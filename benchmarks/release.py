@@ -1,4 +1,4 @@
-"""leapjet beside an earlier release, in one run: `python -m benchmarks.release SUITE`.
+"""leapjet beside its last release, in one run: `python -m benchmarks.release SUITE`.
 
 The release's source is taken from this repository's history. The suite `mechanisms` turns off one
 mechanism at a time instead, and `peers` puts the large models beside nutpie and NumPyro.
@@ -18,7 +18,7 @@ import numpy as np
 from benchmarks import large_models, models, ode_models, pages, posteriordb, report
 from benchmarks.measure import ROOT, measure
 
-FIRST_RELEASE, LAST_RELEASE = "2408e83", "d3df6fd"
+RELEASE = "d3df6fd"
 ARGUMENTS = {
     "leapjet": ["leapjet"],
     "release": ["leapjet"],
@@ -39,12 +39,11 @@ def _measured(
     calls: Sequence[str],
     seeds: int,
     limit: float,
-    release: str,
 ) -> Runs:
     """The samplers take turns, so that a slow spell of the machine falls on all of them."""
     runs = []
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", release, "src"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         for seed, model, sampler in product(range(1, seeds + 1), names, samplers):
             kernels = [run.get("kernel") for run in runs if run["model"] == model]
@@ -115,7 +114,7 @@ def main() -> None:
     suites = {
         "large": (large, beside, cold, 300),
         "ode": (list(ode_models.ODE), beside, cold, 150),
-        "small": ([*models.CASES, *posteriordb.cases()], beside, report.CALLS, 300),
+        "small": ([*models.CASES, *posteriordb.cases()], beside, cold, 300),
         "mechanisms": (large, ["leapjet", *PARTIAL], cold, 300),
         "peers": (large, ["leapjet", "nutpie", "numpyro"], cold, 60),
     }
@@ -128,8 +127,7 @@ def main() -> None:
     args = parser.parse_args()
     names, samplers, calls, limit = suites[args.suite]
     names = [name for name in names if name.startswith(tuple(args.models))]
-    release = LAST_RELEASE if args.suite == "large" else FIRST_RELEASE
-    runs = _measured(names, samplers, calls, args.seeds, args.limit or limit, release)
+    runs = _measured(names, samplers, calls, args.seeds, args.limit or limit)
     results = ROOT / "out" / f"release-{args.suite}.json"
     results.parent.mkdir(exist_ok=True)
     results.write_text(json.dumps(runs))

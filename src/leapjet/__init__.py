@@ -20,6 +20,7 @@ from leapjet.api.predictive import (
 from leapjet.api.sampling import sample
 from leapjet.api.smc import sample_smc
 from leapjet.api.symbolic import posterior
+from leapjet.api.validation import sampling_wrapper
 from leapjet.audit.report import Report
 from leapjet.errors import LeapjetError
 
@@ -41,4 +42,5 @@ __all__ = [
     "sample_posterior_predictive",
     "sample_prior_predictive",
     "sample_smc",
+    "sampling_wrapper",
 ]

@@ -1,8 +1,9 @@
 """A progress bar for one count: redrawn in a terminal or notebook, an occasional line in a log."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -51,3 +52,36 @@ def tally(
             show()
         yield advance
         show()
+
+
+class Refits:
+    """This is one display for fits that another library asks for, without telling their number."""
+
+    def __init__(self, console: Console | None) -> None:
+        self._console = console
+        self._count, self._seconds, self._shown = 0, 0.0, -math.inf
+        self._redraw: Callable[[Text], None] | None = None
+
+    @contextmanager
+    def one_more(self) -> Iterator[None]:
+        """Count the fit that is made inside this."""
+        console, started = self._console, time.monotonic()
+        with ExitStack() as stack:
+            if console and console.is_jupyter and not self._redraw:
+                self._redraw = stack.enter_context(surface(console))
+            if self._redraw:
+                self._redraw(self._text(", one running"))
+            elif console and console.is_terminal:
+                # Nothing says which fit is the last, so the line cannot outlast its own.
+                stack.enter_context(console.status(self._text(", one running")))
+            yield
+        self._count += 1
+        self._seconds += time.monotonic() - started
+        if self._redraw:
+            self._redraw(self._text())
+        elif console and not console.is_terminal and time.monotonic() - self._shown >= LOG_SECONDS:
+            self._shown = time.monotonic()
+            console.print(self._text())
+
+    def _text(self, note: str = "") -> Text:
+        return Text(f"Refits: {self._count} in {self._seconds:.1f} s{note}")

@@ -31,7 +31,8 @@ def forward_step(name: str) -> Callable[..., Any]:
 def with_density(op: Op, density: Callable[..., Variable]) -> Op:
     """Copy a distribution's Op, so that PyMC takes `density(value, *inputs)` as its log density."""
     marked = copy.copy(op)
-    marked.__class__ = _subclass(type(op), density)
+    kind: type = type(op)
+    marked.__class__ = _subclass(kind, density)
     return marked
 
 
