@@ -43,6 +43,7 @@ class Folds(SamplingWrapper):
         if BAMBIS_ROWS in held.dims:
             own["log_likelihood"] = held.rename({BAMBIS_ROWS: "observation"})
         super().__init__(model, idata_orig=own)
+        self._dims = own.children["log_likelihood"].to_dataset()[name].dims[len(_SAMPLE_DIMS) :]
         self._name, self._config, self._log_likelihood = name, config, log_likelihood
         self._rows = held[name].isel(dict.fromkeys(_SAMPLE_DIMS, 0), drop=True)
         term = ModelGraphs(model).terms()[model[name]]
@@ -62,8 +63,8 @@ class Folds(SamplingWrapper):
         positions = self._rows.copy(data=np.arange(self._rows.size).reshape(self._rows.shape))
         try:
             if isinstance(idx, Mapping):
-                dims = self.idata_orig["log_likelihood"][self._name].dims[2:]
-                idx = positions.rename(dict(zip(positions.dims, dims, strict=True))).sel(idx).values
+                names = dict(zip(positions.dims, self._dims, strict=True))
+                idx = positions.rename(names).sel(idx).values
             chosen = positions.values.flat[idx]
         except (IndexError, KeyError, ValueError) as error:
             raise ArgumentError(f"'{self._name}' has no such rows: {error}") from None
