@@ -1,16 +1,34 @@
 import os
 
 import jax
+import numpy as np
+import pytensor.tensor as pt
 import pytest
 from hypothesis import settings
+from pymc.distributions import multivariate
 
 from leapjet.backend import executables
 from leapjet.lowering import reuse
+from tests.oracle import IS_OLD
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def lkj_constant(eta, n):
+    """From Lewandowski, Kurowicka and Joe (2009), theorem 5."""
+    k = pt.arange(1, n).astype("float64")
+    shapes = eta + (n - 1 - k) / 2
+    return -(
+        (2 * eta - 2 + n - k) * (n - k) * np.log(2) + (n - k) * pt.special.betaln(shapes, shapes)
+    ).sum()
+
+
+# PyMC 6.3 has this with the wrong sign. leapjet does not use it, but PyMC as an oracle does.
+if IS_OLD:
+    multivariate._lkj_normalizing_constant = lkj_constant
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,6 +19,9 @@ from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.target.build import build_target
 
+IS_OLD = tuple(map(int, pm.__version__.split(".")[:2])) < (6, 5)
+"""An older PyMC than the lock's is wrong in some places where it serves as the oracle."""
+
 # The default rewrites and each Op's reference implementation, without seconds of Numba for each
 # graph. The exhaustive tests also compare with Numba itself.
 QUICK = Mode(linker="py", optimizer="fast_run").excluding("fusion", "inplace", "BlasOpt")

@@ -185,7 +185,7 @@ def test_invalid_data_raises_too_and_the_model_recovers():
 
 def test_a_rejection_loop_that_does_not_end_names_its_variable():
     with pm.Model() as model:
-        pm.Truncated("far", pm.Poisson.dist(1.0), lower=50, max_n_steps=5)
+        pm.Truncated("far", pm.SkewNormal.dist(alpha=1.0), lower=50, max_n_steps=5)
     with pytest.raises(lj.LeapjetError, match=r"'far'.*did not converge in 5 steps"):
         prior(model, 3)
 

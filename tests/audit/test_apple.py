@@ -87,7 +87,7 @@ def test_auto_is_float32_and_nothing_else_will_do():
     assert resolve_precision("auto", "mps") == APPLE
     with pytest.raises(lj.LeapjetError, match=r"Apple's GPUs lack.*device='cpu'"):
         resolve_precision("mixed", "mps")
-    with pytest.raises(lj.LeapjetError, match="'apple' extra"):
+    with pytest.raises(lj.LeapjetError, match="no device 'mps'"):
         fit(shared_grouped(), device="mps")
 
 

@@ -204,7 +204,7 @@ class _ModelInWalk:
             return
         last, other = draws.position[0, -1], draws.position[-1, 0]
         line = last + np.arange(LINE_POINTS, dtype=last.dtype)[:, None] * (other - last) / 1000
-        logp, gradient, lost = lax.map(lambda x: tuple(target.density(x, ())), line)
+        logp, gradient, lost = lax.map(lambda x: target.density(x, ())[:3], line)
         rises = jnp.diff(logp) + (0 if lost is None else jnp.diff(lost))
         slopes = (jnp.diff(line, axis=0) * (gradient[1:] + gradient[:-1])).sum(axis=1) / 2
         # A jump in the density itself spoils one difference, and rounding spoils many.

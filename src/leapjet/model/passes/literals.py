@@ -6,7 +6,7 @@ Any version does that to arrays which the user holds in float32.
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
@@ -21,26 +21,29 @@ def in_double(outputs: Outputs) -> Outputs:
     """Give each narrow result of constants a twin in float64, to use where the type allows."""
     done: dict[Variable, Variable] = {}
     twins: dict[Variable, Variable] = {}
-    rounded: set[Variable] = set()
+    constant: set[Variable] = set()
 
-    def twin(variable: Variable) -> Variable:
-        if variable not in twins:
-            twins[variable] = pt.constant(variable.data.astype("float64"), variable.name)
-        return twins[variable]
+    def wide(variable: Variable) -> Variable:
+        if isinstance(variable, Constant):
+            return pt.constant(variable.data.astype("float64"), variable.name)
+        return twins[variable] if variable in twins else variable.astype("float64")
 
     for node in toposort(outputs):
         result, inputs = node.outputs[0], node.inputs
         is_entrywise = isinstance(node.op, Elemwise) and not is_elementwise(result, ps.Cast)
-        is_constant = all(v in twins or isinstance(v, pt.TensorConstant) for v in inputs)
-        if is_constant and is_entrywise and result.dtype in _NARROW:
-            twins[result] = node.op(*map(twin, inputs))
-            rounded.add(result)
-        elif is_constant and isinstance(node.op, DimShuffle) and result.dtype != "float64":
-            twins[result] = node.op(twin(inputs[0]))
-            rounded.update([result] * (inputs[0] in rounded))
-        elif is_entrywise and result.dtype == "float64" and not rounded.isdisjoint(inputs):
-            own = [twins[v] if v in rounded else done.get(v, v) for v in inputs]
-            done[result] = node.op(*own)
+        is_padding, is_rounded = isinstance(node.op, DimShuffle), any(v in twins for v in inputs)
+        if (is_entrywise or is_padding) and all(
+            v in constant or isinstance(v, Constant) for v in inputs
+        ):
+            constant.add(result)
+            if result.dtype in _NARROW and (is_entrywise or is_rounded):
+                twins[result] = node.op(*map(wide, inputs))
+                continue
+        is_choice = is_elementwise(result, ps.Switch) and result.dtype in _NARROW
+        if is_entrywise and is_rounded and (result.dtype == "float64" or is_choice):
+            # The lowering rounds nothing at a cast between floats.
+            own = [twins.get(v, done.get(v, v)) for v in inputs]
+            done[result] = node.op(*own).astype(result.dtype)
         else:
             rebuild(node, done)
     return [done.get(output, output) for output in outputs]
