@@ -29,6 +29,7 @@ from leapjet.backend.upstream import pytensor as of_pytensor
 from leapjet.backend.upstream.scipy import as_polynomials
 from leapjet.backend.upstream.xarray import LazyArray
 from leapjet.lowering.rewriting import rewritten
+from tests.oracle import target_of
 
 
 def lowered(function):
@@ -258,3 +259,12 @@ def test_the_attributes_that_ops_derive_still_have_their_names():
         "gufunc",
         "output_types_preference",
     }
+
+
+def test_no_rewrite_fails_on_a_graph_of_leapjets_own_ops(caplog):
+    with pm.Model() as model:
+        shape = pm.LogNormal("shape")
+        pm.Censored("y", pm.StudentT.dist(shape), None, 2, observed=[1.0, 2])
+        pm.Bernoulli("z", pm.Beta("share", 1, 1) * pm.math.invprobit(shape), observed=[0, 1])
+    target_of(model)
+    assert not [record for record in caplog.records if record.name.startswith("pytensor")]

@@ -22,7 +22,7 @@ from leapjet.model import density, pipeline
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from tests.fitting import assert_normal, compilations, exact_means, fit, grouped
-from tests.oracle import target_of
+from tests.oracle import IS_OLD, target_of
 
 POINT = np.array([0.3, -1.2, 0.7])
 
@@ -99,6 +99,8 @@ NEARLY_EQUAL = {
 
 @pytest.mark.parametrize("case", NEARLY_EQUAL)
 def test_nearly_equal_models_have_their_own_densities(case):
+    if IS_OLD and case in ("scaled gradient", "clipped gradient"):
+        pytest.skip("PyMC 6.3 drops these Ops before it differentiates")
     term, *values = NEARLY_EQUAL[case]
     expected = [afresh(model_of(lambda x, a=a: term(x, a))).tolist() for a in values]
     found = [evaluated(model_of(lambda x, a=a: term(x, a))).tolist() for a in values * 2]

@@ -12,6 +12,9 @@ from jax import Array
 class RealOp(ps.ScalarOp):
     """A subclass computes on whole arrays, in `on_device` and in `on_host`."""
 
+    # The rewrites of PyTensor 3.3 read this of every scalar Op, and stop where one lacks it.
+    output_types_preference = None
+
     def on_device(self, *arguments: Any, **_: Any) -> Array:
         """Compute on JAX arrays, in their precision."""
         raise NotImplementedError

@@ -46,7 +46,7 @@ OUTCOMES = {
 def test_a_discrete_update_has_the_density_of_a_saturated_link(name, rows):
     (observe, log_likelihood), x = OUTCOMES[name], X[:rows]
     with pm.Model() as model:
-        observe(x, pm.Bernoulli("z", 0.5, shape=rows))
+        observe(x, pm.Bernoulli("z", np.float64(0.5), shape=rows))
     (block,), point = planned(model)
     assert (block.independence is None) == (rows == 1)
     reals = {name: value for name, value in point.items() if name != "z"}

@@ -10,6 +10,7 @@ from pytensor.scalar.loop import ScalarLoop
 
 from leapjet.lowering.special_functions import FUNCTIONS
 from tests.numerics.special.cases import BY_NAME, LONG, evaluate
+from tests.oracle import IS_OLD
 
 OPS = {op.__name__: op for op in FUNCTIONS}
 each_function = pytest.mark.parametrize("name", BY_NAME)
@@ -53,6 +54,7 @@ def test_every_special_op_of_pytensor_has_a_function():
     assert missing == {ops.Sigmoid, ops.Softplus}
 
 
+@pytest.mark.skipif(IS_OLD, reason="The older Ops give other values outside their domains")
 @each_function
 def test_edges_of_the_domain_match_the_op(name):
     args = np.array(list(itertools.product(EDGES, repeat=arity(name)))).T

@@ -39,11 +39,8 @@ def in_double(outputs: Outputs) -> Outputs:
             if result.dtype in _NARROW and (is_entrywise or is_rounded):
                 twins[result] = node.op(*map(wide, inputs))
                 continue
-        is_choice = is_elementwise(result, ps.Switch) and result.dtype in _NARROW
-        if is_entrywise and is_rounded and (result.dtype == "float64" or is_choice):
-            # The lowering rounds nothing at a cast between floats.
-            own = [twins.get(v, done.get(v, v)) for v in inputs]
-            done[result] = node.op(*own).astype(result.dtype)
+        if is_entrywise and is_rounded and result.dtype == "float64":
+            done[result] = node.op(*(twins.get(v, done.get(v, v)) for v in inputs))
         else:
             rebuild(node, done)
     return [done.get(output, output) for output in outputs]
