@@ -185,3 +185,13 @@ def test_second_derivatives_are_the_slopes_of_the_gradient(build):
     ahead, behind = (target.logdensity_and_grad(position + h * direction)[1] for h in (1e-5, -1e-5))
     found = Curvature(target, jacobian=True)(position, (), direction)
     np.testing.assert_allclose(found, (ahead - behind) / 2e-5, rtol=1e-6, atol=1e-7)
+
+
+def test_a_start_at_which_pymcs_gradient_misleads_is_left():
+    y = np.random.default_rng(0).beta(0.4, 0.6, 200)
+    with pm.Model():
+        pm.Beta("y", pm.HalfFlat("a"), pm.HalfFlat("b"), observed=y)
+        mode = lj.find_MAP(progressbar=False)
+    np.testing.assert_allclose(
+        [mode["a"], mode["b"]], stats.beta.fit(y, floc=0, fscale=1)[:2], 1e-5
+    )

@@ -29,7 +29,7 @@ from tests.fitting import (
     shared_grouped,
 )
 from tests.models import core
-from tests.oracle import QUICK
+from tests.oracle import IS_OLD, QUICK
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +54,13 @@ def test_the_default_call_gives_the_posterior_with_its_labels(result):
 
 
 def test_lp_is_the_models_log_density_at_the_draw(result):
+    # PyMC 6.3 rounds the constants of a density to float32.
+    tolerance = 1e-8 if IS_OLD else 1e-10
     logp = shared_grouped().compile_logp(mode=QUICK)
     for chain, draw in [(0, 0), (1, 17), (3, 999)]:
         at = result.posterior.isel(chain=chain, draw=draw)
         expected = logp({"mean": at["mean"].values, "width_log__": np.log(at["width"].values)})
-        np.testing.assert_allclose(result.sample_stats["lp"][chain, draw], expected, rtol=1e-10)
+        np.testing.assert_allclose(result.sample_stats["lp"][chain, draw], expected, rtol=tolerance)
 
 
 def test_arviz_and_pymc_take_the_result_as_it_is(result, tmp_path):

@@ -26,6 +26,8 @@ SHORTEST = 1e-12
 FIRST_ROUND, LONGEST_ROUND = 20, 1280
 # A curvature that has not settled gets this many rounds to find a way up.
 MOST_IDLE_ROUNDS = 3
+# A search that cannot leave its start tries once more from this far beside it.
+NUDGE = 1e-10
 
 
 class Limits(NamedTuple):
@@ -112,7 +114,8 @@ def maximize[Y](evaluate: Evaluate[Y], start: Point, limits: Limits) -> Generato
     """Climb to a mode, from a point whose density and gradient are finite."""
     size, generator = len(start.position), np.random.default_rng(0)
     search = Search.at(start, np.ones(size))
-    best, steps, idle, is_resting = start, FIRST_ROUND, 0, False
+    best, steps, idle = start, FIRST_ROUND, 0
+    is_resting = is_nudged = False
 
     def is_done(search: Search) -> bool:
         return search.point.logp > limits.height or search.tried >= limits.steps
@@ -131,6 +134,16 @@ def maximize[Y](evaluate: Evaluate[Y], start: Point, limits: Limits) -> Generato
         if search.point.logp - best.logp > max(limits.rise, best.rounding):
             best, idle = search.point, 0
         elif not is_done(search) and (is_settled or (idle := idle + 1) == MOST_IDLE_ROUNDS):
+            if best is start and search.expected_rise > 1 and not is_nudged:
+                # A gradient can mislead at a round number: PyMC's of a Beta's shape does at 1.
+                is_nudged, idle = True, 0
+                beside = start.position + NUDGE * generator.normal(size=size) * (
+                    1 + abs(start.position)
+                )
+                (logp,), (gradient,) = yield from evaluate(beside[None])
+                nudged = start._replace(position=beside, logp=float(logp), gradient=gradient)
+                search = Search.at(nudged if nudged.is_finite else start, axes, search.tried)
+                continue
             # Along a direction that is flat, a round may have wandered far for nothing.
             point = search.point if is_settled else best
             return Outcome(point, not search.expected_rise > 1, search.tried)
