@@ -8,6 +8,7 @@ import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
+from scipy import stats
 
 import leapjet as lj
 from leapjet.target.curvature import Curvature
