@@ -37,7 +37,9 @@ def fitted():
     return result, lj.sampling_wrapper(result, model=model, **OPTIONS)
 
 
-@pytest.mark.parametrize("folds", [np.arange(ROWS) ** 2 % 5, GROUP], ids=["unequal", "groups"])
+@pytest.mark.parametrize(
+    "folds", [1 + np.minimum(np.arange(ROWS) % 5, 2), 1 + GROUP], ids=["unequal", "groups"]
+)
 def test_folds_have_their_exact_predictive_densities_from_one_program(fitted, folds):
     result, wrapper = fitted
     wrapper.log_likelihood__i(np.array([0]), wrapper.sample(wrapper.sel_observations([0])[0]))
@@ -56,6 +58,7 @@ def test_single_rows_have_their_exact_predictive_densities(fitted):
     np.testing.assert_allclose(found, [exact(2, [2]), exact(17, [17])], atol=TOLERANCE)
 
 
+@pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="ArviZ has it from 1.3 on")
 def test_the_future_has_its_exact_predictive_densities(fitted):
     found = az.lfo_cv(*fitted, 20, 1, method="exact", pointwise=True).elpd_i
     expected = [exact(row, np.arange(row, ROWS)) for row in range(20, ROWS)]
