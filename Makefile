@@ -53,7 +53,7 @@ test-lowest: $(UV)
 # Machine code, special functions and a fit on an emulated arm64 processor, from an x86-64 Debian.
 ON_ARM64 := tests/lowering/fused/test_functions.py tests/lowering/fused/test_plan.py \
 	tests/numerics/special/test_accuracy.py tests/backend/test_xla_ffi.py \
-	tests/target/test_fusion.py::test_a_large_model_has_its_closed_form_and_new_data_keeps_the_program
+	tests/target/test_fusion.py::test_a_fit_in_the_loop_has_the_posterior_that_quadrature_gives
 test-arm64: setup
 	tests/arm64.sh $(or $(TESTS),$(ON_ARM64))
 

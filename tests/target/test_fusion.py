@@ -152,6 +152,17 @@ def test_a_loop_that_cannot_be_loaded_gives_way_to_the_plain_graph(
     assert_mean(result.posterior["centre"], 0)
 
 
+def test_a_fit_in_the_loop_has_the_posterior_that_quadrature_gives(always):
+    y = np.linspace(-5, 7, 50)
+    with pm.Model() as model:
+        pm.Logistic("y", pm.Flat("centre"), 2, observed=y)
+    posterior = lj.sample(500, model=model, random_seed=1, quiet=True).posterior
+    assert "fused_loop" in posterior.attrs["optimizations"]
+    grid = np.linspace(-3, 5, 400)
+    weights = np.exp(stats.logistic.logpdf(y[:, None], grid, 2).sum(axis=0))
+    assert_mean(posterior["centre"] ** 2, np.average(grid**2, weights=weights))
+
+
 def test_optimize_false_has_no_loop():
     assert "fused_loop" in target_of(sales(shops(0))).optimizations
     plain = target_of(sales(shops(0)), optimize=False)
