@@ -1,7 +1,7 @@
-"""Arithmetic on constants is done in float64, wherever its result is used in float64.
+"""Arithmetic on constants is done in 64 bits, wherever its result is used in 64 bits.
 
-PyTensor 3.3 takes a literal such as 2.0 for a float32, and so folds `sqrt(2.0)` to seven digits.
-Any version does that to arrays which the user holds in float32.
+PyTensor 3.3 takes the literal 2.0 for a float32, and so folds `sqrt(2.0)` to seven digits. It takes
+36 for an int8, whose square is then 16. Any version does the like to a user's narrow arrays.
 """
 
 import pytensor.scalar as ps
@@ -12,35 +12,44 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from leapjet.lowering.copying import rebuild
 from leapjet.model.passes.sweeps import Outputs
-from leapjet.model.patterns import is_elementwise
+from leapjet.model.patterns import is_elementwise, is_real
 
-_NARROW = ("float16", "float32")
+_NARROW_REALS = ("float16", "float32")
+_NARROW_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32")
+_OVERFLOWING = (ps.Add, ps.Sub, ps.Mul, ps.Pow, ps.Sqr, ps.Neg, ps.Abs)
 
 
 def in_double(outputs: Outputs) -> Outputs:
-    """Give each narrow result of constants a twin in float64, to use where the type allows."""
+    """Give each narrow result of constants a twin in 64 bits, to use where the type allows."""
     done: dict[Variable, Variable] = {}
     twins: dict[Variable, Variable] = {}
     constant: set[Variable] = set()
 
-    def wide(variable: Variable) -> Variable:
+    def wide(variable: Variable, dtype: str) -> Variable:
         if isinstance(variable, Constant):
-            return pt.constant(variable.data.astype("float64"), variable.name)
-        return twins[variable] if variable in twins else variable.astype("float64")
+            return pt.constant(variable.data.astype(dtype), variable.name, dtype=dtype)
+        return twins.get(variable, done.get(variable, variable)).astype(dtype)
 
     for node in toposort(outputs):
         result, inputs = node.outputs[0], node.inputs
         is_entrywise = isinstance(node.op, Elemwise) and not is_elementwise(result, ps.Cast)
-        is_padding, is_rounded = isinstance(node.op, DimShuffle), any(v in twins for v in inputs)
-        if (is_entrywise or is_padding) and all(
-            v in constant or isinstance(v, Constant) for v in inputs
-        ):
+        has_twin = any(v in twins for v in inputs)
+        is_constant = all(v in constant or isinstance(v, Constant) for v in inputs)
+        if is_constant and (is_entrywise or isinstance(node.op, DimShuffle)):
             constant.add(result)
-            if result.dtype in _NARROW and (is_entrywise or is_rounded):
-                twins[result] = node.op(*map(wide, inputs))
+            may_overflow = has_twin or is_elementwise(result, _OVERFLOWING)
+            if result.dtype in _NARROW_REALS and (has_twin or is_entrywise):
+                twins[result] = node.op(*(wide(v, "float64") for v in inputs))
                 continue
-        if is_entrywise and is_rounded and result.dtype == "float64":
-            done[result] = node.op(*(twins.get(v, done.get(v, v)) for v in inputs))
-        else:
-            rebuild(node, done)
+            if result.dtype in _NARROW_INTEGERS and may_overflow:
+                # A switch may choose between integers by a real number.
+                kinds = ("float64" if is_real(v) else "int64" for v in inputs)
+                twins[result] = node.op(*map(wide, inputs, kinds))
+                continue
+        if is_entrywise and has_twin and len(node.outputs) == 1:
+            new = node.op(*(twins.get(v, done.get(v, v)) for v in inputs))
+            if new.dtype == result.dtype:
+                done[result] = new
+                continue
+        rebuild(node, done)
     return [done.get(output, output) for output in outputs]
