@@ -51,9 +51,11 @@ test-lowest: $(UV)
 	$(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) $(TESTS)
 
 # Machine code, special functions and a fit on an emulated arm64 processor, from an x86-64 Debian.
-ON_ARM64 := tests/lowering/fused/test_functions.py tests/lowering/fused/test_plan.py \
-	tests/numerics/special/test_accuracy.py tests/backend/test_xla_ffi.py \
-	tests/target/test_fusion.py::test_a_fit_in_the_loop_has_the_posterior_that_quadrature_gives
+# Compiling is 40 times as slow there, so the largest functions are left out. TESTS picks others.
+ON_ARM64 := tests/lowering/fused/test_functions.py tests/numerics/special/test_accuracy.py \
+	tests/lowering/fused/test_plan.py::test_rows_that_fill_up_the_last_block_add_nothing \
+	tests/target/test_fusion.py::test_a_fit_in_the_loop_has_the_posterior_that_quadrature_gives \
+	-k "not (large or CInv or IncInv or IncC or quantile or hyp2f1 or Jv or Ive- or Kve or wronskian)"
 test-arm64: setup
 	tests/arm64.sh $(or $(TESTS),$(ON_ARM64))
 

@@ -6,35 +6,33 @@ cd "$(dirname "$0")/.."
 project=$PWD
 folder=$project/out/arm64
 
-unpack_python() {
-    mkdir -p apt/lists/partial apt/archives/partial apt/empty root
-    touch apt/status
+# Unpacks packages of Debian 13 for the architecture $1 into a folder of that name.
+unpack() {
+    architecture=$1 apt=$folder/apt-$1
+    shift
+    mkdir -p "$apt/lists/partial" "$apt/archives/partial" "$apt/empty"
+    touch "$apt/status"
     mirror=$(apt-get indextargets --format '$(REPO_URI)' | grep -v security | head -n 1)
     keys=/usr/share/keyrings/debian-archive-keyring.gpg
-    echo "deb [arch=arm64 signed-by=$keys] $mirror trixie main" >apt/sources.list
-    cat >apt/apt.conf <<END
-APT { Architecture "arm64"; Install-Recommends "false"; };
+    echo "deb [arch=$architecture signed-by=$keys] $mirror trixie main" >"$apt/sources.list"
+    cat >"$apt/apt.conf" <<END
+APT { Architecture "$architecture"; Install-Recommends "false"; };
 #clear APT::Architectures;
-APT::Architectures { "arm64"; };
+APT::Architectures { "$architecture"; };
 Acquire::Languages "none";
-Dir::Cache "$folder/apt";
-Dir::Etc { sourcelist "$folder/apt/sources.list"; sourceparts "$folder/apt/empty"; };
-Dir::State { lists "$folder/apt/lists"; status "$folder/apt/status"; };
+Dir::Cache "$apt";
+Dir::Etc { sourcelist "$apt/sources.list"; sourceparts "$apt/empty"; };
+Dir::State { lists "$apt/lists"; status "$apt/status"; };
 END
-    apt-get -qq -c apt/apt.conf update
-    apt-get -qq -c apt/apt.conf install --download-only python3.13 libstdc++6 libgomp1
-    find apt/archives -name '*.deb' -exec dpkg --extract {} root ';'
-    ln -sfn usr/lib root/lib
+    apt-get -qq -c "$apt/apt.conf" update
+    apt-get -qq -c "$apt/apt.conf" install --download-only "$@"
+    find "$apt/archives" -name '*.deb' -exec dpkg --extract {} "$folder/$architecture" ';'
+    ln -sfn usr/lib "$folder/$architecture/lib"
 }
 
-unpack_qemu() {
-    apt-get -qq download qemu-user libcapstone4 liburing2
-    find . -maxdepth 1 -name '*.deb' -exec dpkg --extract {} qemu ';'
-}
-
-mkdir -p "$folder"
-[ -e "$folder/root/lib" ] || (cd "$folder" && unpack_python)
-[ -e "$folder/qemu" ] || (cd "$folder" && unpack_qemu)
+[ -e "$folder/arm64/lib" ] || unpack arm64 python3.13 libstdc++6 libgomp1
+# This QEMU is linked statically, so it runs on an older Debian too.
+[ -e "$folder/amd64/lib" ] || unpack amd64 qemu-user
 .tools/bin/uv export --quiet --frozen --no-dev --no-hashes --no-emit-project >"$folder/locked.txt"
 .tools/bin/uv pip install --quiet --python .venv --target "$folder/site" --compile-bytecode \
     --python-platform aarch64-manylinux_2_28 --python-version 3.13 \
@@ -43,10 +41,9 @@ mkdir -p "$folder"
 # The kernel cannot start an arm64 program by itself, so pytest's workers go through this too.
 cat >"$folder/python" <<END
 #!/bin/sh
-export LD_LIBRARY_PATH="$folder/qemu/usr/lib/x86_64-linux-gnu"
 export PYTHONPATH="$folder/site:$project/src" PYTENSOR_FLAGS=cxx= OPENBLAS_NUM_THREADS=1
-exec "$folder/qemu/usr/bin/qemu-aarch64" -cpu neoverse-n1 -L "$folder/root" \
-    "$folder/root/usr/bin/python3.13" "\$@"
+exec "$folder/amd64/usr/bin/qemu-aarch64" -cpu neoverse-n1 -L "$folder/arm64" \
+    "$folder/arm64/usr/bin/python3.13" "\$@"
 END
 chmod +x "$folder/python"
 "$folder/python" -c 'import platform; assert platform.machine() == "aarch64"'

@@ -22,7 +22,7 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize("kind", [int, np.int8])
+@pytest.mark.parametrize("kind", [int, pytest.param(np.int8, marks=pytest.mark.exhaustive)])
 def test_narrow_integers_do_not_overflow(kind):
     def terms(kind):
         with pm.Model() as model:

@@ -6,7 +6,7 @@ PyTensor 3.3 takes the literal 2.0 for a float32, and so folds `sqrt(2.0)` to se
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
@@ -24,32 +24,44 @@ def in_double(outputs: Outputs) -> Outputs:
     done: dict[Variable, Variable] = {}
     twins: dict[Variable, Variable] = {}
     constant: set[Variable] = set()
+    # These narrow results may have overflowed on the way, which is worse than any rounding.
+    suspect: set[Variable] = set()
 
     def wide(variable: Variable, dtype: str) -> Variable:
         if isinstance(variable, Constant):
             return pt.constant(variable.data.astype(dtype), variable.name, dtype=dtype)
         return twins.get(variable, done.get(variable, variable)).astype(dtype)
 
+    def twin_of(node: Apply, is_entrywise: bool, has_twin: bool) -> Variable | None:
+        result, inputs = node.outputs[0], node.inputs
+        if all(v in constant or isinstance(v, Constant) for v in inputs):
+            constant.add(result)
+            if result.dtype in _NARROW_REALS and (has_twin or is_entrywise):
+                return node.op(*(wide(v, "float64") for v in inputs))
+            if result.dtype in _NARROW_INTEGERS and (
+                has_twin or is_elementwise(result, _OVERFLOWING)
+            ):
+                suspect.add(result)
+                # A switch may choose between integers by a real number.
+                return node.op(*(wide(v, "float64" if is_real(v) else "int64") for v in inputs))
+        is_needed = is_entrywise and has_twin
+        return node.op(*(twins.get(v, done.get(v, v)) for v in inputs)) if is_needed else None
+
     for node in toposort(outputs):
         result, inputs = node.outputs[0], node.inputs
         is_entrywise = isinstance(node.op, Elemwise) and not is_elementwise(result, ps.Cast)
-        has_twin = any(v in twins for v in inputs)
-        is_constant = all(v in constant or isinstance(v, Constant) for v in inputs)
-        if is_constant and (is_entrywise or isinstance(node.op, DimShuffle)):
-            constant.add(result)
-            may_overflow = has_twin or is_elementwise(result, _OVERFLOWING)
-            if result.dtype in _NARROW_REALS and (has_twin or is_entrywise):
-                twins[result] = node.op(*(wide(v, "float64") for v in inputs))
-                continue
-            if result.dtype in _NARROW_INTEGERS and may_overflow:
-                # A switch may choose between integers by a real number.
-                kinds = ("float64" if is_real(v) else "int64" for v in inputs)
-                twins[result] = node.op(*map(wide, inputs, kinds))
-                continue
-        if is_entrywise and has_twin and len(node.outputs) == 1:
-            new = node.op(*(twins.get(v, done.get(v, v)) for v in inputs))
-            if new.dtype == result.dtype:
-                done[result] = new
-                continue
+        new = None
+        if (is_entrywise or isinstance(node.op, DimShuffle)) and len(node.outputs) == 1:
+            new = twin_of(node, is_entrywise, any(v in twins for v in inputs))
+        if new is not None and new.dtype == result.dtype:
+            done[result] = new
+            continue
         rebuild(node, done)
+        is_suspect = not suspect.isdisjoint(inputs)
+        if new is not None and (result in constant or is_suspect):
+            twins[result] = new
+            if is_suspect:
+                suspect.add(result)
+                if is_real(result):
+                    done[result] = new.astype(result.dtype)
     return [done.get(output, output) for output in outputs]
