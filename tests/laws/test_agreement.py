@@ -41,7 +41,7 @@ def test_every_call_agrees(spec):
 
 def in_a_scan(spec, eta, shape, y):
     def step(eta, y, total, shape):
-        return total + pm.logp(spec.dist(eta, shape), y)
+        return total + spec.logp(eta, shape, y)
 
     rows = [eta, pt.as_tensor(y)]
     totals = pytensor.scan(step, rows, [pt.zeros(())], [shape], return_updates=False)
