@@ -6,6 +6,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
 from pytensor.tensor.optimize import root_scalar
 from scipy import special, stats
 
@@ -58,3 +59,16 @@ def test_a_solver_finds_a_root_far_in_a_tail():
         pm.Potential("root", graph_replace(root, {z: pt.constant(-40.0, dtype="float64")}))
     logp = lj.compile(model).logp({"level": stats.norm.logcdf(-45)})
     np.testing.assert_allclose(logp, -45, rtol=1e-9)
+
+
+def test_a_fractional_bound_is_known_as_two_equal_constants():
+    """PyTensor shares equal nodes between inner graphs, which can split a constant in this way."""
+    rate = pt.dvector()
+    term = pm.logp(pm.Truncated.dist(pm.Poisson.dist(rate), lower=2.25), [3, 4])
+    inputs = {v: v.owner.inputs for v in ancestors([term]) if v.owner and v.owner.op == pt.sub}
+    (cut,) = (v for v, (first, _) in inputs.items() if getattr(first, "data", None) == 2.25)
+    with pm.Model() as model:
+        others = {cut: pt.as_tensor(2.25) - 1, rate: pm.Flat("rate", shape=2)}
+        pm.Potential("y", graph_replace(term, others))
+    right = (stats.poisson.logpmf([3, 4], 2) - stats.poisson.logsf(2, 2)).sum()
+    np.testing.assert_allclose(lj.compile(model).logp({"rate": [2.0, 2.0]}), right, rtol=1e-10)

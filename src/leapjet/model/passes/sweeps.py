@@ -14,7 +14,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import Op
-from pytensor.graph.rewriting.basic import NodeRewriter, dfs_rewriter
+from pytensor.graph.rewriting.basic import MergeOptimizer, NodeRewriter, dfs_rewriter
 from pytensor.graph.traversal import toposort
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
@@ -67,6 +67,8 @@ def within(outputs: Outputs, apply: Callable[[Outputs], Outputs]) -> Outputs:
             changed[op] = _with_rates(op, apply)
         if op not in changed:
             body = op.fgraph.unfreeze()
+            # Inner graphs share equal nodes, so one constant may come back as several.
+            MergeOptimizer().rewrite(body)
             results = apply(list(body.outputs))
             changed[op] = None if results == body.outputs else with_body(op, body, results)
         if (new := changed[op]) is None:

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from leapjet.model.conditions import is_impossible, viewed
-from leapjet.model.patterns import in_order, is_real, operation
+from leapjet.model.patterns import in_order, is_real, operation, same
 
 
 def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
@@ -29,7 +29,7 @@ def cuts_below_counts(terms: Sequence[Variable]) -> set[Variable]:
         for filled in ancestors([inside], blockers=[value, lower]):
             if isinstance(operation(filled), ps.Second):
                 template, entry = map(viewed, filled.owner.inputs)
-                if template is value and _is_one_less(entry, lower):
+                if same(template, value) and _is_one_less(entry, lower):
                     found.add(filled)
     return found
 
@@ -38,4 +38,4 @@ def _is_one_less(entry: Variable, lower: Variable) -> bool:
     if not isinstance(operation(entry), ps.Sub):
         return False
     whole, taken = map(viewed, entry.owner.inputs)
-    return whole is lower and isinstance(taken, pt.TensorConstant) and taken.data.tolist() == 1
+    return same(whole, lower) and isinstance(taken, pt.TensorConstant) and taken.data.tolist() == 1
