@@ -117,7 +117,7 @@ FAMILIES = {
         lambda x, c: dirichlet([x, 1 - x], [2.5, c]),
     ),
     "Dirichlet": (
-        near(0.25),
+        lambda z, c: near(0.25)(z / 2, c),
         lambda x, c: observe(pm.Dirichlet.dist(c * np.array([1, 1, 2])), [x, 0.25, 0.75 - x]),
         lambda x, c: dirichlet([x, 0.25, 0.75 - x], [c, c, 2 * c]),
     ),
