@@ -21,8 +21,9 @@ from pytensor.tensor.math import variadic_add, variadic_mul
 from pytensor.tensor.subtensor import Subtensor, unflatten_index_variables
 
 from leapjet.lowering.boundary import is_rng
+from leapjet.lowering.opaque import Opaque
 from leapjet.lowering.rules.normal_tail import log_half_erfc
-from leapjet.model.passes.scalar_ops import bracket, log_of_both
+from leapjet.model.passes.scalar_ops import log_of_both
 from leapjet.model.passes.sweeps import Outputs, replaced, swept, with_body, with_op
 from leapjet.model.patterns import REARRANGING, is_elementwise, is_real, number, operation
 
@@ -185,7 +186,7 @@ def _complement(value: Affine) -> Product | None:
     w, rest = weight.built(), 1 - weight.built()
     if (inner := _probability(weight)) and max(inner[1]) == 1:
         rest = _opposite(*inner)
-    whole = bracket(rest) + w * _opposite(core, ends)
+    whole = Opaque()(rest) + w * _opposite(core, ends)
     taken = -w * factor.astype("float64") / height
     log = log_of_both(taken, whole)
     if not is_elementwise(core, ps.Sigmoid):

@@ -102,22 +102,6 @@ class LogOfBoth(RealOp):
         return [ps.switch(is_small, slope, 0), ps.switch(is_small, 0, slope)]
 
 
-class Bracket(RealOp):
-    """Give `x` as it is. PyTensor cannot merge a sum inside this with one around it."""
-
-    name, nin = "bracket", 1
-
-    def on_device(self, x: Any) -> Any:
-        """Pass an array of either kind on."""
-        return x
-
-    on_host = on_device
-
-    def pullback(self, inputs: Variables, outputs: Variables, changes: Variables) -> Variables:
-        """Pass the gradient on."""
-        return changes
-
-
 class Gated(RealOp):
     """Give `x` as it is, with a gradient only where `is_open`. Elsewhere that may be NaN."""
 
@@ -166,6 +150,5 @@ def _halfway(xp: Any, low: Any, high: Any) -> Any:
 log_rising = Elemwise(LogRising())
 log1p_excess = Elemwise(Log1pExcess())
 log_of_both = Elemwise(LogOfBoth())
-bracket = Elemwise(Bracket())
 gated = Elemwise(Gated())
 halfway = Elemwise(Halfway())
