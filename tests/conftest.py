@@ -4,11 +4,13 @@ import jax
 import numpy as np
 import pytensor.tensor as pt
 import pytest
+from cachetools import LRUCache
 from hypothesis import settings
 from pymc.distributions import multivariate
 
-from leapjet.backend import executables
+from leapjet.backend import cache
 from leapjet.lowering import reuse
+from leapjet.target import fusion
 from tests.oracle import IS_OLD
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -40,7 +42,8 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_memory(monkeypatch):
     """No test finds the programs or the graphs of an earlier test's models in memory."""
-    monkeypatch.setattr(executables, "_recent", {})
+    monkeypatch.setattr(cache, "_recent", LRUCache(cache.KEPT_PROGRAMS))
+    fusion._planned.cache_clear()
     monkeypatch.setattr(reuse, "_remembered", {})
 
 

@@ -393,7 +393,7 @@ class CompiledModel:
         graphs, precision = self._graphs, self._precision
         self._check_shapes(values, data)
         forms = [form_of(*pair, precision) for pair in zip(graphs.value_vars, values, strict=True)]
-        graph, bound, _ = build_density(graphs, data, forms, precision, gradient=gradient)
+        graph, bound, *_ = build_density(graphs, data, forms, precision, gradient=gradient)
         given = {**dict(zip(graphs.value_vars, values, strict=True)), **data.overrides}
         with precision.scope():
             operands = {

@@ -1,8 +1,4 @@
-"""Compile with XLA, behind two caches that know a program by its text.
-
-The one in memory spares the wait to a model that is built again, and the one on disk to a new
-process.
-"""
+"""Compile with XLA, behind a cache on disk that knows a program by its text."""
 
 import contextlib
 import functools
@@ -12,9 +8,8 @@ import itertools
 import os
 import pickle
 import platform
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -35,16 +30,12 @@ from leapjet.backend.upstream.jax import (
     lowered_once,
 )
 
-# A fit has about three programs. They take their data as arguments, and so hold none of it.
-KEPT_PROGRAMS = 24
 # Each program holds many of the 65,530 mappings that Linux allows a process. Those of a model that
 # is gone wait for a full collection of garbage, which Python alone may put off for too long.
 PROGRAMS_BETWEEN_COLLECTIONS = 32
 
 type CompilerOptions = Mapping[str, str | int]
 
-_recent: dict[Hashable, Compiled] = {}
-_recent_lock = threading.Lock()
 _requests = itertools.count(1)
 
 
@@ -85,15 +76,7 @@ def executable(
     text += repr((lowered.in_tree, lowered.out_tree, jax.tree.leaves(lowered.args_info)))
     for constant in hoisted_constants(lowered):
         text += hashlib.sha256(constant.tobytes()).hexdigest()
-    name = _key(text, device, others, options)
-    key = (name, device, *others, lowered.in_tree, lowered.out_tree)
-    compiled = _recent.get(key) or _from_disk(name, lowered, device, others, options)
-    with _recent_lock:
-        _recent.pop(key, None)
-        _recent[key] = compiled
-        if len(_recent) > KEPT_PROGRAMS:
-            del _recent[next(iter(_recent))]
-    return compiled
+    return _from_disk(_key(text, device, others, options), lowered, device, others, options)
 
 
 def _from_disk(

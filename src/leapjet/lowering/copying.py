@@ -1,6 +1,9 @@
 """Copy a graph a node at a time, with some of its variables replaced."""
 
+from collections.abc import Mapping, Sequence
+
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.traversal import toposort
 
 
 def rebuild(node: Apply, replaced: dict[Variable, Variable], strict: bool = False) -> None:
@@ -8,3 +11,11 @@ def rebuild(node: Apply, replaced: dict[Variable, Variable], strict: bool = Fals
     if any(variable in replaced for variable in node.inputs):
         copy = node.clone_with_new_inputs([replaced.get(v, v) for v in node.inputs], strict=strict)
         replaced.update(zip(node.outputs, copy.outputs, strict=True))
+
+
+def substituted(outputs: Sequence[Variable], leaves: Mapping[Variable, Variable]) -> list[Variable]:
+    """Copy a graph with some of its leaves replaced by others of the same types."""
+    replaced = dict(leaves)
+    for node in toposort(outputs) if leaves else ():
+        rebuild(node, replaced, strict=True)
+    return [replaced.get(output, output) for output in outputs]

@@ -15,6 +15,7 @@ from leapjet.backend.cache import ExecutableCache
 from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
 from leapjet.lowering import callbacks, host
+from leapjet.lowering.content import content_of
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.turns import DEPTH, GRAPH_WORK
 from leapjet.lowering.values import Datum, compact
@@ -48,10 +49,12 @@ class TracedFunction:
     """It holds the form of each input of the graph, or None for one that is data."""
     depth: int
     """Its callbacks take their turns at this depth: see `turns.user_code`."""
-    executables: ExecutableCache = field(default_factory=ExecutableCache)
-    """Callers keep here what they have compiled from this trace."""
-    plans: dict[Hashable, Any] = field(default_factory=dict)
-    """And here the fused loops that they have planned for it."""
+    content: Hashable
+    """This is equal for traces whose `call` computes the same, whatever model they come from."""
+
+    def __post_init__(self) -> None:
+        # Callers keep here what they have compiled from this trace.
+        self.executables = ExecutableCache(self.content)
 
     @cached_property
     def jitted(self) -> Callable[..., list[jax.Array]]:
@@ -203,6 +206,7 @@ class Program:
             slots,
             signature,
             DEPTH.get(),
+            content_of(jaxpr, literals, str(structure), self.precision.name),
         )
         return trace, [datum.value for datum, _ in needed]
 

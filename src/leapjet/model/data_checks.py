@@ -54,7 +54,7 @@ class DataChecks:
         """Return the checks of a model."""
         # Jittered, because a coefficient that starts at 0 would hide its predictor.
         start = start_graph(graphs, jitter=True)
-        terms = list(graphs.terms().values())
+        terms = list(graphs.general.terms().values())
         model, purpose = graphs.model, graphs.purpose(thorough=False)
 
         def build() -> DataChecks:

@@ -12,10 +12,11 @@ from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import ModelError, quoted
 from leapjet.lowering.boundary import is_rng
-from leapjet.model import pipeline
+from leapjet.model import pipeline, rows
 from leapjet.model.compensation import with_compensation
 from leapjet.model.data import ModelData, shared_inputs
 from leapjet.model.graphs import ModelGraphs
+from leapjet.model.numbers import arrays_as_data
 from leapjet.model.starts import default_point
 
 type Part = Literal["joint", "prior", "likelihood"]
@@ -33,12 +34,17 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
     """Return the log density without any optimising pass. It serves every data set."""
 
     def build() -> Variable:
-        free = set(graphs.model.free_RVs)
-        totals = [
-            term.sum()
+        model = graphs.model
+        free = set(model.free_RVs)
+        terms = [
+            term
             for owner, term in graphs.terms(jacobian).items()
             if part == "joint" or (owner in free) == (part == "prior")
         ]
+        if graphs.is_general:
+            observed = {rv.name for rv in model.observed_RVs}
+            terms = arrays_as_data(rows.padded(terms, graphs.value_vars), observed)
+        totals = [term.sum() for term in terms]
         total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
         return pipeline.plain_density(graphs.value_vars, total)
 

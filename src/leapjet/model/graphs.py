@@ -7,18 +7,20 @@ import copy
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.model.core import BaseModel
+from cachetools import LRUCache
+from pymc.model.core import BaseModel, Model
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet import arguments
 from leapjet.backend.overheads import fewer_overheads
 from leapjet.backend.precision import Precision
-from leapjet.errors import ArgumentError, CallError, quoted
+from leapjet.errors import ArgumentError, CallError, ModelError, quoted
 from leapjet.lowering.program import Program
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.fingerprint import (
@@ -29,11 +31,13 @@ from leapjet.model.fingerprint import (
 )
 from leapjet.model.integer_counts import with_integer_counts
 from leapjet.model.minibatches import on_whole_data
+from leapjet.model.numbers import arrays_as_data, parameters_as_data
 from leapjet.model.pipeline import Purpose, prepare
 from leapjet.model.terms import model_terms
+from leapjet.model.twins import filled
 
 # The user's choices of variables and starts make graphs of their own; this bounds their number.
-KEPT_GRAPHS = 48
+KEPT_ENTRIES = 192
 
 
 def resolve_model(model: BaseModel | None, whole: bool = True) -> BaseModel:
@@ -71,8 +75,7 @@ class _Cache:
 
     fingerprint: Fingerprint
     warned: set[str]
-    graphs: dict[Hashable, Any] = field(default_factory=dict)
-    programs: dict[Hashable, Program] = field(default_factory=dict)
+    entries: LRUCache[Hashable, Any] = field(default_factory=lambda: LRUCache(KEPT_ENTRIES))
 
 
 _CACHES: "weakref.WeakKeyDictionary[BaseModel, _Cache]" = weakref.WeakKeyDictionary()
@@ -93,6 +96,7 @@ class ModelGraphs:
                 cache = _CACHES[model] = _Cache(now, cache.warned if cache else set())
         self._cache = cache
         self._kept: dict[Variable, Variable] = {}
+        self.is_general = False
         self.continuous: list[Variable] = model.continuous_value_vars
         self.discrete: list[Variable] = model.discrete_value_vars
         self.value_vars = self.continuous + self.discrete
@@ -106,21 +110,46 @@ class ModelGraphs:
         """Give graphs in which an observed variable counts only where the data `kept` is true."""
         own, whole = copy.copy(self), self._cache
         own._kept = {rv: kept}
+        vars(own).pop("general", None)
         own._cache = self.cached(
             ("keeping", rv, kept), lambda: _Cache(whole.fingerprint, whole.warned)
         )
         return own
 
+    @cached_property
+    def general(self) -> "ModelGraphs":
+        """These are graphs of the same value variables, in which the model's numbers are data.
+
+        Another model that differs only in its numbers has equal ones.
+        """
+        own, whole = copy.copy(self), self._cache
+        new = self.cached("parameters as data", lambda: parameters_as_data(self.model))
+        own.model, own.is_general = filled(Model(model=None), self.model, new), True
+        own._kept = {new.get(rv, rv): kept for rv, kept in self._kept.items()}
+        own._cache = self.cached("general", lambda: _Cache(whole.fingerprint, whole.warned))
+
+        def is_derived() -> bool:
+            try:
+                return own.terms() is not None
+            except ModelError:
+                # PyMC may need a constant. Any other cause shows again in the model's own terms.
+                return False
+
+        return own if self.cached("is derived", is_derived) else self
+
     def cached[T](self, key: Hashable, build: Callable[[], T]) -> T:
         """Return what `build` gave for this key, for as long as the model stays the same."""
-        return _recently_used(self._cache.graphs, key, build)
+        entries = self._cache.entries
+        with GRAPH_WORK:
+            if key not in entries:
+                with fewer_overheads():
+                    entries[key] = build()
+            return entries[key]
 
     def program(self, graph: FunctionGraph, precision: Precision) -> Program:
         """Return the holder of a rewritten graph's traces at one precision."""
-        return _recently_used(
-            self._cache.programs,
-            (graph, precision),
-            lambda: Program(graph, precision, self._cache.warned),
+        return self.cached(
+            (graph, precision), lambda: Program(graph, precision, self._cache.warned)
         )
 
     def purpose(self, **options: Any) -> Purpose:
@@ -147,19 +176,7 @@ class ModelGraphs:
 
         def build() -> FunctionGraph:
             outputs = self.model.replace_rvs_by_values([self.model[name] for name in names])
+            outputs = arrays_as_data(outputs) if self.is_general else outputs
             return self.prepare(self.value_vars, outputs)
 
         return self.cached(("constrained", names), build)
-
-
-def _recently_used[T](entries: dict[Hashable, T], key: Hashable, build: Callable[[], T]) -> T:
-    with GRAPH_WORK:
-        if key in entries:
-            entry = entries.pop(key)
-        else:
-            with fewer_overheads():
-                entry = build()
-        entries[key] = entry
-        if len(entries) > KEPT_GRAPHS:
-            del entries[next(iter(entries))]
-    return entry

@@ -93,10 +93,12 @@ def number(variable: Variable) -> float | None:
 
 
 def is_below(variable: Variable, bound: float) -> bool:
-    """Tell whether the variable is a constant, and every entry is smaller than `bound` in size."""
+    """Tell whether the variable is a fixed number, and every entry is below `bound` in size."""
     while isinstance(operation(variable), DimShuffle | ps.Cast):
         variable = variable.owner.inputs[0]
-    return isinstance(variable, pt.TensorConstant) and bool(np.all(np.abs(variable.data) < bound))
+    if isinstance(variable, pt.TensorConstant):
+        return bool(np.all(np.abs(variable.data) < bound))
+    return hasattr(variable.tag, "below") and variable.tag.below <= bound
 
 
 def addends(variable: Variable) -> list[Variable]:

@@ -178,10 +178,14 @@ def passed(
 
 
 def plain_density(inputs: Sequence[Variable], logp: Variable) -> Variable:
-    """Apply every pass but those for speed to a log density, or recall what that has given."""
+    """Apply the passes but those for speed to a sum of terms, or recall what that has given.
+
+    A model's terms have been through `as_written` already.
+    """
 
     def build() -> FunctionGraph:
-        return FunctionGraph(outputs=passed(inputs, [logp], DENSITY).outputs, copy_inputs=False)
+        outputs = _run(LATER, DENSITY, [logp], Context(inputs, True)).outputs
+        return FunctionGraph(outputs=outputs, copy_inputs=False)
 
     return remembered("plain", inputs, [logp], build).outputs[0]
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pymc.model.core import BaseModel, Model
 from pytensor.graph.basic import Variable
@@ -37,8 +37,7 @@ def twin_of(model: BaseModel, rule: Rule) -> BaseModel:
             if not (replacements := rule(model)):
                 return model
             twin = twins[rule] = _Twin(fingerprint(model), replacements, Model(model=None))
-        vars(twin.model).update(_attributes(model, twin))
-        return twin.model
+        return filled(twin.model, model, twin.replacements)
 
 
 def outputs_of(model: BaseModel) -> list[Variable]:
@@ -47,15 +46,15 @@ def outputs_of(model: BaseModel) -> list[Variable]:
     return [*model.basic_RVs, *model.deterministics, *model.potentials, *observed]
 
 
-def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
-    """Give the attributes that the copy must have to match the model as it is now."""
+def filled(twin: Model, model: BaseModel, replacements: dict[Variable, Variable]) -> Model:
+    """Make a twin match the model as it is now, but for the replacements."""
 
     def new[T](item: T) -> T:
         """Give the copy's form of a variable, and anything else as it is."""
-        return twin.replacements.get(item, item) if isinstance(item, Variable) else item
+        return replacements.get(item, item) if isinstance(item, Variable) else item
 
     # A method that is bound to the model would keep it alive.
-    names = [name for name, value in vars(twin.model).items() if not callable(value)]
+    names = [name for name, value in vars(twin).items() if not callable(value)]
     found = {name: getattr(model, name) for name in names}
     for name in ("free_RVs", "observed_RVs", "deterministics", "potentials"):
         found[name] = [*map(new, found[name])]
@@ -63,6 +62,7 @@ def _attributes(model: BaseModel, twin: _Twin) -> dict[str, Any]:
     for name in ("named_vars", *tables):
         found[name] = {new(key): new(value) for key, value in found[name].items()}
     for rv in model.free_RVs:
-        if model.rvs_to_values[rv] in twin.replacements:
+        if model.rvs_to_values[rv] in replacements:
             found["rvs_to_transforms"][new(rv)] = None
-    return found
+    vars(twin).update(found)
+    return twin

@@ -10,12 +10,12 @@ from leapjet.backend.overheads import fewer_overheads
 from leapjet.config import SampleConfig
 from leapjet.model import initvals
 from leapjet.model.data import ModelData
-from leapjet.model.density import Part, plain_logp
+from leapjet.model.density import Part
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import Point, Starts
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.target.coordinates import Coordinates
-from leapjet.target.density import build_density
+from leapjet.target.density import build_density, for_reuse
 from leapjet.target.discrete import discrete_updates
 from leapjet.target.fusion import with_loops
 from leapjet.target.hierarchy import bind_latents
@@ -64,7 +64,7 @@ def build_target(
         bound=density.bound,
         device=config.device,
         starts=starts,
-        plain=plain_logp(graphs, part, jacobian),
+        plain=density.plain,
         optimizations=density.optimizations,
     )
     if optimize and precision.platform == "cpu" and not config.vectorised:
@@ -72,13 +72,13 @@ def build_target(
     if graphs.discrete:
         target = _with_discrete_updates(target, point)
     if config.reparameterize and config.engine == "leapjet":
-        target = _with_latents(target)
+        target = _with_latents(target, for_reuse(graphs, precision) if optimize else graphs)
     return replace(target, graph_time=time.perf_counter() - started)
 
 
-def _with_latents(target: Target) -> Target:
+def _with_latents(target: Target, graphs: ModelGraphs) -> Target:
     code, placed = bind_latents(
-        target.graphs, target.data, target.coordinates, target.precision, target.device
+        graphs, target.data, target.coordinates, target.precision, target.device
     )
     arguments = target.arguments._replace(latents=placed)
     return replace(target, code=replace(target.code, latents=code), arguments=arguments)

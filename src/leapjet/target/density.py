@@ -26,6 +26,8 @@ class Density(NamedTuple):
 
     graph: FunctionGraph
     bound: BoundFunction
+    plain: Variable
+    """This is the log density before the passes for speed."""
     optimizations: tuple[str, ...]
 
 
@@ -43,19 +45,20 @@ def build_density(
     """Trace a model's log density for value variables of these forms, and check the data.
 
     With `optimize`, the density is the cheapest that the guard has seen to equal the plain one on
-    this data.
+    this data, and in float64 the model's numbers are data.
     """
-    plain = plain_logp(graphs, part, jacobian)
 
-    def traced(form: Optimised) -> Density:
+    def traced(form: Optimised, plain: Variable) -> Density:
         graph = density_graph(graphs, form.logp, gradient, compensated=not precision.is_full)
-        return Density(graph, data.bind(graphs.program(graph, precision), forms), form.names)
+        bound = data.bind(graphs.program(graph, precision), forms)
+        return Density(graph, bound, plain, form.names)
 
     def optimised() -> Density | None:
+        plain = plain_logp(for_reuse(graphs, precision), part, jacobian)
         form = Optimised(plain)
         try:
             form = optimised_logp(graphs, plain, data)
-            candidate = traced(form)
+            candidate = traced(form, plain)
             verdicts = candidate.bound.verdicts
             if "guard" not in verdicts:
                 verdicts["guard"] = guard.agrees(graphs, data, plain, form.logp)
@@ -65,13 +68,25 @@ def build_density(
             return None
         return candidate if guard.is_kept(form.names, verdicts["guard"]) else None
 
+    def as_written() -> Density:
+        plain = plain_logp(graphs, part, jacobian)
+        return traced(portable_logp(graphs, plain) if data.is_traced else Optimised(plain), plain)
+
     if data.is_traced:
-        return traced(portable_logp(graphs, plain))
-    density = (optimize and optimised()) or traced(Optimised(plain))
+        return as_written()
+    density = (optimize and optimised()) or as_written()
     if "data" not in density.bound.verdicts:
         DataChecks.of(graphs).refuse_faults(data)
         density.bound.verdicts["data"] = True
     return density
+
+
+def for_reuse(graphs: ModelGraphs, precision: Precision) -> ModelGraphs:
+    """Give the graphs whose programs serve an edited model too.
+
+    In less than float64 a constant is folded before it is rounded, which keeps more of its digits.
+    """
+    return graphs.general if precision.is_full else graphs
 
 
 def portable_logp(graphs: ModelGraphs, plain: Variable) -> Optimised:

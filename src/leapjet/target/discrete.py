@@ -1,7 +1,7 @@
 """A model's blocks of discrete variables, each given an update, as one sweep for the kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,6 +55,12 @@ class Sweep:
 
     coordinates: Coordinates
     moves: tuple[_BlockUpdate, ...]
+
+    @property
+    def key(self) -> Hashable:
+        """What tells this sweep from any other. It holds no graph and no data."""
+        moves = ((m.parts, m.trace.content, m.folding, m.width, m.attempts) for m in self.moves)
+        return self.coordinates, *moves
 
     def __call__(
         self, arguments: Any, key: Array, position: Array, state: DiscreteState, adapting: Array

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import threading
 from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
+from cachetools import LRUCache, cached
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.errors import LeapjetError
@@ -25,25 +27,20 @@ LEAST_COST: float = 100_000
 LEAST_BYTES_IN_SINGLE = 32 * 2**20
 # What rounding in float32 may change, relative to the density or its largest slope.
 SINGLE_TOLERANCE = 1e-3
+KEPT_PLANS = 16
 NAME = "fused_loop"
 
 
 def with_loops(plain: Target, graph: FunctionGraph) -> Target:
     """Return a target of the same density `graph` with fused loops, or else `plain` itself."""
-    trace, coordinates = plain.code.trace, plain.coordinates
+    trace = plain.code.trace
     arrays = plain.arguments.density.arrays
     is_large = sum(array.nbytes for array in arrays) >= LEAST_BYTES_IN_SINGLE
     if trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
         return plain
     data = [np.asarray(array) for array in arrays]
-    key = (plain.code.uses, Facts.of(data))
     with plain.precision.scope():
-        if key not in trace.plans:
-            position = jax.ShapeDtypeStruct((coordinates.size,), plain.precision.real)
-            made = plan.planned(plain.code.evaluate, data, position, coordinates.discrete_forms)
-            # Fits on other threads share the first plan, and so its executables.
-            trace.plans.setdefault(key, made)
-        if (loops := trace.plans[key]) is None:
+        if (loops := _planned(plain, data)) is None:
             return plain
         packed = jax.device_put(loops.pack(data), plain.device)
     arguments = TargetArguments(DensityData(arrays, packed))
@@ -60,6 +57,18 @@ def with_loops(plain: Target, graph: FunctionGraph) -> Target:
             guard.give_up([NAME], f"It cannot be loaded: {error}", logging.WARNING)
             return plain
     return fused if guard.is_kept([NAME], verdicts["loops"]) else plain
+
+
+@cached(
+    LRUCache(KEPT_PLANS),
+    key=lambda plain, data: (plain.code.trace.content, plain.code.uses, Facts.of(data)),
+    lock=threading.Lock(),
+)
+def _planned(plain: Target, data: list[np.ndarray]) -> plan.Plan | None:
+    """Plan the loops. Fits of equal traces share the first plan, and so its executables."""
+    coordinates = plain.coordinates
+    position = jax.ShapeDtypeStruct((coordinates.size,), plain.precision.real)
+    return plan.planned(plain.code.evaluate, data, position, coordinates.discrete_forms)
 
 
 def _agrees(fused: Target, plain: Target, graph: FunctionGraph, point: Point) -> bool | None:

@@ -1,7 +1,7 @@
 """A model's latent variables, bound to one data set, for the kernel and for the warm-up."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -169,6 +169,13 @@ class LatentCode:
             for (graph, trace), own in zip(self.traces, arguments, strict=True)
         }
         return self.latents.hierarchy(lambda graph, given: calls[graph](*given)[0], self.precision)
+
+    @property
+    def key(self) -> Hashable:
+        """What tells this code from any other. It holds no graph and no data."""
+        members = tuple((*member[:-1], member.graphs.varying) for member in self.latents.members)
+        contents = tuple(trace.content for _, trace in self.traces)
+        return members, contents, self.latents.coordinates, self.precision
 
     @property
     def executables(self) -> ExecutableCache:

@@ -53,7 +53,7 @@ class Outputs:
         self.batches: Batches | None = None
         if self._computed:
             try:
-                program = graphs.program(graphs.constrained(self._computed), precision)
+                program = graphs.program(graphs.general.constrained(self._computed), precision)
                 bound = target.data.bind(program, inputs)
             except UnsupportedError as error:
                 raise UnsupportedError(

@@ -89,8 +89,9 @@ class TargetCode:
 
     @property
     def key(self) -> Hashable:
-        """What tells this code from other code of the same trace."""
-        return self.uses, self.loops, self.sweep, self.latents
+        """What tells this code from any other. It holds no graph and no data."""
+        others = (part and part.key for part in (self.sweep, self.latents))
+        return self.trace.content, self.coordinates.n_continuous, self.uses, self.loops, *others
 
     def evaluate(
         self, arrays: Sequence[Array], position: Array, discrete: Sequence[Array]

@@ -53,7 +53,7 @@ class Tempered:
         real = partial(np.asarray, dtype=precision.real)
         arguments = self.prior.arguments, self.likelihood.arguments
         shared = arguments, real(beta), real(factor), np.int32(steps)
-        details = self.prior.code, self.likelihood.code.key, self._batch, factor.ndim
+        details = self.prior.code.key, self.likelihood.code.key, self._batch, factor.ndim
         key = ExecutableKey("smc", (self.prior.device,), details)
         found = []
         with precision.scope():

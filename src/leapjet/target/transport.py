@@ -51,7 +51,7 @@ class Transport:
 
     def compiled(self) -> Compiled:
         """Compile the program, unless that has been done."""
-        key = ExecutableKey("transport", (self._target.device,), self._code)
+        key = ExecutableKey("transport", (self._target.device,), self._code.key)
         with self._target.precision.scope():
             return self._code.executables.get(key, self.lowered)
 

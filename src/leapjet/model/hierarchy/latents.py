@@ -20,6 +20,7 @@ from leapjet.model import pipeline
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.priors import Form, padded, prior_of
 from leapjet.model.hierarchy.uses import Clients, Use, added_to, clients_in, enters_a_product
+from leapjet.model.numbers import arrays_as_data, with_standard_constants
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +93,7 @@ def graphs_of(graphs: ModelGraphs, candidate: Candidate) -> CandidateGraphs:
 def of_values(graphs: ModelGraphs, parts: Iterable[Variable]) -> list[Variable]:
     """Write parts of the model as functions of the value variables, ready for their gradient."""
     outputs = graphs.model.replace_rvs_by_values([part.astype("float64") for part in parts])
+    outputs = arrays_as_data(outputs) if graphs.is_general else outputs
     return pipeline.passed(graphs.value_vars, outputs, pipeline.GRADIENT).outputs
 
 
@@ -155,7 +157,7 @@ class _Search:
             parts["coefficient"] = prior.coefficient
         if prior.initial:
             parts |= {"initial_location": prior.initial[0], "initial_scale": prior.initial[1]}
-        outputs = of_values(self._graphs, parts.values())
+        outputs = with_standard_constants(of_values(self._graphs, parts.values()))
         parents = _among(self._graphs.value_vars, outputs)
         # An update of a discrete variable would change the map under the position.
         if not parents or any(v in self._graphs.discrete for v in parents):

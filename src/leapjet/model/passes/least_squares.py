@@ -59,6 +59,8 @@ class _Totals:
 
     def __init__(self, reader: Reader, shapes: Shapes) -> None:
         self._reader, self._shapes = reader, shapes
+        self._kept: Variable | None = None
+        """This mask tells which rows count, if not all do."""
         self.squares = 0
 
     def of(self, vector: Variable, rows: Variable | None = None) -> Variable:
@@ -66,9 +68,9 @@ class _Totals:
         if rows is None:
             rows = self._rows(vector)
         if is_single(vector):
-            return as_real(vector[0]) * rows
+            return as_real(vector[0]) * (rows if self._kept is None else self._kept.sum())
         if vector not in self._reader.varying:
-            return as_real(pt.specify_shape(vector, rows)).sum()
+            return self._masked(as_real(pt.specify_shape(vector, rows))).sum()
         if vector.owner is None or not is_real(vector):
             raise NotLinear
         op, inputs = vector.owner.op, vector.owner.inputs
@@ -77,6 +79,8 @@ class _Totals:
             return self.of(inputs[0], rows)
         if isinstance(op, CheckAndRaise):
             return op(self.of(inputs[0], rows), *inputs[1:])
+        if is_elementwise(vector, ps.Switch) and 0 in by_row and number(inputs[2]) == 0:
+            return self._where(inputs[0], inputs[1], rows)
         if is_elementwise(vector, (ps.Add, ps.Sub, ps.Neg)):
             return op(*(self.of(part, rows) for part in inputs))
         if (is_elementwise(vector, ps.Mul) and len(by_row) == 1) or (
@@ -88,6 +92,20 @@ class _Totals:
         ):
             return self._sum_of_squares(inputs[0], rows)
         raise NotLinear
+
+    def _where(self, mask: Variable, vector: Variable, rows: Variable) -> Variable:
+        """Sum over those rows alone that a mask of data keeps."""
+        if mask in self._reader.varying:
+            raise NotLinear
+        outer, kept = self._kept, pt.specify_shape(mask.astype("bool"), rows)
+        self._kept = kept if outer is None else outer & kept
+        total = self.of(vector, rows)
+        self._kept = outer
+        # Without any row, a factor that is not finite would give NaN in place of 0.
+        return pt.switch(kept.any(), total, 0)
+
+    def _masked(self, data: Variable) -> Variable:
+        return data if self._kept is None else pt.switch(self._kept, data, 0)
 
     def _rows(self, vector: Variable) -> Variable:
         """Give the length of the first data over the rows. `Factors` holds the rest to it."""
@@ -119,7 +137,7 @@ class _Totals:
             raise NotLinear
         index = indices.pop() if indices else pt.zeros(0, "int64")
         parts = [part for term in terms for part in (term.columns, term.weights.shape)]
-        factors, norms = Factors(grouped)(rows, index, scales, *parts)
+        factors, norms = Factors(grouped)(rows, index, self._masked(scales), *parts)
         self.squares += 1
         if any(grouped):
             reduced = _residuals_by_group(factors, terms, widths)
