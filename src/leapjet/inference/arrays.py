@@ -18,6 +18,15 @@ def once[T](value: T) -> T:
     return jax.lax.optimization_barrier(value)
 
 
+def kept_apart(count: jax.Array) -> jax.Array:
+    """Pass a count on, in a way that makes XLA compile the loops of this body side by side.
+
+    On a CPU it would make one function of a loop and all within it, and compile that on one core.
+    It cannot do so with a loop that sorts.
+    """
+    return jax.lax.sort(jnp.stack([count, count]))[0]
+
+
 def select[T](condition: jax.Array, yes: T, no: T) -> T:
     """Choose between two trees of arrays, leaf by leaf."""
     condition = once(condition)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.inference import noise, nuts
-from leapjet.inference.arrays import AnyArray, Namespace, select
+from leapjet.inference.arrays import AnyArray, Namespace, kept_apart, select
 from leapjet.inference.draws import Draws, SampleStats, blank_draws, write_draw
 from leapjet.inference.integrators import (
     Integrator,
@@ -268,7 +268,7 @@ def _branching_loop(
         )
         if phases.target.update:
             chain = during(UPDATE, phases.update, chain)
-        return chain, draws, left
+        return chain, draws, kept_apart(left)
 
     chain, draws, _ = lax.while_loop(
         lambda carry: (carry[2] > 0) & carry[0].has_work(phases.settings.until),

@@ -15,6 +15,7 @@ from leapjet.lowering.boundary import is_rng
 from leapjet.model import pipeline, rows
 from leapjet.model.compensation import with_compensation
 from leapjet.model.data import ModelData, shared_inputs
+from leapjet.model.folding import folded
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.numbers import arrays_as_data
 from leapjet.model.starts import default_point
@@ -43,7 +44,7 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
         ]
         if graphs.is_general:
             observed = {rv.name for rv in model.observed_RVs}
-            terms = arrays_as_data(rows.padded(terms, graphs.value_vars), observed)
+            terms = folded(arrays_as_data(rows.padded(terms, graphs.value_vars), observed))
         totals = [term.sum() for term in terms]
         total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
         return pipeline.plain_density(graphs.value_vars, total)
@@ -57,7 +58,7 @@ def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None)
 
     def build() -> Optimised:
         (logp,), names = pipeline.passed(graphs.value_vars, [plain], pipeline.SPEED, shapes)
-        return Optimised(logp, names)
+        return Optimised(folded([logp])[0] if names else logp, names)
 
     return graphs.cached(("optimised", plain, data is None), build)
 

@@ -46,6 +46,11 @@ def as_data(
     return variable
 
 
+def is_literal(variable: Variable) -> bool:
+    """Tell whether `as_data` has made the variable."""
+    return hasattr(variable.tag, "is_literal")
+
+
 def parameters_as_data(model: BaseModel) -> dict[Variable, Variable]:
     """Give the new form of each distribution with constant parameters, and of all that follows."""
     done: dict[Variable, Variable] = {}
@@ -73,7 +78,7 @@ def arrays_as_data(outputs: Sequence[Variable], names: Collection[str] = ()) -> 
 
 def with_standard_constants(outputs: Sequence[Variable]) -> list[Variable]:
     """Put back each parameter that is 0 or 1, as those of a standard normal offset are."""
-    literals = [leaf for leaf in graph_inputs(outputs) if hasattr(leaf.tag, "is_literal")]
+    literals = [leaf for leaf in graph_inputs(outputs) if is_literal(leaf)]
     values = {literal: literal.get_value(borrow=True) for literal in literals}
     found = {leaf: leaf.type.make_constant(x) for leaf, x in values.items() if _is_standard(x)}
     return substituted(outputs, found)

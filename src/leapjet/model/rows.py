@@ -44,7 +44,8 @@ def padded_length(rows: int, entries: int) -> int:
     affordable = 1 << max((WASTED_ENTRIES * rows // max(entries, 1)).bit_length() - 1, 0)
     step = min(max(affordable, doubling // MOST_LENGTHS), doubling // FEWEST_LENGTHS)
     step = max(step, min(affordable, SHORTEST_STEP))
-    return -(-rows // step) * step
+    # Columns that lie a power of 2 apart compete for one place in the processor's cache.
+    return -(-rows // step) * step + (SHORTEST_STEP if step >= 8 * SHORTEST_STEP else 0)
 
 
 class Padded(Op):
