@@ -9,6 +9,8 @@ import pytensor.tensor as pt
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from leapjet.errors import ModelError, quoted
 from leapjet.lowering.boundary import is_rng
@@ -31,7 +33,9 @@ class Optimised(NamedTuple):
     names: tuple[str, ...] = ()
 
 
-def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True) -> Variable:
+def plain_logp(
+    graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True, padded: bool = False
+) -> Variable:
     """Return the log density without any optimising pass. It serves every data set."""
 
     def build() -> Variable:
@@ -42,14 +46,21 @@ def plain_logp(graphs: ModelGraphs, part: Part = "joint", jacobian: bool = True)
             for owner, term in graphs.terms(jacobian).items()
             if part == "joint" or (owner in free) == (part == "prior")
         ]
+        terms = rows.padded(terms, graphs.value_vars) if padded else terms
         if graphs.is_general:
-            observed = {rv.name for rv in model.observed_RVs}
-            terms = folded(arrays_as_data(rows.padded(terms, graphs.value_vars), observed))
+            terms = folded(arrays_as_data(terms, {rv.name for rv in model.observed_RVs}))
         totals = [term.sum() for term in terms]
         total = pt.add(pt.constant(0.0, dtype="float64"), *totals)
         return pipeline.plain_density(graphs.value_vars, total)
 
-    return graphs.cached(("plain", part, jacobian), build)
+    return graphs.cached(("plain", part, jacobian, padded), build)
+
+
+def is_worth_padding(graphs: ModelGraphs, data: ModelData) -> bool:
+    """Tell whether the data is so small that compiling is most of a fit."""
+    leaves = graphs.cached("leaves", lambda: list(graph_inputs(graphs.terms().values())))
+    arrays = (data[v] for v in leaves if isinstance(v, pt.TensorConstant | TensorSharedVariable))
+    return graphs.is_general and sum(array.size for array in arrays) <= rows.MOST_ENTRIES
 
 
 def optimised_logp(graphs: ModelGraphs, plain: Variable, data: ModelData | None) -> Optimised:

@@ -27,9 +27,11 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_in
 from leapjet.errors import DataError
 from leapjet.lowering.copying import rebuild
 from leapjet.lowering.user_ops import runs_user_code
-from leapjet.model.numbers import LARGEST_ARRAY, as_data
+from leapjet.model.numbers import as_data
 from leapjet.model.patterns import is_data, is_elementwise, number, operation
 
+# With more data than this, the mask costs a first fit more than most edits would gain.
+MOST_ENTRIES = 2**18
 SHORTEST_STEP = 8
 # A doubling of the rows has from 4 to 32 lengths: as few as waste no more than these entries.
 FEWEST_LENGTHS, MOST_LENGTHS = 4, 32
@@ -227,7 +229,7 @@ class _Copy:
         self.mask: Variable | None = None
         leaves = [rows for rows, operands in found.items() if operands is None]
         lengths = {variable.type.shape[axis] for variable, axis in found} - {None}
-        if not leaves or len(lengths) > 1:
+        if not leaves or len(lengths) > 1 or 0 in lengths:
             return
         # The lengths that the graph asks for are checked against those of the data.
         asked = [_Rows(pt.zeros([n], "bool"), 0) for n in self._asked() if not lengths]
@@ -235,8 +237,7 @@ class _Copy:
         if lengths:
             (rows,) = lengths
             widths = (math.prod(n or 1 for n in _with(v.type.shape, a, 1)) for v, a in leaves)
-            if (entries := rows * sum(widths)) > LARGEST_ARRAY or rows < 2:
-                return
+            entries = rows * sum(widths)
             length, asked = (
                 padded_length(rows, entries),
                 [_Rows(pt.constant(np.ones(rows, bool)), 0)],
@@ -293,7 +294,16 @@ class _Copy:
             kept, inner, otherwise = new.owner.inputs
             if is_data(kept) and kept.dtype == "bool" and number(otherwise) == 0:
                 mask, new = mask & kept, inner
-        return pt.switch(mask, new, 0)
+        return _masked(new, mask)
+
+
+def _masked(term: Variable, mask: Variable) -> Variable:
+    """Put the mask inside the checks of parameters, where a fused loop needs no second pass."""
+    if isinstance(operation(term), Alloc | CheckAndRaise | SpecifyShape):
+        inner, *others = term.owner.inputs
+        if inner.type.broadcastable == term.type.broadcastable:
+            return term.owner.op(_masked(inner, mask), *others)
+    return pt.switch(mask, term, 0)
 
 
 def _of_any_length(array: Variable, axis: int) -> Variable:

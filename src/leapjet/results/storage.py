@@ -107,7 +107,7 @@ class Storage(ABC):
     @contextmanager
     def receiving(self) -> Iterator[None]:
         """Enclose a run. At its end all is written, and after Ctrl-C the finished draws are."""
-        # XLA compiles on one core, so the outputs compile beside the sampler for nothing.
+        # The outputs compile while the sampler is lowered, which takes one core alone.
         with ThreadPoolExecutor(1, "leapjet-compile") as pool:
             pool.submit(self.layout.outputs.compile)
             try:

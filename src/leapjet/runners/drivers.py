@@ -42,6 +42,8 @@ class Segment(NamedTuple):
     settings: Sequence[KernelSettings]
     sink: Callable[[int, Draws], None]
     """Takes a chain's number and its next draws. It may be called from any thread."""
+    other_programs: Sequence[Callable[[], object]] = ()
+    """Each compiles a program that the fit will need, and is called while the kernel compiles."""
 
 
 class Pace:
@@ -92,8 +94,16 @@ class Driver(ABC):
             forms = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
             details = (target.code.key, self._kernel, chains, forms)
             key = ExecutableKey(type(self).__name__, self._config.devices, details)
-            with target.precision.scope():
-                self._program = target.executables.get(key, partial(self.lowered, example))
+
+            def lower() -> Lowered:
+                # Lowering holds the interpreter and compiling does not, so the kernel goes first.
+                lowered = self.lowered(example)
+                for program in example.other_programs:
+                    pool.submit(program)
+                return lowered
+
+            with ThreadPoolExecutor(1, "leapjet-compile") as pool, target.precision.scope():
+                self._program = target.executables.get(key, lower)
         return self._program
 
 
@@ -277,6 +287,7 @@ class Stacked(Vectorised):
             [chain for part in parts for chain in part.chains],
             [settings for part in parts for settings in part.settings],
             lambda row, draws: parts[row // count].sink(row % count, draws),
+            example.other_programs,
         )
         yield from super().advance({0: whole})
         for number, segment in segments.items():

@@ -8,7 +8,6 @@ it, the draws are those of NUTS alone too.
 import logging
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -75,12 +74,11 @@ class Mixed:
 
     def begin(self, run: Run) -> Plan[None]:
         """Begin as NUTS does, and meanwhile compile the checks, unless a hierarchy may not pass."""
-        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
-            if not self._target.code.latents:
-                pool.submit(self._log_densities.compiled)
-                if self._needs_rows:
-                    pool.submit(self._part_gradients.compiled)
-            yield from self._nuts.begin(run)
+        if not self._target.code.latents:
+            run.other_programs.append(self._log_densities.compiled)
+            if self._needs_rows:
+                run.other_programs.append(self._part_gradients.compiled)
+        yield from self._nuts.begin(run)
 
     def warm_up(self, run: Run) -> Plan[AdaptedParameters]:
         """Warm up by NUTS, and then choose. A store's normal must pass the checks again."""

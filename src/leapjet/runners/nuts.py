@@ -1,7 +1,6 @@
 """leapjet's own NUTS, whose chains meet after each window of the warm-up."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -47,17 +46,15 @@ class Nuts:
 
     def begin(self, run: Run) -> Plan[None]:
         """Restore the chains from the checkpoint, or else find a start for each."""
-        # XLA compiles on one core, so the other programs compile beside the kernel.
-        with ThreadPoolExecutor(1, "leapjet-compile") as pool:
-            if run.target.code.latents:
-                pool.submit(Transport(run.target).compiled)
-            if self.resumed:
-                yield from self._resume(run, self.resumed)
-                return
-            run.chains = [run.new_chain(number) for number in range(run.config.chains)]
-            if self._warm:
-                run.chains = [_placed(self.kernel, self._warm, *c) for c in enumerate(run.chains)]
-            yield from run.find_starts()
+        if run.target.code.latents:
+            run.other_programs.append(Transport(run.target).compiled)
+        if self.resumed:
+            yield from self._resume(run, self.resumed)
+            return
+        run.chains = [run.new_chain(number) for number in range(run.config.chains)]
+        if self._warm:
+            run.chains = [_placed(self.kernel, self._warm, *c) for c in enumerate(run.chains)]
+        yield from run.find_starts()
 
     def warm_up(self, run: Run, conclude: Conclusion | None = None) -> Plan[AdaptedParameters]:
         """Run each window, and adapt the mass matrix and the step sizes after it."""

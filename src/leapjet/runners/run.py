@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -65,6 +65,8 @@ class Run:
         self.target, self.config = target, config
         self.transition, self.kernel = transition, transition.kernel
         self.chains: list[Any] = []
+        self.other_programs: list[Callable[[], object]] = []
+        """The transition lists here what should compile beside the kernel."""
         self.checkpoint: Checkpoint | None = None
         """While sampling, the state after the draws that have been passed on."""
         self.status = Status(
@@ -138,7 +140,8 @@ class Run:
         Their positions are in the coordinates of `parameters`, or else in the model's own.
         """
         unit = AdaptedParameters.unit(self.config.chains, self.target.coordinates.size)
-        return Segment(self.chains, self._settings(parameters or unit, 0), lambda *_: None)
+        settings = self._settings(parameters or unit, 0)
+        return Segment(self.chains, settings, lambda *_: None, self.other_programs)
 
     def evaluate(
         self, positions: np.ndarray, number: int = 0

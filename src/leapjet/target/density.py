@@ -17,7 +17,14 @@ from leapjet.lowering.program import BoundFunction
 from leapjet.model import guard
 from leapjet.model.data import ModelData
 from leapjet.model.data_checks import DataChecks
-from leapjet.model.density import Optimised, Part, density_graph, optimised_logp, plain_logp
+from leapjet.model.density import (
+    Optimised,
+    Part,
+    density_graph,
+    is_worth_padding,
+    optimised_logp,
+    plain_logp,
+)
 from leapjet.model.graphs import ModelGraphs
 
 
@@ -54,7 +61,8 @@ def build_density(
         return Density(graph, bound, plain, form.names)
 
     def optimised() -> Density | None:
-        plain = plain_logp(for_reuse(graphs, precision), part, jacobian)
+        general = for_reuse(graphs, precision)
+        plain = plain_logp(general, part, jacobian, is_worth_padding(general, data))
         form = Optimised(plain)
         try:
             form = optimised_logp(graphs, plain, data)

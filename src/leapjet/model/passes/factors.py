@@ -20,6 +20,24 @@ from leapjet.errors import DataError
 BLOCK_ROWS = 256
 
 
+class Length(Op):
+    """Count the entries of a vector of data. Unlike a shape, that count is not compiled in."""
+
+    __props__ = ()
+
+    def make_node(self, vector: Variable) -> Apply:
+        """Declare a real number."""
+        return Apply(self, [vector], [pt.dscalar()])
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """Say that the count has no gradient."""
+        return [[False]]
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], outputs: Any) -> None:
+        """Count them."""
+        outputs[0][0] = np.asarray(len(inputs[0]), float)
+
+
 class Factors(Op):
     """Reduce a design of `k` columns, whose rows have `scales`, to `k + 2` rows for each group.
 

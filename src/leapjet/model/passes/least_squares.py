@@ -19,7 +19,7 @@ from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
-from leapjet.model.passes.factors import Factors
+from leapjet.model.passes.factors import Factors, Length
 from leapjet.model.passes.linear import NotLinear, Reader, Term, as_real
 from leapjet.model.passes.sweeps import Outputs
 from leapjet.model.patterns import is_elementwise, is_real, is_single, number
@@ -66,9 +66,10 @@ class _Totals:
     def of(self, vector: Variable, rows: Variable | None = None) -> Variable:
         """Sum over the vector's `rows`, or raise `NotLinear` if it cannot be summarised."""
         if rows is None:
-            rows = self._rows(vector)
+            self._first = self._first_data(vector)
+            rows = self._first.shape[0]
         if is_single(vector):
-            return as_real(vector[0]) * (rows if self._kept is None else self._kept.sum())
+            return as_real(vector[0]) * self._count()
         if vector not in self._reader.varying:
             return self._masked(as_real(pt.specify_shape(vector, rows))).sum()
         if vector.owner is None or not is_real(vector):
@@ -104,16 +105,19 @@ class _Totals:
         # Without any row, a factor that is not finite would give NaN in place of 0.
         return pt.switch(kept.any(), total, 0)
 
+    def _count(self) -> Variable:
+        return Length()(self._first) if self._kept is None else self._kept.sum()
+
     def _masked(self, data: Variable) -> Variable:
         return data if self._kept is None else pt.switch(self._kept, data, 0)
 
-    def _rows(self, vector: Variable) -> Variable:
-        """Give the length of the first data over the rows. `Factors` holds the rest to it."""
+    def _first_data(self, vector: Variable) -> Variable:
+        """Find the first data over the rows. `Factors` holds the rest to its length."""
         pending = [vector]
         while pending:
             candidate = pending.pop()
             if candidate not in self._reader.varying:
-                return candidate.shape[0]
+                return candidate
             if candidate.owner and (
                 is_elementwise(candidate, ps.ScalarOp)
                 or isinstance(candidate.owner.op, Alloc | SpecifyShape | CheckAndRaise)
