@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.scalar import ScalarType
 from pytensor.sparse.type import SparseTensorType
 from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import TensorType
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
@@ -45,50 +47,53 @@ class OnDevice:
         self, graph: FunctionGraph, traced: Sequence[bool], precision: Precision, device: jax.Device
     ) -> None:
         self._graph = graph
-        self._traced = traced
         self._device = device
-        self._program = Program(graph, precision)
+        self._program = Program(graph, precision, slices=True)
         self._key_form = jax.eval_shape(as_threefry, np.zeros(2, np.uint32))
+        # An optimiser's step may take 100 µs, so whatever can be is decided here.
+        self._dtypes = {
+            i: None if is_rng(variable) else precision.dtype(variable.type.dtype)
+            for i, variable in enumerate(graph.inputs)
+            if traced[i]
+        }
+        self._is_random = [*map(is_rng, graph.outputs)]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
-        precision = self._program.precision
         inputs = list(values)
         operands = []
         generators = {}
-        for i in np.flatnonzero(self._traced).tolist():
-            variable = self._graph.inputs[i]
-            if is_rng(variable):
+        for i, dtype in self._dtypes.items():
+            if dtype is None:
                 operand, inputs[i] = key_data(values[i]), self._key_form
                 generators[operand.tobytes()] = values[i]
             else:
-                operand = np.asarray(values[i], precision.dtype(variable.type.dtype))
-                inputs[i] = jax.ShapeDtypeStruct(operand.shape, operand.dtype)
+                operand = np.asarray(values[i], dtype)
+                inputs[i] = _form(operand.shape, dtype)
             operands.append(operand)
         bound = self._program.bind(inputs)
-        with precision.scope():
-            results, fault = self._executable(bound, operands)(bound.on(self._device), *operands)
+        lower = partial(self._lowered, bound, operands)
+        with bound.precision.scope():
+            program = bound.trace.executables.get(ExecutableKey("function", (self._device,)), lower)
+            results, fault = program(bound.on(self._device), *operands)
         bound.trace.raise_for(fault)
+        outputs = zip(self._graph.outputs, self._is_random, results, strict=True)
         return [
-            _generator(np.asarray(result), generators) if is_rng(v) else _declared(v, result)
-            for v, result in zip(self._graph.outputs, results, strict=True)
+            _generator(np.asarray(result), generators) if is_random else _declared(v, result)
+            for v, is_random, result in outputs
         ]
 
-    def _executable(
-        self, bound: BoundFunction, operands: Sequence[np.ndarray]
-    ) -> jax.stages.Compiled:
-        graph, trace = self._graph, bound.trace
-        random = [is_rng(v) for v, t in zip(graph.inputs, self._traced, strict=True) if t]
-
+    def _lowered(self, bound: BoundFunction, operands: Sequence[np.ndarray]) -> Lowered:
         def call(arguments: Any, *operands: jax.Array) -> Any:
-            given = [as_threefry(o) if r else o for o, r in zip(operands, random, strict=True)]
-            results, fault = trace.call(arguments, *given)
-            pairs = zip(graph.outputs, results, strict=True)
-            return [jax.random.key_data(r) if is_rng(v) else r for v, r in pairs], fault
+            pairs = zip(operands, self._dtypes.values(), strict=True)
+            given = [as_threefry(x) if dtype is None else x for x, dtype in pairs]
+            results, fault = bound.trace.call(arguments, *given)
+            outputs = zip(results, self._is_random, strict=True)
+            return [jax.random.key_data(x) if is_key else x for x, is_key in outputs], fault
 
-        def lower() -> Lowered:
-            return executables.lower(call, (bound.arguments, *operands), self._device)
+        return executables.lower(call, (bound.arguments, *operands), self._device)
 
-        return trace.executables.get(ExecutableKey("function", (self._device,)), lower)
+
+_form = lru_cache(256)(jax.ShapeDtypeStruct)
 
 
 def as_threefry(words: Any) -> jax.Array:
@@ -105,6 +110,8 @@ def _generator(words: np.ndarray, given: dict[bytes, np.random.Generator]) -> np
 def _declared(variable: Variable, value: Any) -> Any:
     """Copy a value into the type that the graph declares, so that the caller may change it."""
     kind = variable.type
+    if type(kind) is TensorType:
+        return np.array(value, kind.dtype)
     if isinstance(kind, SparseTensorType):
         matrix = value if scipy.sparse.issparse(value) else np.asarray(value)
         return kind.format_cls[kind.format](matrix, dtype=kind.dtype, copy=True)

@@ -13,6 +13,7 @@ from leapjet.backend.calls import public
 from leapjet.backend.devices import resolve_device
 from leapjet.backend.precision import resolve_precision
 from leapjet.lowering.boundary import OnDevice, is_rng, on_host
+from leapjet.lowering.minibatches import InBatches, random_batches
 from leapjet.lowering.rewriting import Backend, rewrites
 from leapjet.lowering.values import NeedsValue
 
@@ -48,11 +49,12 @@ class _Thunk:
         self._precision = resolve_precision("auto", resolve_device(None).platform)
         traced = traced_inputs(graph)
         arrays = all(hasattr(v.type, "dtype") or is_rng(v) for v in graph.outputs)
-        self._on_device = (
-            OnDevice(graph, traced, self._precision, resolve_device(None))
-            if arrays and any(traced)
-            else None
-        )
+        self._on_device: OnDevice | InBatches | None = None
+        place = self._precision, resolve_device(None)
+        if arrays and (batches := random_batches(graph, traced)):
+            self._on_device = InBatches(graph, traced, batches, *place)
+        elif arrays and any(traced):
+            self._on_device = OnDevice(graph, traced, *place)
 
     @public
     def __call__(self) -> list[Any]:

@@ -16,6 +16,7 @@ from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
 from leapjet.lowering import callbacks, host
 from leapjet.lowering.content import content_of
+from leapjet.lowering.slices import SlicingWalk
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.turns import DEPTH, GRAPH_WORK
 from leapjet.lowering.values import Datum, compact
@@ -68,7 +69,7 @@ class TracedFunction:
 
     def raise_for(self, faults: jax.Array | np.ndarray | None) -> None:
         """Raise the error that the largest of the fault codes stands for, unless all are 0."""
-        if faults is not None and (code := int(np.max(np.asarray(faults), initial=0))):
+        if faults is not None and (code := int(np.asarray(faults).max(initial=0))):
             error = self.errors[code - 1]
             raise type(error)(*error.args)
 
@@ -98,8 +99,13 @@ class Program:
     """A program holds a rewritten graph, and the traces made of it so far."""
 
     def __init__(
-        self, graph: FunctionGraph, precision: Precision, warned: set[str] | None = None
+        self,
+        graph: FunctionGraph,
+        precision: Precision,
+        warned: set[str] | None = None,
+        slices: bool = False,
     ) -> None:
+        self._walk = SlicingWalk if slices else Walk
         self.graph = graph
         self.precision = precision
         self._warned = set() if warned is None else warned
@@ -170,7 +176,7 @@ class Program:
                         stand_ins[datum, dtype] = whole[..., 0]
                 return stand_ins[datum, dtype]
 
-            walk = Walk(self.precision, tape, stand_in)
+            walk = self._walk(self.precision, tape, stand_in)
 
             def body(*traced: jax.Array) -> Any:
                 given = iter(traced)

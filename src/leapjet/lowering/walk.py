@@ -70,15 +70,18 @@ class Walk:
             return found[variable] if variable in found else self._constant(variable)
 
         for node in nodes:
-            inputs = [*map(value, node.inputs)]
             if self._mixing:
-                results = self._apply_mixed(node, inputs, node in delicate)
+                results = self._apply_mixed(node, [*map(value, node.inputs)], node in delicate)
             else:
-                results = self.apply(node, inputs)
+                results = self.visit(node, value)
             for output, result in zip(node.outputs, results, strict=True):
                 once = output in pinned and isinstance(result, jax.Array)
                 found[output] = lax.optimization_barrier(result) if once else result
         return [*map(value, graph.outputs)]
+
+    def visit(self, node: Apply, value: Callable[[Variable], Value]) -> list[Value]:
+        """Compute one node of a graph, where `value` gives that of any variable before it."""
+        return self.apply(node, [*map(value, node.inputs)])
 
     def _apply_mixed(self, node: Apply, values: Sequence[Value], delicate: bool) -> list[Value]:
         """Apply a node in float32 if it works on rows. A loop's body stays in float64."""

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import toposort
-from pytensor.tensor import TensorConstant, TensorType
+from pytensor.tensor import TensorType
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.math import All, Any
 from pytensor.tensor.shape import Shape, Shape_i
@@ -21,7 +21,7 @@ from leapjet.lowering.copying import rebuild
 from leapjet.lowering.host import as_host
 from leapjet.lowering.user_ops import runs_user_code
 from leapjet.lowering.walk import Walk
-from leapjet.model.numbers import as_data, is_literal
+from leapjet.model.numbers import as_data, is_array, is_literal
 
 
 def folded(outputs: Sequence[Variable]) -> list[Variable]:
@@ -57,7 +57,7 @@ def folded(outputs: Sequence[Variable]) -> list[Variable]:
 
 
 def _key(leaf: Variable) -> Hashable:
-    if isinstance(leaf, TensorConstant):
+    if is_array(leaf):
         return leaf.signature()
     return (leaf,) if is_literal(leaf) else None
 

@@ -46,6 +46,11 @@ def as_data(
     return variable
 
 
+def is_array(variable: Variable) -> bool:
+    """Tell whether a variable is a constant that is dense, and not too large to become data."""
+    return type(variable) is TensorConstant and variable.data.size <= LARGEST_ARRAY
+
+
 def is_literal(variable: Variable) -> bool:
     """Tell whether `as_data` has made the variable."""
     return hasattr(variable.tag, "is_literal")
@@ -68,8 +73,7 @@ def arrays_as_data(outputs: Sequence[Variable], names: Collection[str] = ()) -> 
     found = {
         leaf: as_data(leaf.data, leaf.type.shape, leaf.name)
         for leaf in graph_inputs(outputs)
-        if isinstance(leaf, TensorConstant)
-        and leaf.data.size <= LARGEST_ARRAY
+        if is_array(leaf)
         and (leaf.name in names or _holds_measurements(leaf.data))
         and np.isfinite(leaf.data).all()
     }
@@ -150,7 +154,7 @@ def _value(parameter: Variable) -> np.ndarray | None:
     """
     for each in ancestors([parameter]):
         if each.owner is None:
-            is_number = isinstance(each, TensorConstant) and each.data.size <= LARGEST_ARRAY
+            is_number = is_array(each)
         else:
             rounds = is_elementwise(each, ps.Cast) and not is_real(each)
             is_number = isinstance(each.owner.op, DimShuffle | Elemwise) and not rounds

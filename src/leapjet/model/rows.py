@@ -1,8 +1,8 @@
 """The rows of a likelihood come in a few lengths, so that a few rows more need no new program.
 
 A term is padded by repeating its last row, and a mask keeps the repeats out of its sum. Taking
-rows commutes with each operation that is listed here, so the padding moves back to the data, where
-the host does it. A term with any other operation on its rows keeps its own length.
+rows commutes with each operation of `lowering/rowwise.py`, so the padding moves back to the data,
+where the host does it. A term with any other operation on its rows keeps its own length.
 """
 
 import math
@@ -16,17 +16,13 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.basic import Alloc, ARange, Join
-from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.math import All, Dot
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
-from pytensor.tensor.special import LogSoftmax, LogSumExp, Softmax
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor, unflatten_index_variables
+from pytensor.tensor.basic import Alloc
+from pytensor.tensor.math import All
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from leapjet.errors import DataError
 from leapjet.lowering.copying import rebuild
-from leapjet.lowering.user_ops import runs_user_code
+from leapjet.lowering.rowwise import Operands, counts_in_index, has_rows, row_operands
 from leapjet.model.numbers import as_data
 from leapjet.model.patterns import is_data, is_elementwise, number, operation
 
@@ -88,9 +84,7 @@ class _Rows(NamedTuple):
     axis: int
 
 
-type _Operands = dict[int, int]
-"""For each input of a node that has the rows, by its place, the axis that they lie along."""
-type _Found = dict[_Rows, _Operands | None]
+type _Found = dict[_Rows, Operands | None]
 """Everything that is padded, with the operands that it is made from, or None for data."""
 
 
@@ -137,86 +131,18 @@ def _with_group(
 def _traced(root: _Rows, varying: Collection[Variable]) -> _Found:
     """Follow the rows back to the data, or give nothing if they come from an unknown."""
     found: _Found = {}
-    pending = [root] if _has_rows(*root) else []
+    pending = [root] if has_rows(*root) else []
     while pending:
         if (rows := pending.pop()) not in found:
-            operands = found[rows] = _operands(*rows)
+            operands = found[rows] = row_operands(*rows)
+            # A value that is only repeated has no data whose length could be checked against it.
+            if operands == {} and not is_data(rows.variable.owner.inputs[1 + rows.axis]):
+                return {}
             if operands is None and rows.variable in varying:
                 return {}
             inputs = rows.variable.owner.inputs if operands else ()
             pending += [_Rows(inputs[place], axis) for place, axis in (operands or {}).items()]
     return found
-
-
-def _has_rows(variable: Variable, axis: int) -> bool:
-    return axis >= 0 and variable.type.shape[axis] != 1
-
-
-def _operands(variable: Variable, axis: int) -> _Operands | None:
-    """Find the inputs that give a variable its rows, if each row depends on their same row only."""
-    node = variable.owner
-    if node is None or len(node.outputs) > 1 or runs_user_code(node.op):
-        return None
-    op, inputs = node.op, node.inputs
-    if isinstance(op, Elemwise):
-        found = dict.fromkeys(range(len(inputs)), axis)
-    elif isinstance(op, Alloc):
-        if not is_data(inputs[1 + axis]) and not _has_rows(inputs[0], _from_right(node, axis)):
-            return None
-        return {i: a for i, a in [(0, _from_right(node, axis))] if _has_rows(inputs[i], a)}
-    elif isinstance(op, CheckAndRaise | SpecifyShape):
-        found = {0: axis}
-    elif isinstance(op, DimShuffle):
-        found = {0: op.new_order[axis]}
-    elif isinstance(getattr(op, "core_op", op), Dot) and {x.ndim for x in inputs} == {2}:
-        found = {axis: axis}
-    elif isinstance(op, CAReduce | LogSumExp) and op.axis is not None:
-        found = {0: [a for a in range(inputs[0].ndim) if a not in op.axis][axis]}
-    elif isinstance(op, Softmax | LogSoftmax | CumOp) and op.axis is not None:
-        found = {} if axis in np.mod(op.axis, variable.ndim).flat else {0: axis}
-    elif isinstance(op, Join) and getattr(op, "axis", axis) != axis:
-        found = dict.fromkeys(range(len(inputs)), axis)
-    elif isinstance(op, Subtensor | AdvancedSubtensor) and axis == 0:
-        found = _indexed(node)
-    else:
-        return None
-    return {place: a for place, a in found.items() if _has_rows(inputs[place], a)} or None
-
-
-def _from_right(node: Apply, axis: int) -> int:
-    return axis - node.outputs[0].ndim + node.inputs[0].ndim
-
-
-def _indexed(node: Apply) -> _Operands:
-    """Read `x[:, i]`, `table[rows]`, `table[rows, columns]` and `x[arange(n), columns]`."""
-    indices = unflatten_index_variables(node.inputs[1:], node.op.idx_list)
-    ranks = [getattr(index, "ndim", 0) for index in indices]
-    if isinstance(indices[0], slice):
-        return {0: 0} if indices[0] == slice(None) and not any(ranks) else {}
-    count = sum(not isinstance(index, slice) for index in indices)
-    arrays = [index for index in indices[:count] if not isinstance(index, slice)]
-    if len(arrays) < count or not ranks[0] or any(x.type.dtype == "bool" for x in arrays):
-        return {}
-    found = {1 + i: ranks[i] - max(ranks) for i in range(count)}
-    if _counts_rows(indices[0]) and ranks[0] == max(ranks):
-        return {0: 0} | {place: axis for place, axis in found.items() if place != 1}
-    return found
-
-
-def _counts_rows(index: Variable) -> bool:
-    """Tell whether an index holds 0, 1, 2 and so on, along its first axis alone."""
-    if any(length != 1 for length in index.type.shape[1:]):
-        return False
-    while isinstance(operation(index), DimShuffle | Reshape):
-        if isinstance(index.owner.op, DimShuffle) and len(index.owner.op.shuffle) > 1:
-            return False
-        index = index.owner.inputs[0]
-    if isinstance(index, pt.TensorConstant):
-        return np.array_equal(index.data.ravel(), np.arange(index.data.size))
-    if not isinstance(operation(index), ARange):
-        return False
-    start, _, step = index.owner.inputs
-    return (number(start), number(step)) == (0, 1)
 
 
 class _Copy:
@@ -274,14 +200,14 @@ class _Copy:
         if result not in self.own:
             rebuild(node, self.own, strict=True)
 
-    def _applied(self, node: Apply, axis: int, operands: _Operands) -> Variable:
+    def _applied(self, node: Apply, axis: int, operands: Operands) -> Variable:
         inputs = [
             self._padded[_Rows(x, operands[place])] if place in operands else self.own.get(x, x)
             for place, x in enumerate(node.inputs)
         ]
         if isinstance(node.op, Alloc | SpecifyShape):
             inputs[1 + axis] = self._length
-        elif isinstance(node.op, AdvancedSubtensor) and 0 in operands and node.op.idx_list[0] == 0:
+        elif counts_in_index(node, operands):
             inputs[1] = pt.shape_padright(pt.arange(self._length), inputs[1].ndim - 1)
         return node.op(*inputs)
 

@@ -25,7 +25,7 @@ def densities_at(name, strays):
     typical = dict(zip(model.basic_RVs, as_lowered(supports, {}), strict=True))
     inputs = {rv: rv.type() for rv in model.basic_RVs}
     (term,) = pointwise_terms(model, [y], inputs)
-    term = pipeline.plain_density([*inputs.values()], term)
+    term = pipeline.plain_density([*inputs.values()], *pipeline.as_written([term]))
     copies = np.repeat(np.array(typical[y])[None], len(strays), axis=0)
     copies.reshape(len(strays), -1)[:, 0] = strays
     point = {inputs[rv]: value for rv, value in typical.items()}

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.op import Op
 from pytensor.raise_op import CheckAndRaise
@@ -16,6 +17,13 @@ from leapjet.lowering.random.stream import derived_key
 from leapjet.lowering.registry import raw_rule, traced_rule
 from leapjet.lowering.values import NeedsValue, Value, is_traced
 from leapjet.lowering.walk import Walk
+
+
+class _NoSeed(ISeedSequence):
+    """This starts a generator whose state is about to be set, without the work of a real seed."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.ones(n_words, dtype)
 
 
 class Substream(Op):
@@ -108,9 +116,11 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
 
 def key_data(generator: np.random.Generator) -> np.ndarray:
     """Derive the two words of a JAX key from the generator's state, which stays as it is."""
-    twin = type(generator.bit_generator)(0)
+    twin = type(generator.bit_generator)(_NoSeed())
     twin.state = generator.bit_generator.state
-    return np.random.Generator(twin).integers(2**32, size=2, dtype=np.uint32)
+    draw = np.random.Generator(twin).integers
+    # Every call of a function comes here, and NumPy takes longer over one array than two numbers.
+    return np.array([draw(2**32, dtype=np.uint32), draw(2**32, dtype=np.uint32)])
 
 
 def _draw_in_python(
