@@ -6,13 +6,15 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
 import pymc as pm
 import pytest
+from cachetools import LRUCache
 
-from leapjet.backend import disk_cache, executables, processor
+from leapjet.backend import cache, disk_cache, executables, processor
 from leapjet.lowering import reuse
 from tests.fitting import compilations, fit
 
@@ -22,7 +24,6 @@ X = np.arange(3, dtype=np.float32)
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LEAPJET_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(executables, "KEPT_PROGRAMS", 0)
     return tmp_path / "cache"
 
 
@@ -110,10 +111,18 @@ def test_an_entry_that_another_user_could_have_written_is_not_read(folder, fault
 
 def test_memory_keeps_the_programs_that_were_used_last(monkeypatch):
     monkeypatch.setenv("LEAPJET_CACHE", "off")
-    monkeypatch.setattr(executables, "KEPT_PROGRAMS", 2)
-    factors, compiled = [2, 3, 2, 4, 2, 3], [True, True, False, True, False, True]
-    expected = [([0, f, 2 * f], c) for f, c in zip(factors, compiled, strict=True)]
-    assert [times(factor) for factor in factors] == expected
+    monkeypatch.setattr(cache, "_recent", LRUCache(2))
+    device, lowered = jax.devices("cpu")[0], []
+
+    def lower(factor):
+        lowered.append(factor)
+        return executables.lower(lambda x: x * factor, [X], device)
+
+    for factor in [2, 3, 2, 4, 2, 3]:
+        key = cache.ExecutableKey("times", (device,))
+        program = cache.ExecutableCache(factor).get(key, partial(lower, factor))
+        assert program(X).tolist() == [0, factor, 2 * factor]
+    assert lowered == [2, 3, 4, 3]
 
 
 def test_programs_that_call_different_python_functions_are_not_shared():
@@ -184,6 +193,7 @@ def test_a_model_that_is_gone_leaves_no_executable_behind(folder, devices):
         fit(model, 5, tune=5, chains=2, device=jax.devices("cpu")[:devices])
         del model
         reuse._remembered.clear()
+        cache._recent.clear()
         gc.collect()
         return len(jax.devices("cpu")[0].client.live_executables())
 

@@ -130,7 +130,7 @@ class NutsKernel:
         phases = _Phases(target, settings, self.integrator, masked)
         loop = _masked_loop if masked else _branching_loop
         # Under masks the row of an unfinished draw is written too.
-        draws = blank_draws(jax.eval_shape(_latest_draw, chain), capacity + masked)
+        draws = blank_draws(jax.eval_shape(_latest_draw, chain, settings), capacity + masked)
         return loop(phases, chain, draws, steps)
 
 
@@ -189,7 +189,9 @@ class _Phases(NamedTuple):
         return chain._replace(tree=tree, refinement=refinement, phase=LEAP)
 
     def merge(self, chain: ChainState) -> ChainState:
-        tree, done = nuts.merge(chain.tree, self.settings.depth_limit)
+        settings = self.settings
+        limit = jnp.where(chain.draws & 1, settings.odd_depth_limit, settings.depth_limit)
+        tree, done = nuts.merge(chain.tree, limit)
         tree = tree._replace(sample=select(chain.stale, tree.proposal, tree.sample))
         phase = jnp.where(chain.stale, BEGIN, jnp.where(done, FINISH, LEAP))
         return chain._replace(tree=tree, phase=phase, stale=jnp.zeros((), bool))
@@ -213,7 +215,7 @@ class _Phases(NamedTuple):
         return chain._replace(discrete=discrete, phase=BEGIN, stale=jnp.ones((), bool))
 
 
-def _latest_draw(chain: ChainState) -> Draws:
+def _latest_draw(chain: ChainState, settings: KernelSettings) -> Draws:
     tree, point = chain.tree, chain.point
     stats = SampleStats(
         lp=point.logp,
@@ -223,7 +225,7 @@ def _latest_draw(chain: ChainState) -> Draws:
         n_steps=tree.gradients,
         tree_depth=tree.depth,
         diverging=tree.diverged,
-        reached_max_treedepth=~(tree.rejected | tree.turned),
+        reached_max_treedepth=~(tree.rejected | tree.turned) & (tree.depth >= settings.depth_limit),
         energy_error=tree.energy_error(point),
     )
     if not len(point.position):
@@ -251,7 +253,8 @@ def _branching_loop(
 
     def record(carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
         chain, draws = carry
-        return phases.finish(chain), write_draw(draws, _latest_draw(chain), chain.draws - first)
+        draw = _latest_draw(chain, phases.settings)
+        return phases.finish(chain), write_draw(draws, draw, chain.draws - first)
 
     def subtree(carry: tuple[ChainState, Draws, Array]) -> tuple[ChainState, Draws, Array]:
         chain, draws, left = carry
@@ -299,7 +302,7 @@ def _masked_loop(
         chain = select(chain.phase == REFINE, phases.refine(chain), chain)
         chain = select(chain.phase == MERGE, phases.merge(chain), chain)
         # The row is written at every step, and is left behind once its draw is final.
-        draws = write_draw(draws, _latest_draw(chain), chain.draws - first)
+        draws = write_draw(draws, _latest_draw(chain, phases.settings), chain.draws - first)
         return select(chain.phase == FINISH, phases.finish(chain), chain), draws
 
     # Without a trajectory, one step evaluates the density and the next records the draw.

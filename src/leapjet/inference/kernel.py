@@ -47,6 +47,8 @@ class KernelSettings(NamedTuple):
     inverse_mass_matrix: InverseMassMatrix
     target_accept: AnyArray
     depth_limit: AnyArray
+    odd_depth_limit: AnyArray
+    """This takes the place of `depth_limit` in every other draw."""
     adapting: AnyArray
     until: AnyArray
     """The chain rests once it has made this many draws in all."""
@@ -56,7 +58,7 @@ class KernelSettings(NamedTuple):
     """The `StandIn` of each latent variable."""
 
 
-SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 6)
+SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 7)
 """Under a `vmap` over chains, the axis of each setting, or None for those that chains share."""
 
 

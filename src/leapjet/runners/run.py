@@ -254,10 +254,14 @@ class Run:
         self, parameters: AdaptedParameters, until: int, tuning_depth: int | None = None
     ) -> Sequence[KernelSettings]:
         real, code = self.target.precision.real, self.target.code.latents
+        limit = tuning_depth or self.config.max_treedepth
+        # Among proposals, NUTS is there to go far.
+        short = 0 if tuning_depth or parameters.normal else parameters.short_depth
         settings = partial(
             KernelSettings,
             target_accept=real.type(self.config.target_accept),
-            depth_limit=np.int32(tuning_depth or self.config.max_treedepth),
+            depth_limit=np.int32(limit),
+            odd_depth_limit=np.int32(min(short or limit, limit)),
             adapting=np.bool_(tuning_depth is not None),
             until=np.int32(until),
             halvings=np.int32(parameters.halvings),

@@ -127,6 +127,7 @@ class _TracedRun:
             inverse_mass_matrix=carry.matrix,
             target_accept=self._starts.dtype.type(self._config.target_accept),
             depth_limit=stage.depth_limit,
+            odd_depth_limit=stage.depth_limit,
             adapting=stage.kind != _DRAWS,
             until=stage.first + stage.length,
             halvings=carry.halvings * stage.is_final,

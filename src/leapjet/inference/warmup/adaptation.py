@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference import refinement
-from leapjet.inference.draws import Draws, SampleStats
+from leapjet.inference.draws import Draws
 from leapjet.inference.warmup import agreement, mass_matrix, step_size
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
+from leapjet.inference.warmup.length import short_depth
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
 from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Window
@@ -98,7 +99,7 @@ class WindowAdaptation:
         else:
             low_rank = LowRankUpdate(*(part[: self.largest_rank] for part in earlier.low_rank))
             parameters = earlier.of_chains(np.arange(chains) % len(earlier.scales))
-            parameters = parameters._replace(low_rank=low_rank)
+            parameters = parameters._replace(low_rank=low_rank, short_depth=0)
         parameters = parameters._replace(stand_ins=self.coordinates.init(parameters.stand_ins))
         progress = Progress(inherited=earlier is not None)
         return self._before(
@@ -131,7 +132,7 @@ class WindowAdaptation:
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:
-            return self._settle(state, made.stats, step_sizes), {}
+            return self._settle(state, made, step_sizes), {}
         state = state._replace(parameters=state.parameters._replace(step_sizes=step_sizes))
         if progress.inherited:
             return self._before(self.schedule.next_window(progress), state), {}
@@ -145,9 +146,10 @@ class WindowAdaptation:
             window=window, parameters=state.parameters._replace(halvings=halvings)
         )
 
-    def _settle(self, state: WarmupState, stats: SampleStats, last: np.ndarray) -> WarmupState:
+    def _settle(self, state: WarmupState, made: Draws, last: np.ndarray) -> WarmupState:
         """End a window in which only the step size adapted."""
-        parameters = state.parameters
+        parameters, stats = state.parameters, made.stats
+        parameters = parameters._replace(short_depth=short_depth(made))
         used = np.column_stack([stats.step_size, last])
         step_sizes = step_size.final(used, used.shape[1], parameters.pooled, np)
         halvings = parameters.halvings * bool(

@@ -31,6 +31,8 @@ class AdaptedParameters(NamedTuple):
     """By name, those of the latent variables whose coordinates are being learnt."""
     normal: Normal | None = None
     """Where independence proposals come from, if they are mixed with NUTS."""
+    short_depth: int = 0
+    """The depth limit of every other draw that is kept, or 0 if they have none of their own."""
 
     @classmethod
     def unit(cls, chains: int, size: int) -> Self:
@@ -87,6 +89,7 @@ class AdaptedParameters(NamedTuple):
             "directions": self.low_rank.directions,
             "variances": self.low_rank.variances,
             "halvings": np.array(self.halvings),
+            "short_depth": np.array(self.short_depth),
             "latents": np.array(list(self.stand_ins), str),
             **(dict(zip(_NORMAL, self.normal, strict=True)) if self.normal else {}),
             **{
@@ -106,7 +109,8 @@ class AdaptedParameters(NamedTuple):
         }
         own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
         normal = Normal(*(arrays[name] for name in _NORMAL)) if _NORMAL[0] in arrays else None
-        return cls(*own, int(arrays.get("halvings", 0)), stand_ins, normal)
+        halvings, short_depth = (int(arrays.get(name, 0)) for name in ("halvings", "short_depth"))
+        return cls(*own, halvings, stand_ins, normal, short_depth)
 
 
 class WarmStart(NamedTuple):
