@@ -88,14 +88,15 @@ gpu-check: $(UV)
 		python -m benchmarks.gpu_check --device $(DEVICE) $(PART)
 
 # Hours. Nothing else should run meanwhile.
-bench: setup
+bench: setup test-ecosystem
 	$(BIN)/python -m benchmarks.run --publish
 	$(BIN)/python -m benchmarks.hard accuracy
 	$(BIN)/python -m benchmarks.hard speed
 	for suite in large ode small mechanisms peers; do \
 		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
 	$(BIN)/python -m benchmarks.gradients
-	$(BIN)/python -m benchmarks.rebuilt
+	$(BIN)/python -m benchmarks.edits
+	$(ECOSYSTEM)/bin/python -m benchmarks.approximations
 	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward

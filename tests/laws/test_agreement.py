@@ -13,6 +13,7 @@ from pytensor.compile.builders import OpFromGraph
 import leapjet as lj
 from tests.laws.grammar import specs
 from tests.laws.law import law, trace_of
+from tests.oracle import target_of
 
 pytestmark = pytest.mark.filterwarnings("error:An optimisation")
 
@@ -96,6 +97,17 @@ def test_a_call_after_a_change_equals_one_on_a_new_model(spec, call):
         model.set_data("x", x)
     assert_allclose(result(model), result(spec.model(x.copy(), y)), rtol=1e-12)
     assert not np.array_equal(result(model), before)
+
+
+@law(3, 100, spec=specs(), rows=st.lists(st.integers(3, 40), min_size=2, max_size=2))
+def test_padded_rows_and_numbers_as_data_change_nothing_whatever_came_before(spec, rows):
+    for count in rows:
+        model = spec.model(*spec.arrays(count))
+        reused, plain = target_of(model), target_of(model, optimize=False)
+        position = plain.coordinates.from_model(spec.values()[1])
+        found, expected = (np.append(*t.logdensity_and_grad(*position)) for t in (reused, plain))
+        assert np.isfinite(expected).all()
+        assert_allclose(found, expected, 1e-8, 1e-8)
 
 
 @law(1, 50, spec=specs(reaches=[1.0], log_shapes=[1.0, 42.0]))

@@ -15,6 +15,7 @@ from pytensor.link.jax.ops import JAXOp
 
 import leapjet as lj
 from leapjet.backend import executables
+from leapjet.lowering import program
 from tests.models import core
 from tests.oracle import QUICK, points
 
@@ -211,3 +212,22 @@ def test_a_wrapped_jax_function_of_data_keeps_its_digits():
     for values in ([0.1, 0.2], [0.3, 0.4]):
         data.set_value(values)
         np.testing.assert_allclose(function(values), 2 * np.sin(values), rtol=1e-14)
+
+
+def test_a_minibatch_of_shared_data_is_of_matching_rows_as_they_are_at_each_call(monkeypatch):
+    x = pytensor.shared(np.arange(1000.0)[:, None] * [1, 2])
+    y = pytensor.shared(np.arange(1000.0) * 10)
+    rows, outcomes = pm.Minibatch(x, y, batch_size=50)
+    w = pt.vector("w")
+    outputs = [rows @ w, outcomes, x.shape[0] * pt.exp(w[0]), pm.Normal.dist(w[0])]
+    function = pm.compile([w], outputs, mode=lj.MODE, random_seed=1)
+    compared, same = [], program.same
+    monkeypatch.setattr(program, "same", lambda a, b: compared.append(np.size(a)) or same(a, b))
+    first, second = function(np.array([0.0, 5.0])), function(np.array([0.0, 5.0]))
+    np.testing.assert_array_equal(first[0], first[1])
+    assert (first[2], len(set(first[1])) > 40) == (1000, True)
+    assert not np.array_equal(first[1], second[1])
+    assert first[3] != second[3]
+    y.get_value(borrow=True)[:] = -1
+    assert (function(np.ones(2))[1] == -1).all()
+    assert max(compared, default=0) < 1000

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import leapjet as lj
-from tests.fitting import compilations, fit
+from tests.fitting import assert_normal, compilations, fit
 
 rng = np.random.default_rng(0)
 ROWS = 24
@@ -127,3 +127,16 @@ def test_what_cannot_be_cross_validated_is_refused_by_name():
         pm.set_data({"x": 2 * X})
         with pytest.raises(lj.LeapjetError, match="'x' is not what the fit was made on"):
             az.loo_kfold(result, wrapper, var_name="rows")
+
+
+def test_a_fold_has_sufficient_statistics_and_the_program_of_the_whole_fit(monkeypatch):
+    monkeypatch.setenv("LEAPJET_CACHE", "off")
+    y = np.r_[np.full(50, 9.0), np.random.default_rng(0).normal(size=150)]
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("mean"), 1, observed=y)
+    wrapper = lj.sampling_wrapper(fit(model), model=model, draws=1000, **OPTIONS)
+    with compilations() as compiled:
+        fold = wrapper.sample(wrapper.sel_observations(np.arange(50))[0]).posterior
+    assert not compiled
+    assert fold.attrs["optimizations"] == ["sufficient_statistics"]
+    assert_normal(fold["mean"], y[50:].sum() / 151, 151**-0.5)

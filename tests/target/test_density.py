@@ -40,7 +40,7 @@ def assert_same_density(model, precision, rtol):
         slopes = np.concatenate([part.ravel() for part in slopes.values()])
         np.testing.assert_allclose(logp, value, rtol)
         np.testing.assert_allclose(slope, slopes, rtol, rtol * np.abs(slopes).max())
-    return any(ROWS in argument.shape for argument in target.bound.arguments)
+    return any(max(argument.shape, default=0) >= ROWS for argument in target.bound.arguments)
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -73,7 +73,8 @@ def test_a_large_design_is_held_once(hold, shape):
         logit = pm.math.dot(hold(rng.normal(size=shape)), pm.Normal("b", 0, 0.1, shape=shape[1]))
         pm.Bernoulli("y", logit_p=logit, observed=rng.integers(2, size=shape[0]))
     assert_matches(model)
-    assert [array.size for array in target_of(model).arguments.density.arrays].count(75_000) == 1
+    sizes = [array.size for array in target_of(model).arguments.density.arrays]
+    assert 75_000 <= max(sizes) <= sum(size for size in sizes if size > 10_000) < 80_000
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])

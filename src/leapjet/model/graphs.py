@@ -123,10 +123,12 @@ class ModelGraphs:
         Another model that differs only in its numbers has equal ones.
         """
         own, whole = copy.copy(self), self._cache
-        new = self.cached("parameters as data", lambda: parameters_as_data(self.model))
+        new, own._cache = self.cached(
+            "general",
+            lambda: (parameters_as_data(self.model), _Cache(whole.fingerprint, whole.warned)),
+        )
         own.model, own.is_general = filled(Model(model=None), self.model, new), True
         own._kept = {new.get(rv, rv): kept for rv, kept in self._kept.items()}
-        own._cache = self.cached("general", lambda: _Cache(whole.fingerprint, whole.warned))
 
         def is_derived() -> bool:
             try:

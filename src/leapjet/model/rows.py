@@ -158,17 +158,11 @@ class _Copy:
         if not leaves or len(lengths) > 1 or 0 in lengths:
             return
         # The lengths that the graph asks for are checked against those of the data.
-        asked = [_Rows(pt.zeros([n], "bool"), 0) for n in self._asked() if not lengths]
-        length = None
-        if lengths:
-            (rows,) = lengths
-            widths = (math.prod(n or 1 for n in _with(v.type.shape, a, 1)) for v, a in leaves)
-            entries = rows * sum(widths)
-            length, asked = (
-                padded_length(rows, entries),
-                [_Rows(pt.constant(np.ones(rows, bool)), 0)],
-            )
-        arrays = [*leaves, *asked]
+        asked = [pt.constant(np.ones(n, bool)) for n in lengths]
+        asked += [pt.zeros([n], "bool") for n in self._asked()]
+        arrays, length = [*leaves, *(_Rows(each, 0) for each in asked)], None
+        if lengths and all(None not in variable.type.shape for variable, _ in arrays):
+            length = padded_length(max(lengths), sum(math.prod(v.type.shape) for v, _ in arrays))
         op = Padded(tuple(axis for _, axis in arrays), length)
         self.mask, *results = op(*(_of_any_length(*array) for array in arrays))
         self._length = self.mask.shape[0] if length is None else pt.constant(length, dtype="int64")
@@ -178,7 +172,8 @@ class _Copy:
         for (variable, axis), operands in self._found.items():
             if operands is not None and isinstance(variable.owner.op, Alloc | SpecifyShape):
                 length = variable.owner.inputs[1 + axis]
-                if hasattr(length.type, "dtype") and is_data(length):
+                is_open = variable.type.shape[axis] is None and hasattr(length.type, "dtype")
+                if is_open and is_data(length):
                     yield length
 
     def take(self, node: Apply) -> None:

@@ -69,10 +69,11 @@ def build_target(
     )
     if optimize and precision.platform == "cpu" and not config.vectorised:
         target = with_loops(target, density.graph)
+    general = for_reuse(graphs, precision) if optimize else graphs
     if graphs.discrete:
-        target = _with_discrete_updates(target, point)
+        target = _with_discrete_updates(target, general, point)
     if config.reparameterize and config.engine == "leapjet":
-        target = _with_latents(target, for_reuse(graphs, precision) if optimize else graphs)
+        target = _with_latents(target, general)
     return replace(target, graph_time=time.perf_counter() - started)
 
 
@@ -84,10 +85,8 @@ def _with_latents(target: Target, graphs: ModelGraphs) -> Target:
     return replace(target, code=replace(target.code, latents=code), arguments=arguments)
 
 
-def _with_discrete_updates(target: Target, point: Point) -> Target:
-    updates = discrete_updates(
-        target.graphs, target.data, target.coordinates, point, target.precision
-    )
+def _with_discrete_updates(target: Target, graphs: ModelGraphs, point: Point) -> Target:
+    updates = discrete_updates(graphs, target.data, target.coordinates, point, target.precision)
     with target.precision.scope():
         placed = jax.device_put(updates.arguments, target.device)
     return replace(

@@ -116,7 +116,7 @@ def draw(walk: Walk, node: Apply, rng: Value, size: Value, *params: Value) -> li
 
 def key_data(generator: np.random.Generator) -> np.ndarray:
     """Derive the two words of a JAX key from the generator's state, which stays as it is."""
-    twin = type(generator.bit_generator)(_NoSeed())
+    twin = type(generator.bit_generator)(_NoSeed())  # type: ignore[arg-type]
     twin.state = generator.bit_generator.state
     draw = np.random.Generator(twin).integers
     # Every call of a function comes here, and NumPy takes longer over one array than two numbers.
