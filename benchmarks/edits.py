@@ -73,8 +73,8 @@ def main() -> None:
     rows += [row("**Edits of numbers or rows**", NUMBERS), row("**All edits**", [*CASES][1:])]
     table = pages.table(["Seconds", "leapjet", "Programs compiled", "nutpie", "Ratio"], rows)
     text = (
-        f"{table}\n\n{FOLDS} folds of the first model take {folds['seconds']:.1f} s after a first fit "
-        f"of {first['seconds']:.1f} s.\nPrograms compiled for them: {folds['compiled']}."
+        f"{table}\n\n{FOLDS} folds of the first model take {folds['seconds']:.1f} s after a first "
+        f"fit of {first['seconds']:.1f} s.\nPrograms compiled for them: {folds['compiled']}."
         f"\n\n{pages.conditions('nutpie')}"
     )
     print(text)
