@@ -71,6 +71,9 @@ def _may_fold(node: Apply) -> bool:
 
 def _holding(variable: Variable, value: np.ndarray) -> Variable:
     """A check of the numbers has the same outcome after most edits, so it becomes a constant."""
-    if isinstance(variable.owner.op, All | Any) and not variable.ndim:
+    is_check = isinstance(variable.owner.op, All | Any) and not variable.ndim
+    # This is how a density asks whether some observation is outside its support.
+    is_never = value.dtype == bool and value.size > 1 and not value.any()
+    if is_check or is_never:
         return variable.type.make_constant(value)
     return as_data(np.asarray(value, variable.type.dtype), variable.type.shape)
