@@ -1,4 +1,6 @@
+import itertools
 import os
+from collections import defaultdict
 
 import jax
 import numpy as np
@@ -31,6 +33,17 @@ def lkj_constant(eta, n):
 # PyMC 6.3 has this with the wrong sign. leapjet does not use it, but PyMC as an oracle does.
 if IS_OLD:
     multivariate._lkj_normalizing_constant = lkj_constant
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave the cases between those of `quick_every` to `make test-all`."""
+    counts = defaultdict(itertools.count)
+    for item in items:
+        mark = item.get_closest_marker("quick_every")
+        is_thinned = mark and not item.get_closest_marker("exhaustive")
+        if is_thinned and next(counts[item.function]) % mark.args[0]:
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_every(3)
 def test_the_reference_posterior_is_recovered_at_default_settings(name):
     verdict = accuracy.judge(fit(posteriordb.cases()[name](), None), name)
     assert verdict.passes, verdict

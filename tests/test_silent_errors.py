@@ -19,5 +19,6 @@ SLOW = {
     "name",
     [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in SLOW)) for name in CHECKS],
 )
+@pytest.mark.quick_every(2)
 def test_the_answer_is_right_or_the_cause_is_named(name):
     CHECKS[name]()

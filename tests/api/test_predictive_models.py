@@ -61,6 +61,7 @@ def assert_close(ours, theirs):
         if name not in {*REFUSED, JAX_INSIDE}
     ],
 )
+@pytest.mark.quick_every(3)
 def test_the_forward_calls_agree_with_pymcs(case):
     model = CASES[case]()
     theirs = pm.sample_prior_predictive(DRAWS, model, random_seed=1, **REFERENCE)

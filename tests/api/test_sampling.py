@@ -218,6 +218,7 @@ KNOWN = {
 
 
 @pytest.mark.parametrize("name", core.CASES)
+@pytest.mark.quick_every(3)
 def test_the_core_models_sample_unchanged(name):
     KNOWN[name](fit(core.CASES[name](), 400, device=jax.devices("cpu")[0]))
 

@@ -58,6 +58,7 @@ def test_an_operation_that_apple_lacks_is_traced_to_its_variable():
 
 
 @pytest.mark.parametrize(("build", "name"), [(timestamps, "'when'"), (latent_process, "'y'")])
+@pytest.mark.quick_every(2)
 def test_loss_of_precision_is_named(build, name):
     report = check(build(), precision="float32")
     problem = only_problem(report)

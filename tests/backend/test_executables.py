@@ -132,6 +132,7 @@ def test_programs_that_call_different_python_functions_are_not_shared():
         assert executables.executable(lowered, device)(X).tolist() == function(X).tolist()
 
 
+@pytest.mark.exhaustive
 def test_a_new_process_fits_an_unchanged_model_without_compiling(folder):
     script = """
 from tests.fitting import compilations, fit, grouped
@@ -186,6 +187,7 @@ def test_programs_that_are_gone_are_freed_as_others_are_made(monkeypatch):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.quick_every(2)
 def test_a_model_that_is_gone_leaves_no_executable_behind(folder, devices):
     def left_after(family):
         with pm.Model() as model:

@@ -76,6 +76,7 @@ def test_truncated_draws_follow_the_cdf_anywhere_in_a_tail(case, is_nested, seed
         assert_truncated(prior(seed), reference, lower, upper)
 
 
+@pytest.mark.exhaustive
 def test_each_row_of_a_hurdle_has_its_own_rate():
     rates = np.array([1e-200, 1e-6, 0.4, 30])
     with pm.Model():

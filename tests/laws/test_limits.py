@@ -217,6 +217,7 @@ def test_a_family_is_exact_on_the_way_to_its_limit(family, log_c, z):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.quick_every(3)
 def test_every_family_is_exact_at_a_shape_of_1e18(family):
     assert_exact(family, 41.5, 1.3)
 

@@ -93,6 +93,7 @@ def test_a_fold_that_does_not_converge_is_named(fitted, capsys):
     assert [line[:12] for line in capsys.readouterr().out.splitlines()] == ["Refits: 1 in"]
 
 
+@pytest.mark.exhaustive
 def test_a_bambi_model_needs_no_glue():
     table = pd.DataFrame({"y": Y, "x": X + 50, "g": GROUP.astype(str)})
     formula = bambi.Model("y ~ x + (1 | g)", table)

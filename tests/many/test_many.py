@@ -46,6 +46,7 @@ def expected():
 
 
 @pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
+@pytest.mark.quick_every(2)
 def test_each_data_set_gets_its_own_posterior(chain_method, monkeypatch):
     before = fingerprint(MODEL)
     for result, dataset in zip(many(chain_method=chain_method), DATASETS, strict=True):
@@ -88,6 +89,7 @@ def test_an_executor_changes_no_draw(expected, executor):
             xr.testing.assert_equal(result, reference)
 
 
+@pytest.mark.exhaustive
 def test_a_dask_cluster_survives_the_loss_of_a_worker(expected, tmp_path):
     class Deadly:
         """Data that kills the first worker to read it."""

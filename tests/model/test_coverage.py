@@ -34,6 +34,7 @@ def _marked(names):
 
 
 @pytest.mark.parametrize("name", _marked(CASES))
+@pytest.mark.quick_every(3)
 def test_density_and_gradient_match(name):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

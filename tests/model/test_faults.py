@@ -121,6 +121,7 @@ MEANS = {
 @both_ways
 @pytest.mark.parametrize("gap", [np.nan, np.inf])
 @pytest.mark.parametrize("mean", MEANS)
+@pytest.mark.quick_every(3)
 def test_a_gap_in_a_predictor_is_named(mean, gap, run):
     model = regression(MEANS[mean])
     model["dose"].set_value(np.array([1, 0, gap, 1]))

@@ -137,6 +137,7 @@ def evaluated(model):
 
 
 @pytest.mark.parametrize("case", MODELS)
+@pytest.mark.quick_every(3)
 def test_a_call_after_a_change_in_place_equals_a_first_call(case):
     array, later = np.ones(4), np.array([2.0, 1.0, 3.0, 2.0])
     model = built(case, array)

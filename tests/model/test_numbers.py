@@ -38,6 +38,7 @@ def with_prior(name, number):
 
 
 @pytest.mark.parametrize("name", PRIORS)
+@pytest.mark.quick_every(3)
 def test_other_numbers_give_the_same_code_and_their_own_density(name):
     first, edited = with_prior(name, 1), with_prior(name, 2.5)
     assert_matches(first)

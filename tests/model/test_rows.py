@@ -67,12 +67,14 @@ def built(likelihood, rows, in_data):
 
 @pytest.mark.parametrize("in_data", [False, True], ids=["arrays", "pm.Data"])
 @pytest.mark.parametrize("name", BY_ROW | ACROSS_ROWS)
+@pytest.mark.quick_every(3)
 def test_the_density_and_its_gradient_are_pymcs(name, in_data):
     assert_matches(built((BY_ROW | ACROSS_ROWS)[name], 43, in_data))
 
 
 @pytest.mark.parametrize("in_data", [False, True], ids=["arrays", "pm.Data"])
 @pytest.mark.parametrize("name", BY_ROW)
+@pytest.mark.quick_every(3)
 def test_a_few_rows_more_have_the_same_code(name, in_data):
     fewer, more = (target_of(built(BY_ROW[name], rows, in_data)) for rows in (43, 47))
     assert fewer.code.key == more.code.key

@@ -28,6 +28,7 @@ def targets():
 
 @pytest.mark.parametrize("metric", ["diag", "low_rank", "auto"])
 @pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
+@pytest.mark.quick_every(3)
 def test_known_moments_and_tails_are_recovered(chain_method, metric):
     posterior = fit(targets(), 3000, chain_method=chain_method, metric=metric).posterior
     x = posterior["correlated"].values - np.arange(4.0)

@@ -25,6 +25,7 @@ with pm.Model() as KNOWN:
 
 @ENGINES
 @METHODS
+@pytest.mark.quick_every(3)
 def test_draws_and_statistics_of_a_known_posterior(engine, chain_method):
     fit = lj.sample(model=KNOWN, engine=engine, chain_method=chain_method, random_seed=1, **QUIET)
     x, rate, stats = fit.posterior["x"], fit.posterior["rate"], fit.sample_stats
@@ -47,6 +48,7 @@ def test_draws_and_statistics_of_a_known_posterior(engine, chain_method):
 
 
 @ENGINES
+@pytest.mark.quick_every(2)
 def test_a_seed_repeats_whatever_the_chunks_and_threads(engine, monkeypatch):
     options = {"model": KNOWN, "engine": engine, "chains": 2, **QUIET}
     first, other = (lj.sample(20, random_seed=seed, **options) for seed in (1, 2))

@@ -79,6 +79,7 @@ def test_chains_start_from_initvals_in_the_model_s_own_variables():
 
 
 @pytest.mark.parametrize("arguments", [{"chain_method": "vectorized"}, {"precision": "float32"}])
+@pytest.mark.quick_every(2)
 def test_it_holds_on_the_other_driver_and_in_single_precision(arguments):
     assert_right(fit(schools(), 1000, **arguments).posterior["spread"])
 
@@ -146,6 +147,7 @@ def test_each_of_many_fits_learns_its_own(chain_method):
     assert_right(strong.posterior["spread"], effects[1], limits=[500])
 
 
+@pytest.mark.exhaustive
 def test_the_traced_sampler_learns_them_too():
     draws, stats = jax.device_get(lj.compile(schools()).sample(jax.random.key(0)))
     assert not stats["diverging"].any()

@@ -44,6 +44,7 @@ def assert_same_density(model, precision, rtol):
 
 
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.quick_every(3)
 def test_sufficient_statistics_change_nothing(name):
     summarised, form = FORMS[name]
     with pm.Model() as model:

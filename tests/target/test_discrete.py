@@ -21,6 +21,7 @@ def assert_distribution(draws, values, weights):
 
 
 @DRIVERS
+@pytest.mark.quick_every(2)
 def test_a_change_point(chain_method):
     rng = np.random.default_rng(0)
     counts, days = np.r_[rng.poisson(4, 25), rng.poisson(2, 15)], np.arange(40)
@@ -48,6 +49,7 @@ def test_a_change_point(chain_method):
         pytest.param({"precision": "float32"}, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.quick_every(2)
 def test_a_thousand_labels(options):
     y = np.random.default_rng(1).normal(np.arange(1000) % 3 == 0, 0.6)
     with pm.Model() as model:
@@ -63,6 +65,7 @@ def test_a_thousand_labels(options):
 
 
 @DRIVERS
+@pytest.mark.quick_every(2)
 def test_coupled_labels_without_a_continuous_unknown(chain_method):
     def energy(z):
         return 0.8 * (z[1:] * z[:-1]).sum() - 0.15 * (z.sum() - 1.0) ** 2

@@ -98,6 +98,7 @@ def test_rare_branches_are_as_in_the_plain_density(always):
 
 
 @pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.quick_every(2)
 def test_less_precision_has_the_closed_form_within_its_rounding(precision, always):
     data = shops(0, 5003)
     assert_closed_form(target_of(sales(data), precision=precision), data, rtol=1e-5)

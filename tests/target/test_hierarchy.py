@@ -39,6 +39,7 @@ def evaluator(target):
 
 
 @pytest.mark.parametrize("name", hierarchies.FORMS)
+@pytest.mark.quick_every(3)
 def test_each_kind_of_hierarchy_is_found(name):
     code = oracle.target_of(hierarchies.build(name)).code.latents
     forms = [each.form for each in code.latents.learner.latents if "x" in each.name] if code else []
@@ -46,6 +47,7 @@ def test_each_kind_of_hierarchy_is_found(name):
 
 
 @pytest.mark.parametrize("name", cases(name for name, form in hierarchies.FORMS.items() if form))
+@pytest.mark.quick_every(3)
 def test_any_stand_in_gives_an_exact_change_of_variables(name):
     model, rng = hierarchies.build(name), np.random.default_rng(0)
     target = oracle.target_of(model)

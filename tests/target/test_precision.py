@@ -34,6 +34,7 @@ BY_DEFAULT = {"normal_mean", "latent_walk", "change_point", "LKJCholeskyCov"}
         if name not in PYTHON_OPS
     ],
 )
+@pytest.mark.quick_every(3)
 def test_no_program_has_a_64_bit_float(name):
     texts = programs.texts(CASES[name](), "float32", "cpu")
     assert {"density", "sampler"} <= texts.keys()

@@ -48,6 +48,7 @@ MASKED = {
 
 
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.quick_every(3)
 def test_masked_density_and_gradient_match(name):
     assert_matches(potential(MASKED[name], x=START, s=1.3))
 

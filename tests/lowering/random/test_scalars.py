@@ -24,6 +24,7 @@ def check(case, draws, x64):
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
+@pytest.mark.quick_every(3)
 def test_draws_follow_the_cdf(case):
     check(case, DRAWS, x64=True)
 

@@ -105,6 +105,7 @@ WITHOUT_GRADIENT = {
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.quick_every(3)
 def test_value_and_gradient_match(name):
     assert_lowers(*DIFFERENTIABLE[name], rtol=1e-8, atol=1e-9)
 

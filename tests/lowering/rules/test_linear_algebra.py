@@ -94,6 +94,7 @@ WITHOUT_GRADIENT = {
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
+@pytest.mark.quick_every(3)
 def test_value_and_gradient_match(name):
     # Iterations and LAPACK's direct methods round differently.
     assert_lowers(*DIFFERENTIABLE[name], rtol=1e-7, atol=1e-9)

@@ -43,6 +43,7 @@ DOSES = {
 
 
 @pytest.mark.parametrize("name", DOSES)
+@pytest.mark.quick_every(3)
 def test_no_dose_is_stepped_over_and_its_time_has_a_gradient(name):
     flows, starts = DOSES[name]
     op = equation(lambda y, t, p: flows(t - p[0]) / WIDTH - RATE * y[0] + 0 * p[0], TIMES)

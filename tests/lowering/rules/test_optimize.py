@@ -63,6 +63,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_every(3)
 def test_solution_and_gradient_match(name):
     # SciPy's searches that use no derivative stop near the square root of the precision.
     assert_lowers(CASES[name], np.array([0.7, 1.9]), rtol=1e-6, atol=1e-7)

@@ -76,5 +76,6 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_every(3)
 def test_value_and_gradient_match(name):
     assert_lowers(CASES[name], X, W)

@@ -142,6 +142,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.quick_every(3)
 def test_sites_are_updated_together_exactly_where_that_is_valid(name):
     expected, use = USES[name]
     assert colours(assert_sound(labelled(use))) == expected

@@ -50,6 +50,7 @@ def is_replaced(outputs):
 
 
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.quick_every(3)
 def test_the_density_and_gradient_are_pymcs(name):
     model = observing(KERNELS[name])
     assert is_replaced([model["y"].owner.inputs[-1]])

@@ -15,6 +15,7 @@ PROCESSES = {
 
 
 @pytest.mark.parametrize("kind", PROCESSES)
+@pytest.mark.quick_every(2)
 def test_a_spectral_density_that_underflows_leaves_the_gradient_right(kind):
     with pm.Model() as model:
         curve = PROCESSES[kind](pm.LogNormal("length")).prior("curve", X)

@@ -15,6 +15,7 @@ def assert_within(tolerance, args, errors):
 
 
 @each_case
+@pytest.mark.quick_every(3)
 def test_agrees_with_the_oracle(case):
     assert_within(case.rtol, *case.errors(100))
 

@@ -70,6 +70,7 @@ def test_edges_of_the_domain_match_the_op(name):
 
 
 @each_function
+@pytest.mark.quick_every(3)
 def test_float32_broadcasts_under_vmap_with_no_float64_in_the_program(name):
     values = np.float32([-0.25, 0.125, 0.75, np.nan])
     args = [np.float32([[1], [3]]) + k for k in range(arity(name) - 1)]

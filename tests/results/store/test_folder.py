@@ -54,6 +54,7 @@ def assert_only_real_draws(path, unbroken):
     "point",
     [i if i in (7, 20) else pytest.param(i, marks=pytest.mark.exhaustive) for i in range(24)],
 )
+@pytest.mark.quick_every(2)
 def test_a_killed_run_resumes_bit_for_bit(point, whole, unbroken, tmp_path):
     # One seeded point in each of 24 stretches of the run. The first is its very first write.
     number = int((point + np.random.default_rng(point).random() * bool(point)) / 24 * whole[1])

@@ -32,6 +32,7 @@ def test_xarray_and_arviz_read_what_a_run_in_memory_gives(store, tmp_path):
 
 
 @pytest.mark.parametrize("chain_method", ["parallel", "vectorized"])
+@pytest.mark.quick_every(2)
 def test_more_draws_extend_a_store_and_fewer_leave_it_whole(tmp_path, chain_method):
     for draws in (0, 130, 720, 720, 50):
         result = fit(shared_grouped(), draws, store=tmp_path, chain_method=chain_method)

@@ -33,6 +33,7 @@ def unknowns():
     ("name", "compute_p"),
     [("probit", True), ("logit", True), *(pytest.param(n, False, marks=slow) for n in FAMILIES)],
 )
+@pytest.mark.quick_every(2)
 def test_every_category_is_right_far_from_the_cutpoints(name, compute_p):
     family, mass = FAMILIES[name]
     with pm.Model() as model:

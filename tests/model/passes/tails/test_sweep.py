@@ -104,6 +104,7 @@ QUICK = ("Weibull", "Gamma")
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES]
 )
+@pytest.mark.quick_every(2)
 def test_both_tails_of_a_censored_variable_are_right(name):
     point, xs, cdf = CASES[name]
     family = getattr(pm, name)
