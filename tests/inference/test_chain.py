@@ -51,9 +51,8 @@ def compare(name, seed, step, depth_limit, chunk, halvings=0):
     root = np.diag(scale)
     for direction, amount in zip(directions, stretch, strict=True):
         root = root @ (np.eye(SIZE) + amount * np.outer(direction, direction))
-    settings = KernelSettings(
-        metric, 0.8, np.int32(depth_limit), False, np.int32(DRAWS), np.int32(halvings), ()
-    )
+    limits = np.int32(depth_limit), np.int32(depth_limit)
+    settings = KernelSettings(metric, 0.8, *limits, False, np.int32(DRAWS), np.int32(halvings), ())
     chain, found = NutsKernel(7).new_chain(key, position, DiscreteState()), []
     chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
     with jax.enable_x64(True), np.errstate(all="ignore"):
@@ -120,7 +119,8 @@ def test_the_integrator_is_an_argument():
         chain = kernel.new_chain(np.ones(2, np.uint32), np.zeros(SIZE), DiscreteState())
         chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
         unit = InverseMassMatrix(np.ones(SIZE), np.zeros((0, 1, SIZE)), np.zeros((0, 1)), 0)
-        settings = KernelSettings(unit, 0.8, np.int32(7), False, np.int32(DRAWS), np.int32(0), ())
+        limits = np.int32(7), np.int32(7)
+        settings = KernelSettings(unit, 0.8, *limits, False, np.int32(DRAWS), np.int32(0), ())
         advance = partial(kernel.advance, TARGET, capacity=DRAWS, masked=False)
         with jax.enable_x64(True):
             return np.asarray(jax.jit(advance)(chain, settings, np.int32(5000))[1].position)

@@ -20,7 +20,7 @@ from leapjet.errors import LeapjetError
 from leapjet.lowering.copying import rebuild
 from leapjet.lowering.host import as_host
 from leapjet.lowering.user_ops import runs_user_code
-from leapjet.lowering.walk import Walk
+from leapjet.lowering.walk import LARGEST_LITERAL, Walk
 from leapjet.model.numbers import as_data, is_array, is_literal
 
 
@@ -72,8 +72,8 @@ def _may_fold(node: Apply) -> bool:
 def _holding(variable: Variable, value: np.ndarray) -> Variable:
     """A check of the numbers has the same outcome after most edits, so it becomes a constant."""
     is_check = isinstance(variable.owner.op, All | Any) and not variable.ndim
-    # This is how a density asks whether some observation is outside its support.
-    is_never = value.dtype == bool and value.size > 1 and not value.any()
+    # This is how a density asks whether one of many observations is outside its support.
+    is_never = value.dtype == bool and value.size > LARGEST_LITERAL and not value.any()
     if is_check or is_never:
         return variable.type.make_constant(value)
     return as_data(np.asarray(value, variable.type.dtype), variable.type.shape)
