@@ -14,8 +14,10 @@ def rebuild(node: Apply, replaced: dict[Variable, Variable], strict: bool = Fals
 
 
 def substituted(outputs: Sequence[Variable], leaves: Mapping[Variable, Variable]) -> list[Variable]:
-    """Copy a graph with some of its leaves replaced by others of the same types."""
+    """Copy a graph with some of its variables replaced by others of the same types."""
     replaced = dict(leaves)
-    for node in toposort(outputs) if leaves else ():
+    for node in toposort(outputs, leaves) if leaves else ():
         rebuild(node, replaced, strict=True)
+        # A node may have a second output, which is not replaced.
+        replaced.update((v, leaves[v]) for v in node.outputs if v in leaves)
     return [replaced.get(output, output) for output in outputs]

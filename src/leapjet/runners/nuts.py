@@ -15,7 +15,8 @@ from leapjet.inference.warmup.adaptation import WarmupState, WindowAdaptation
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.parameters import BLOCK_WIDTH, AdaptedParameters, WarmStart
-from leapjet.inference.warmup.schedule import Schedule
+from leapjet.inference.warmup.schedule import Schedule, Window
+from leapjet.runners.effects import BlockUpdate
 from leapjet.runners.run import Plan, Run
 from leapjet.target.target import Target
 from leapjet.target.transport import Transport
@@ -40,6 +41,7 @@ class Nuts:
         depth = max(config.max_treedepth, MAX_TREEDEPTH)
         self.kernel = NutsKernel(depth, has_hierarchy=target.code.latents is not None)
         self._adaptation = _adaptation(target, config)
+        self._blocks = BlockUpdate(target, config, _step_cost(target))
         self.largest_rank = self._adaptation.largest_rank
         self.resumed = start if isinstance(start, Checkpoint) else None
         self._warm = start if isinstance(start, WarmStart) else None
@@ -59,19 +61,17 @@ class Nuts:
     def warm_up(self, run: Run, conclude: Conclusion | None = None) -> Plan[AdaptedParameters]:
         """Run each window, and adapt the mass matrix and the step sizes after it."""
         state = self.resumed.warmup if self.resumed else self._first_state(run)
+        schedule = self._adaptation.schedule
         while window := state.window:
-            expected = self._adaptation.schedule.expected_length(state.progress, window)
+            expected = schedule.expected_length(state.progress, window)
             run.status = run.status._replace(total=expected + run.config.draws)
-            _restart_step_sizes(run, state.parameters)
-            draws = yield from run.window(state.parameters, window.length, window.depth_limit)
-            step_sizes = np.array([chain.step_size.value for chain in run.chains], float)
-            before = state.parameters.stand_ins
-            state, moves = self._adaptation.update(state, draws, step_sizes)
-            for number, source in moves.items():
-                run.chains[number] = run.chains[source]._replace(key=run.chains[number].key)
-            self._change_coordinates(run, before, state.parameters)
-            if conclude and state.window is None:
-                state = yield from conclude(state, draws)
+            if state.parameters.block:
+                state, draws = self._blocks.window(run, schedule, state)
+            else:
+                state, draws = yield from self._window(run, state, window)
+                state = yield from self._blocks.consider(run, schedule, state, draws)
+                if conclude and state.window is None:
+                    state = yield from conclude(state, draws)
             checkpoint = Checkpoint.of(run.chains, state) if run.config.resumable else None
             yield run.end_window(draws, state.window is None, checkpoint)
         _restart_step_sizes(run, state.parameters)
@@ -82,8 +82,24 @@ class Nuts:
         return state.parameters
 
     def draw(self, run: Run, parameters: AdaptedParameters, first: int, most: int) -> Plan[None]:
-        """Make all the draws that there is room for."""
-        return run.advance(parameters, most)
+        """Make all the draws that there is room for, or a few by the block update."""
+        if parameters.block:
+            self._blocks.draw(run, parameters.block, most)
+        else:
+            yield from run.advance(parameters, most)
+
+    def _window(
+        self, run: Run, state: WarmupState, window: Window
+    ) -> Plan[tuple[WarmupState, Draws]]:
+        _restart_step_sizes(run, state.parameters)
+        draws = yield from run.window(state.parameters, window.length, window.depth_limit)
+        step_sizes = np.array([chain.step_size.value for chain in run.chains], float)
+        before = state.parameters.stand_ins
+        state, moves = self._adaptation.update(state, draws, step_sizes)
+        for number, source in moves.items():
+            run.chains[number] = run.chains[source]._replace(key=run.chains[number].key)
+        self._change_coordinates(run, before, state.parameters)
+        return state, draws
 
     def _first_state(self, run: Run) -> WarmupState:
         """Begin the warm-up from the gradients at the starts, or from the warm start."""
@@ -130,6 +146,10 @@ def _restart_step_sizes(run: Run, parameters: AdaptedParameters) -> None:
     ]
 
 
+def _step_cost(target: Target) -> float:
+    return target.cost + COORDINATE_COST * target.coordinates.size + STEP_COST
+
+
 def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
     size = target.coordinates.size
     largest_rank = 0
@@ -144,7 +164,7 @@ def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
     return WindowAdaptation(
         schedule=Schedule(config.tune, config.max_treedepth, config.chains * size),
         largest_rank=largest_rank,
-        step_cost=None if takes_all else target.cost + COORDINATE_COST * size + STEP_COST,
+        step_cost=None if takes_all else _step_cost(target),
         cautious=config.metric == "auto",
         movable=frozenset(() if target.graphs.discrete else unplaced),
         coordinates=CoordinateAdaptation(*learning),

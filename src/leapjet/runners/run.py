@@ -176,11 +176,15 @@ class Run:
         """Run a window of the warm-up, and return its draws with their gradients."""
         segment, draws = self._segment(parameters, length, depth_limit)
         yield segment
+        self.count_window(draws)
+        return draws
+
+    def count_window(self, draws: Draws) -> None:
+        """Add a window's draws and gradients to those of the warm-up."""
         self.status = self.status._replace(
-            tuning_steps=self.status.tuning_steps + length,
+            tuning_steps=self.status.tuning_steps + draws.length,
             tuning_gradients=self.status.tuning_gradients + int(draws.stats.n_steps.sum()),
         )
-        return draws
 
     def end_window(
         self, draws: Draws, is_last: bool, checkpoint: Checkpoint | None = None

@@ -36,6 +36,8 @@ class WarmupState(NamedTuple):
     """The chains that have been moved out of a region of negligible mass."""
     superchains: int = 0
     """The number of starts that the chains shared, or 0 in a store that does not say."""
+    has_tried_blocks: bool = False
+    """Whether the block update has been found not to suit the model."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the state under the names that it has on disk."""
@@ -46,6 +48,7 @@ class WarmupState(NamedTuple):
             "flags": np.array([progress.inherited, progress.rough]),
             "window": np.array(self.window or (), np.int64),
             "moved": np.array(self.moved, np.int64),
+            "tried_blocks": np.array(self.has_tried_blocks),
             "superchains": np.array(self.superchains, np.int64),
         }
         if self.previous:
@@ -67,6 +70,7 @@ class WarmupState(NamedTuple):
             previous=WindowDraws(*previous) if previous else None,
             moved=tuple(map(int, arrays.get("moved", ()))),
             superchains=int(arrays.get("superchains", 0)),
+            has_tried_blocks=bool(arrays.get("tried_blocks", False)),
         )
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from leapjet.inference.effects.parameters import BlockParameters
 from leapjet.inference.metrics import InverseMassMatrix
 from leapjet.inference.normal import Normal
 from leapjet.inference.reparameterization.latent import StandIn
@@ -33,6 +34,8 @@ class AdaptedParameters(NamedTuple):
     """Where independence proposals come from, if they are mixed with NUTS."""
     short_depth: int = 0
     """The depth limit of every other draw that is kept, or 0 if they have none of their own."""
+    block: BlockParameters | None = None
+    """This is set if the block update makes the draws, in place of NUTS."""
 
     @classmethod
     def unit(cls, chains: int, size: int) -> Self:
@@ -48,7 +51,7 @@ class AdaptedParameters(NamedTuple):
     @property
     def kernel(self) -> str:
         """The name of the transitions that make the draws."""
-        return "nuts+independence" if self.normal else "nuts"
+        return "block" if self.block else "nuts+independence" if self.normal else "nuts"
 
     def of_chains(self, rows: np.ndarray) -> Self:
         """Return the parameters of the chains with these numbers."""
@@ -92,6 +95,7 @@ class AdaptedParameters(NamedTuple):
             "short_depth": np.array(self.short_depth),
             "latents": np.array(list(self.stand_ins), str),
             **(dict(zip(_NORMAL, self.normal, strict=True)) if self.normal else {}),
+            **(self.block.arrays() if self.block else {}),
             **{
                 f"latent_{number}_{field}": np.asarray(part)
                 for number, stand_in in enumerate(self.stand_ins.values())
@@ -110,7 +114,9 @@ class AdaptedParameters(NamedTuple):
         own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
         normal = Normal(*(arrays[name] for name in _NORMAL)) if _NORMAL[0] in arrays else None
         halvings, short_depth = (int(arrays.get(name, 0)) for name in ("halvings", "short_depth"))
-        return cls(*own, halvings, stand_ins, normal, short_depth)
+        return cls(
+            *own, halvings, stand_ins, normal, short_depth, BlockParameters.from_arrays(arrays)
+        )
 
 
 class WarmStart(NamedTuple):

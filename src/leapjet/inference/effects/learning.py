@@ -1,0 +1,122 @@
+"""Fit the sites and the proposals of the block update, and look for reasons not to use it.
+
+Such a reason is an `UnsupportedError`, or a `LinAlgError` if an approximation does not exist.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from leapjet.errors import UnsupportedError
+from leapjet.inference.effects.conditional import Effects
+from leapjet.inference.effects.marginal import Marginal
+from leapjet.inference.effects.mixture import Mixture
+from leapjet.inference.effects.parameters import BlockParameters
+from leapjet.inference.normal import Normal
+
+# A chain that is this many standard deviations from every mode looks for one of its own.
+FAR, SAME_MODE = 5, 1.5
+MOST_COMPONENTS = 6
+IMPORTANCE_DRAWS = 100
+EM_STEPS = 3
+PROBES = (2.5, 4, 6, 9, 13, 19, 28)
+# A part of the posterior that is this far below its mode, in the log density, counts for nothing.
+NEGLIGIBLE = 9
+# No other part may be proposed this much too seldom.
+HIGHEST_WEIGHT = np.log(6)
+SHORT_PILOT, LONG_PILOT = 10, 40
+MOST_STEPS = 16
+LEAST_ACCEPTANCE = 0.25
+# Hamiltonian steps are halved below the first of these acceptance rates, and fail below the second.
+WANTED_REFRESH, LEAST_REFRESH = 0.75, 0.5
+
+type Pilot = Callable[[BlockParameters, np.ndarray, int], tuple[np.ndarray, np.ndarray, float]]
+"""Runs all chains from their positions for some draws. It gives where they end, and the acceptance
+rates of each chain's hyperparameters and of all the Hamiltonian moves."""
+
+
+@np.errstate(all="ignore")
+def learn(
+    effects: Effects, positions: np.ndarray, pilot: Pilot, generator: np.random.Generator
+) -> tuple[BlockParameters, np.ndarray]:
+    """Learn from where NUTS has brought the chains, and give where they stand afterwards."""
+    marginal, starts = Marginal(effects, positions[0]), positions[:, effects.hyperparameters]
+    marginal.move_sites(starts[0], generator)
+    mode = marginal.mode(starts[0])
+    marginal.move_sites(mode, generator)
+    proposal = _covering(marginal, _at_modes(marginal, mode, starts), generator)
+    noise = generator.standard_normal((len(starts), len(effects.entries)))
+    pairs = zip(map(marginal.given, starts), noise, strict=True)
+    positions = np.array([there.position(there.at(u)) for there, u in pairs])
+    parameters = BlockParameters(marginal.sites, proposal, 1)
+    while parameters.steps < MOST_STEPS:
+        positions, _, refreshed = pilot(parameters, positions, SHORT_PILOT)
+        if refreshed >= WANTED_REFRESH:
+            break
+        parameters = parameters._replace(steps=2 * parameters.steps)
+    positions, accepted, refreshed = pilot(parameters, positions, LONG_PILOT)
+    if refreshed < LEAST_REFRESH or accepted.min() < LEAST_ACCEPTANCE:
+        raise UnsupportedError("the effects or their hyperparameters are far from normal")
+    return parameters, positions
+
+
+def _at_modes(marginal: Marginal, first: np.ndarray, starts: np.ndarray) -> Mixture:
+    """Put a component at each mode that a chain leads to."""
+    proposal = Mixture.of(marginal.normal(marginal.mode(first)))
+
+    def distance(theta: np.ndarray) -> float:
+        return float(np.linalg.norm(proposal.whitened(theta[None]), axis=-1).min())
+
+    for start in starts:
+        if distance(start) > FAR and distance(mode := marginal.mode(start)) > SAME_MODE:
+            proposal = proposal.beside(marginal.normal(mode))
+    return proposal
+
+
+def _covering(marginal: Marginal, proposal: Mixture, generator: np.random.Generator) -> Mixture:
+    """Fit the proposal by importance sampling, and add a component wherever it is still thin."""
+    modes = [*map(Normal, proposal.means, proposal.factors)]
+    probed = [_probed(marginal, mode) for mode in modes]
+    probes, heights = map(np.concatenate, zip(*probed, strict=True))
+    used, points, values = list[Mixture](), np.empty((0, probes.shape[1])), np.empty(0)
+    while len(proposal.shares) <= MOST_COMPONENTS:
+        new = [proposal.draw(generator) for _ in range(IMPORTANCE_DRAWS)]
+        used, points = [*used, proposal], np.concatenate([points, new])
+        values = np.append(
+            values, np.nan_to_num([*map(marginal, new)], nan=-np.inf, neginf=-np.inf)
+        )
+        densities = np.logaddexp.reduce([each.log_density(points) for each in used])
+        weights = values - densities + np.log(len(used))
+        mass = np.logaddexp.reduce(weights) - np.log(len(weights))
+        for _ in range(EM_STEPS):
+            proposal = proposal.refitted(points, np.exp(weights - mass))
+        seen, levels = np.concatenate([probes, points]), np.concatenate([heights, values])
+        excess = levels - mass - proposal.log_density(seen)
+        excess[levels < levels.max() - NEGLIGIBLE] = -np.inf
+        if excess.max() < HIGHEST_WEIGHT:
+            return proposal
+        thin = seen[excess.argmax()]
+        nearest = min(modes, key=lambda mode: np.linalg.norm(mode.whitened(thin)))
+        reach = (thin - nearest.mean) / 3
+        covariance = nearest.factor @ nearest.factor.T + np.outer(reach, reach)
+        proposal = proposal.beside(Normal(thin - reach, np.linalg.cholesky(covariance)))
+    raise UnsupportedError("no proposal covers the tails of the hyperparameters")
+
+
+def _probed(marginal: Marginal, mode: Normal) -> tuple[np.ndarray, np.ndarray]:
+    """Go out from a mode along each hyperparameter, with the others following and fixed."""
+    covariance, top = mode.factor @ mode.factor.T, marginal(mode.mean)
+    alone = np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
+    directions = np.concatenate([covariance / mode.deviations[:, None], alone])
+    points, values = [mode.mean], [top]
+    for direction in np.concatenate([directions, -directions]):
+        last = top
+        for distance in PROBES:
+            value = marginal(theta := mode.mean + distance * direction)
+            if np.isnan(value) and last > top - NEGLIGIBLE:
+                raise np.linalg.LinAlgError
+            if not value > top - 2 * NEGLIGIBLE:
+                break
+            points.append(theta)
+            values.append(last := value)
+    return np.array(points), np.array(values)

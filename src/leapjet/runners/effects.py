@@ -1,0 +1,160 @@
+"""The block update takes over from NUTS where that is slow, and the model has Gaussian effects.
+
+Every run begins with NUTS from its chains' own starts. So a model that NUTS suits pays nothing, and
+one that fails a check of the block update goes on with NUTS as if there had been none.
+"""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+
+import numpy as np
+
+from leapjet.config import SampleConfig
+from leapjet.errors import LeapjetError, UnsupportedError
+from leapjet.inference.draws import Draws
+from leapjet.inference.effects import learning
+from leapjet.inference.effects.conditional import Effects
+from leapjet.inference.effects.parameters import BlockParameters
+from leapjet.inference.effects.update import LOCAL_EVERY, Walker
+from leapjet.inference.warmup.adaptation import WarmupState
+from leapjet.inference.warmup.schedule import SHORTEST, TRIAL_WINDOW, Schedule, Window
+from leapjet.runners.run import Plan, Run
+from leapjet.target.effects import bind_effects
+from leapjet.target.guard import LARGEST_COST_ON_HOST
+from leapjet.target.target import Target
+
+_log = logging.getLogger("leapjet")
+
+LEAST_SIZE = 50
+# NUTS is slow if its draws take this many gradients, or the second number once it may have settled.
+EARLY_STEPS, LATE_STEPS = 200, 48
+# A draw costs this much in the interpreter, and each product of a factorisation this much, in the
+# units of `Target.cost`.
+DRAW_COST, PRODUCT_COST = 6e6, 3
+# The density of the rows must be the sampler's to within this, and rounding.
+LARGEST_ERROR = 1e-4
+DRAWS_BETWEEN_REPORTS = 25
+# The pilot's draws have numbers that no other draw of a chain has.
+FIRST_PILOT_DRAW = 2**32
+
+
+class BlockUpdate:
+    """This is the part of a transition that knows of the effects. It reads them only if need be."""
+
+    def __init__(self, target: Target, config: SampleConfig, step_cost: float) -> None:
+        self._target, self._config, self._step_cost = target, config, step_cost
+        self._is_possible = (
+            config.kernel == "auto"
+            and config.reparameterize
+            and target.precision.is_full
+            and target.precision.platform == "cpu"
+            and target.coordinates.size >= LEAST_SIZE
+            and target.cost <= LARGEST_COST_ON_HOST
+            and not (target.graphs.discrete or target.bound.trace.callbacks)
+        )
+        self._walkers: list[Walker] = []
+        self._pilot_draws = 0
+
+    @cached_property
+    def _bound(self) -> tuple[Effects, int]:
+        start = next(self._target.starts[0].candidates(np.random.default_rng(0)))
+        return bind_effects(self._target, self._target.coordinates.from_model(start)[0])
+
+    def consider(
+        self, run: Run, schedule: Schedule, state: WarmupState, window: Draws
+    ) -> Plan[WarmupState]:
+        """Go over to the block update after a window of NUTS, if that is cheaper and sound."""
+        steps = float(window.stats.n_steps.mean())
+        least = LATE_STEPS if state.progress.draws >= SHORTEST else EARLY_STEPS
+        if not self._is_possible or state.has_tried_blocks or state.window is None or steps < least:
+            return state
+        try:
+            effects, cost = self._bound
+            factorisations = 1 + 1 / LOCAL_EVERY
+            cost = DRAW_COST + factorisations * (2 * cost + PRODUCT_COST * effects.precisions.work)
+            _log.debug("block %g nuts %g steps %g", cost, steps * self._step_cost, steps)
+            if steps * self._step_cost < cost:
+                return state
+            keys = np.concatenate([chain.key for chain in run.chains])
+            generator, pilot = np.random.default_rng(keys), partial(self._pilot, run)
+            block, positions = learning.learn(effects, window.position[:, -1], pilot, generator)
+            last = self._walk(run, block, positions, self._pilot_numbers(1))
+            expected, _ = yield from run.evaluate(last.position[:, 0])
+            if not np.allclose(last.stats.lp[:, 0], expected, 1e-10, LARGEST_ERROR):
+                raise UnsupportedError("the density of its rows differs from the sampler's")
+        except (LeapjetError, np.linalg.LinAlgError, NotImplementedError) as error:
+            is_ours = isinstance(error, LeapjetError)
+            reason = error if is_ours else "the effects have no normal approximation throughout"
+            _log.info("NUTS runs without the block update, since %s.", reason)
+            return state._replace(has_tried_blocks=True)
+        _place(run, last, state.progress.draws)
+        stand_ins = {n: s._replace(used=np.False_) for n, s in state.parameters.stand_ins.items()}
+        unit = state.parameters.unit(*positions.shape)
+        return state._replace(
+            parameters=unit._replace(stand_ins=stand_ins, block=block),
+            window=schedule.remainder(state.progress) or Window(TRIAL_WINDOW, 0, True),
+            previous=None,
+        )
+
+    def window(self, run: Run, schedule: Schedule, state: WarmupState) -> tuple[WarmupState, Draws]:
+        """Make the draws of a window, in which nothing is left to adapt."""
+        assert state.window is not None and state.parameters.block is not None
+        first, length = state.progress.draws, state.window.length
+        positions = np.array([chain.point.position for chain in run.chains])
+        draws = self._walk(run, state.parameters.block, positions, range(first, first + length))
+        _place(run, draws, first + length)
+        run.count_window(draws)
+        run.status.draws[:] += length
+        progress = state.progress._replace(draws=first + length, windows=state.progress.windows + 1)
+        gradients = state.gradients + int(draws.stats.n_steps.sum())
+        return state._replace(
+            progress=progress, window=schedule.remainder(progress), gradients=gradients
+        ), draws
+
+    def draw(self, run: Run, block: BlockParameters, most: int) -> None:
+        """Make the next few draws that are kept."""
+        assert run.checkpoint is not None
+        first = run.checkpoint.draws
+        numbers = range(first, first + min(most, DRAWS_BETWEEN_REPORTS))
+        draws = self._walk(run, block, run.checkpoint.position, numbers)
+        run.status.divergences[:] += draws.stats.diverging.sum(axis=1).astype(int)
+        run.keep(draws)
+
+    def _pilot_numbers(self, length: int) -> range:
+        self._pilot_draws += length
+        return range(
+            FIRST_PILOT_DRAW + self._pilot_draws - length, FIRST_PILOT_DRAW + self._pilot_draws
+        )
+
+    def _pilot(
+        self, run: Run, block: BlockParameters, positions: np.ndarray, length: int
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        draws = self._walk(run, block, positions, self._pilot_numbers(length))
+        if draws.stats.diverging.any():
+            raise np.linalg.LinAlgError
+        refreshed = np.mean([walker.chances for walker in self._walkers])
+        return draws.position[:, -1], draws.stats.acceptance_rate.mean(axis=1), float(refreshed)
+
+    def _walk(
+        self, run: Run, block: BlockParameters, positions: np.ndarray, numbers: range
+    ) -> Draws:
+        self._walkers = self._walkers or [Walker(self._bound[0], c.key) for c in run.chains]
+        with ThreadPoolExecutor(self._config.threads, "leapjet-chain") as pool:
+            walks = pool.map(
+                lambda walker, x: walker.walk(block, x, numbers), self._walkers, positions
+            )
+            found, stats = map(np.array, zip(*walks, strict=True))
+        return Draws(found, None, (), stats, found if self._target.code.latents else None)
+
+
+def _place(run: Run, draws: Draws, count: int) -> None:
+    """Put the chains at the last of these draws, from where a checkpoint takes them."""
+    placed = []
+    for chain, position, logp in zip(
+        run.chains, draws.position[:, -1], draws.stats.lp[:, -1], strict=True
+    ):
+        new = run.kernel.new_chain(chain.key, position, chain.discrete)
+        tree = new.tree._replace(sample=new.point._replace(logp=logp))
+        placed.append(new._replace(draws=np.int32(count), tree=tree))
+    run.chains = placed
