@@ -96,6 +96,7 @@ bench: setup test-ecosystem
 		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
 	$(BIN)/python -m benchmarks.gradients
 	$(BIN)/python -m benchmarks.edits
+	$(BIN)/python -m benchmarks.structured
 	$(ECOSYSTEM)/bin/python -m benchmarks.approximations
 	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling

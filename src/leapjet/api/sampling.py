@@ -120,8 +120,9 @@ def sample(
         leapjet's own engine does this.
     kernel
         "auto" mixes NUTS with independence proposals, which need no gradient, if the model is
-        costly and many rows make its posterior close to a normal one. They are exact too.
-        "nuts" is NUTS alone. The result's attr "kernel" is "nuts" or "nuts+independence".
+        costly and many rows make its posterior close to a normal one. Where NUTS is slow on
+        coupled Gaussian effects, it goes over to a block update. Both are exact too. "nuts" is
+        NUTS alone. The result's attr "kernel" is "nuts", "nuts+independence" or "block".
     optimize
         If false, the plain graph is sampled, without the passes for speed and the fused loop. The
         result's attr "optimizations" lists those that were used.

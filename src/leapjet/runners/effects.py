@@ -28,10 +28,13 @@ _log = logging.getLogger("leapjet")
 
 LEAST_SIZE = 50
 # NUTS is slow if its draws take this many gradients, or the second number once it may have settled.
-EARLY_STEPS, LATE_STEPS = 200, 48
+EARLY_STEPS, LATE_STEPS = 200, 24
+FUSED_SPEED = 4
 # A draw costs this much in the interpreter, and each product of a factorisation this much, in the
 # units of `Target.cost`.
 DRAW_COST, PRODUCT_COST = 6e6, 3
+# A draw runs the programs of a factorisation about this often, with its Hamiltonian steps.
+EVALUATIONS = 2.5
 # The density of the rows must be the sampler's to within this, and rounding.
 LARGEST_ERROR = 1e-4
 DRAWS_BETWEEN_REPORTS = 25
@@ -65,15 +68,16 @@ class BlockUpdate:
         self, run: Run, schedule: Schedule, state: WarmupState, window: Draws
     ) -> Plan[WarmupState]:
         """Go over to the block update after a window of NUTS, if that is cheaper and sound."""
-        steps = float(window.stats.n_steps.mean())
+        # A fused loop is several times as fast as its cost says, and the block update has none.
+        steps = float(window.stats.n_steps.mean()) / (FUSED_SPEED if self._target.code.loops else 1)
         least = LATE_STEPS if state.progress.draws >= SHORTEST else EARLY_STEPS
-        if not self._is_possible or state.has_tried_blocks or state.window is None or steps < least:
+        is_slow = steps >= least and steps * self._step_cost > DRAW_COST
+        if not (self._is_possible and is_slow) or state.has_tried_blocks:
             return state
         try:
             effects, cost = self._bound
-            factorisations = 1 + 1 / LOCAL_EVERY
-            cost = DRAW_COST + factorisations * (2 * cost + PRODUCT_COST * effects.precisions.work)
-            _log.debug("block %g nuts %g steps %g", cost, steps * self._step_cost, steps)
+            work = (1 + 1 / LOCAL_EVERY) * PRODUCT_COST * effects.precisions.work
+            cost = DRAW_COST + work + EVALUATIONS * cost
             if steps * self._step_cost < cost:
                 return state
             keys = np.concatenate([chain.key for chain in run.chains])
@@ -83,17 +87,17 @@ class BlockUpdate:
             expected, _ = yield from run.evaluate(last.position[:, 0])
             if not np.allclose(last.stats.lp[:, 0], expected, 1e-10, LARGEST_ERROR):
                 raise UnsupportedError("the density of its rows differs from the sampler's")
-        except (LeapjetError, np.linalg.LinAlgError, NotImplementedError) as error:
-            is_ours = isinstance(error, LeapjetError)
-            reason = error if is_ours else "the effects have no normal approximation throughout"
-            _log.info("NUTS runs without the block update, since %s.", reason)
+        # NUTS has no need of any of this, so no failure of it may cost the fit.
+        except Exception as error:
+            _log.info("NUTS runs without the block update, since %s.", _reason(error))
             return state._replace(has_tried_blocks=True)
         _place(run, last, state.progress.draws)
         stand_ins = {n: s._replace(used=np.False_) for n, s in state.parameters.stand_ins.items()}
         unit = state.parameters.unit(*positions.shape)
+        last_window = Window(TRIAL_WINDOW, 0, True) if schedule.tune is None else None
         return state._replace(
             parameters=unit._replace(stand_ins=stand_ins, block=block),
-            window=schedule.remainder(state.progress) or Window(TRIAL_WINDOW, 0, True),
+            window=schedule.remainder(state.progress) or last_window,
             previous=None,
         )
 
@@ -140,12 +144,20 @@ class BlockUpdate:
         self, run: Run, block: BlockParameters, positions: np.ndarray, numbers: range
     ) -> Draws:
         self._walkers = self._walkers or [Walker(self._bound[0], c.key) for c in run.chains]
-        with ThreadPoolExecutor(self._config.threads, "leapjet-chain") as pool:
+        # The interpreter runs one thread at a time, so more gain only where factorising is most.
+        is_heavy = PRODUCT_COST * self._bound[0].precisions.work > DRAW_COST / 3
+        with ThreadPoolExecutor(self._config.threads if is_heavy else 1, "leapjet-chain") as pool:
             walks = pool.map(
                 lambda walker, x: walker.walk(block, x, numbers), self._walkers, positions
             )
             found, stats = map(np.array, zip(*walks, strict=True))
         return Draws(found, None, (), stats, found if self._target.code.latents else None)
+
+
+def _reason(error: Exception) -> object:
+    if isinstance(error, np.linalg.LinAlgError):
+        return "the effects have no normal approximation at some hyperparameters"
+    return error if isinstance(error, LeapjetError) else f"it cannot be set up ({error!r})"
 
 
 def _place(run: Run, draws: Draws, count: int) -> None:

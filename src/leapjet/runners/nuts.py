@@ -70,7 +70,7 @@ class Nuts:
             else:
                 state, draws = yield from self._window(run, state, window)
                 state = yield from self._blocks.consider(run, schedule, state, draws)
-                if conclude and state.window is None:
+                if conclude and not (state.window or state.parameters.block):
                     state = yield from conclude(state, draws)
             checkpoint = Checkpoint.of(run.chains, state) if run.config.resumable else None
             yield run.end_window(draws, state.window is None, checkpoint)

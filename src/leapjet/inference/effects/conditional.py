@@ -78,7 +78,7 @@ class Conditional:
         if not np.isfinite(shift).all():
             raise np.linalg.LinAlgError
         self.root: Root = factorise(self._matrix.data, weights)
-        self._mean = self.root.colour(self.root.pull(shift))
+        self._mean = self.root.solve(shift)
         self.log_jacobian = float(log_jacobian) - self.root.log_determinant
         """This is that of the model's effects in `u`."""
 

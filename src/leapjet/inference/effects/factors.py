@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import qdldl
@@ -37,9 +37,8 @@ def with_data(pattern: Sparse, data: np.ndarray) -> Sparse:
 class Root(Protocol):
     """If `u` is a standard normal, `colour(u)` is a normal of the precision `R R'`."""
 
-    @property
-    def log_determinant(self) -> float:
-        """That of `R`."""
+    log_determinant: float
+    """This is that of `R`."""
 
     def colour(self, u: np.ndarray) -> np.ndarray:
         """Solve `R' x = u`."""
@@ -50,13 +49,14 @@ class Root(Protocol):
     def pull(self, gradient: np.ndarray) -> np.ndarray:
         """Solve `R y = gradient`, which gives the gradient in `u`."""
 
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        """Solve `R R' x = vector`."""
+        return self.colour(self.pull(vector))
 
-class _Dense(NamedTuple):
-    lower: np.ndarray
 
-    @property
-    def log_determinant(self) -> float:
-        return float(np.log(self.lower.diagonal()).sum())
+class _Dense(Root):
+    def __init__(self, lower: np.ndarray) -> None:
+        self.lower, self.log_determinant = lower, float(np.log(lower.diagonal()).sum())
 
     def colour(self, u: np.ndarray) -> np.ndarray:
         return scipy.linalg.blas.dtrsv(self.lower, u, lower=1, trans=1)
@@ -68,7 +68,7 @@ class _Dense(NamedTuple):
         return scipy.linalg.blas.dtrsv(self.lower, gradient, lower=1)
 
 
-class _Sparse:
+class _Sparse(Root):
     """QDLDL solves only with the whole of `Q`, so a solve with `R` is that and a product."""
 
     def __init__(self, solver: qdldl.Solver) -> None:
@@ -89,10 +89,13 @@ class _Sparse:
         return self._scales * (ordered + self._above @ ordered)
 
     def pull(self, gradient: np.ndarray) -> np.ndarray:
-        return self.whiten(self._solver.solve(gradient))
+        return self.whiten(self.solve(gradient))
+
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        return self._solver.solve(vector)
 
 
-class _Updated:
+class _Updated(Root):
     """This is the root `R (I + W W') ** 0.5` of `R R' + V' V`, where `R W = V'`."""
 
     def __init__(self, root: Root, rows: np.ndarray) -> None:

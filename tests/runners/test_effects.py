@@ -1,0 +1,112 @@
+"""The block update gives the posterior that quadrature does, in the tails too."""
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+from scipy import stats
+from scipy.special import logsumexp
+
+from leapjet.inference.effects import learning
+from leapjet.runners import effects
+from tests.fitting import assert_mean, fit
+
+N = 60
+TIME = np.arange(N)
+WALK = np.minimum.outer(TIME, TIME) + 1.0
+
+
+@pytest.fixture(autouse=True)
+def at_once(monkeypatch):
+    """These models are so small that NUTS would keep them."""
+    for name in ("DRAW_COST", "PRODUCT_COST", "EVALUATIONS", "LATE_STEPS"):
+        monkeypatch.setattr(effects, name, 0)
+
+
+def assert_quantiles(draws, grid, log_density):
+    """The share of draws below each of some quantiles of a density on a grid."""
+    mass = np.exp(log_density - logsumexp(log_density))
+    below = mass.cumsum() - mass / 2
+    for share in (0.02, 0.16, 0.5, 0.84, 0.98):
+        assert_mean(draws < np.interp(share, below, grid), share)
+
+
+def series(pace):
+    rng = np.random.default_rng(2)
+    y = rng.normal(rng.normal(0, pace, N).cumsum(), 0.5)
+    with pm.Model() as model:
+        level = (pm.HalfNormal("pace", 0.5) * pm.Normal("shocks", shape=N)).cumsum()
+        pm.Normal("y", pm.Deterministic("level", level), pm.HalfNormal("noise"), observed=y)
+    return model, y
+
+
+@pytest.mark.parametrize("pace", [0.0, pytest.param(0.3, marks=pytest.mark.exhaustive)])
+def test_a_series_has_its_exact_scales_also_near_zero(pace):
+    model, y = series(pace)
+    result = fit(model, 1000).posterior
+    assert result.attrs["kernel"] == "block"
+    variances, vectors = np.linalg.eigh(WALK)
+    paces, noises = np.linspace(-14, 1, 900), np.linspace(-3, 1, 400)
+    signal = np.exp(2 * paces)[:, None, None] * variances
+    total = signal + np.exp(2 * noises)[:, None]
+    logp = stats.norm.logpdf(y @ vectors, 0, total**0.5).sum(axis=-1)
+    logp += (paces - 2 * np.exp(2 * paces))[:, None] + noises - np.exp(2 * noises) / 2
+    assert_quantiles(np.log(result["pace"]), paces, logsumexp(logp, axis=1))
+    assert_quantiles(np.log(result["noise"]), noises, logsumexp(logp, axis=0))
+    last = (signal / total * (y @ vectors)) @ vectors[-1]
+    assert_mean(result["level"][..., -1], (np.exp(logp - logsumexp(logp)) * last).sum())
+
+
+@pytest.mark.parametrize("rate", [0.4, pytest.param(8, marks=pytest.mark.exhaustive)])
+def test_small_counts_have_their_exact_scale(rate):
+    rng = np.random.default_rng(3)
+    y = rng.poisson(rate * np.exp(rng.normal(0, 0.8, N)))
+    with pm.Model() as model:
+        effect = pm.Normal("effect", 0, pm.HalfNormal("scale"), shape=N)
+        pm.Poisson("y", rate * pm.math.exp(effect), observed=y)
+    result = fit(model, 1000).posterior
+    assert result.attrs["kernel"] == "block"
+    scales, z = np.linspace(-12, 1.5, 700), np.linspace(-8, 8, 801)
+    joint = stats.poisson.logpmf(y[:, None, None], rate * np.exp(np.outer(np.exp(scales), z)))
+    joint += stats.norm.logpdf(z)
+    rows = logsumexp(joint, axis=-1)
+    logp = rows.sum(axis=0) + scales - np.exp(2 * scales) / 2
+    assert_quantiles(np.log(result["scale"]), scales, logp)
+    row = int(y.argmin())
+    weights = np.exp(joint[row] - rows[row, :, None] + (logp - logsumexp(logp))[:, None])
+    assert_mean(result["effect"][..., row] ** 2, (weights * np.outer(np.exp(scales), z) ** 2).sum())
+
+
+@pytest.mark.exhaustive
+def test_two_modes_of_a_scale_have_their_exact_weights():
+    y = np.random.default_rng(4).normal(0, 1.2, N)
+    with pm.Model() as model:
+        log_scale = pm.NormalMixture("log_scale", [0.5, 0.5], [-2.2, -0.3], 0.3)
+        pm.Normal("y", pm.math.exp(log_scale) * pm.Normal("z", shape=N), 1, observed=y)
+    result = fit(model, 2000).posterior
+    grid = np.linspace(-5, 2, 1500)
+    logp = stats.norm.logpdf(y[:, None], 0, np.hypot(1, np.exp(grid))).sum(axis=0)
+    logp += logsumexp(stats.norm.logpdf(grid, [[-2.2], [-0.3]], 0.3), axis=0)
+    assert result.attrs["kernel"] == "block"
+    assert_quantiles(result["log_scale"], grid, logp)
+
+
+def test_a_resumed_run_has_the_draws_of_a_whole_one_on_any_threads(tmp_path):
+    model, _ = series(0.3)
+    fit(model, 31, store=tmp_path / "run", tune=150)
+    resumed = fit(model, 70, store=tmp_path / "run", tune=150)
+    whole = fit(model, 70, tune=150, chain_method="sequential", discard_tuned_samples=False)
+    assert (resumed.posterior.attrs["kernel"], whole.warmup_posterior.sizes["draw"]) == (
+        "block",
+        150,
+    )
+    xr.testing.assert_equal(resumed.posterior.dataset, whole.posterior.dataset)
+    assert fit(model, 20, warm_start=whole).posterior.sizes["draw"] == 20
+
+
+def test_after_a_failed_check_the_draws_are_those_of_nuts(monkeypatch, reasons):
+    monkeypatch.setattr(learning, "LEAST_ACCEPTANCE", 1.1)
+    model, _ = series(0.3)
+    tried, plain = fit(model), fit(model, kernel="nuts")
+    assert "without the block update, since the effects or their" in reasons.text
+    xr.testing.assert_equal(tried.posterior.dataset, plain.posterior.dataset)
