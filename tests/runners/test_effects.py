@@ -57,7 +57,8 @@ def test_a_series_has_its_exact_scales_also_near_zero(pace):
     assert_mean(result["level"][..., -1], (np.exp(logp - logsumexp(logp)) * last).sum())
 
 
-@pytest.mark.parametrize("rate", [0.4, pytest.param(8, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rate", [0.4, 8])
+@pytest.mark.exhaustive
 def test_small_counts_have_their_exact_scale(rate):
     rng = np.random.default_rng(3)
     y = rng.poisson(rate * np.exp(rng.normal(0, 0.8, N)))
@@ -104,9 +105,18 @@ def test_a_resumed_run_has_the_draws_of_a_whole_one_on_any_threads(tmp_path):
     assert fit(model, 20, warm_start=whole).posterior.sizes["draw"] == 20
 
 
+@pytest.mark.exhaustive
 def test_after_a_failed_check_the_draws_are_those_of_nuts(monkeypatch, reasons):
     monkeypatch.setattr(learning, "LEAST_ACCEPTANCE", 1.1)
     model, _ = series(0.3)
     tried, plain = fit(model), fit(model, kernel="nuts")
     assert "without the block update, since the effects or their" in reasons.text
     xr.testing.assert_equal(tried.posterior.dataset, plain.posterior.dataset)
+
+
+def test_effects_with_heavy_tails_are_left_to_nuts(reasons):
+    with pm.Model() as model:
+        effect = pm.StudentT("effect", nu=2, sigma=pm.HalfNormal("scale", 0.1), shape=N)
+        pm.StudentT("y", nu=2, mu=effect, observed=np.r_[9, np.zeros(N - 1)])
+    assert fit(model, 5).posterior.attrs["kernel"] == "nuts"
+    assert "without the block update, since the density of the effects has a heavy" in reasons.text

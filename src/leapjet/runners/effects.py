@@ -28,8 +28,9 @@ _log = logging.getLogger("leapjet")
 
 LEAST_SIZE = 50
 # NUTS is slow if its draws take this many gradients, or the second number once it may have settled.
-EARLY_STEPS, LATE_STEPS = 200, 24
-FUSED_SPEED = 4
+EARLY_STEPS, LATE_STEPS = 200, 12
+# A fused loop saves about this share of the time that `Target.cost` stands for.
+FUSED_SAVING = 0.75
 # A draw costs this much in the interpreter, and each product of a factorisation this much, in the
 # units of `Target.cost`.
 DRAW_COST, PRODUCT_COST = 6e6, 3
@@ -46,7 +47,8 @@ class BlockUpdate:
     """This is the part of a transition that knows of the effects. It reads them only if need be."""
 
     def __init__(self, target: Target, config: SampleConfig, step_cost: float) -> None:
-        self._target, self._config, self._step_cost = target, config, step_cost
+        self._target, self._config = target, config
+        self._step_cost = step_cost - (FUSED_SAVING * target.cost if target.code.loops else 0)
         self._is_possible = (
             config.kernel == "auto"
             and config.reparameterize
@@ -68,17 +70,17 @@ class BlockUpdate:
         self, run: Run, schedule: Schedule, state: WarmupState, window: Draws
     ) -> Plan[WarmupState]:
         """Go over to the block update after a window of NUTS, if that is cheaper and sound."""
-        # A fused loop is several times as fast as its cost says, and the block update has none.
-        steps = float(window.stats.n_steps.mean()) / (FUSED_SPEED if self._target.code.loops else 1)
+        steps = float(window.stats.n_steps.mean())
         least = LATE_STEPS if state.progress.draws >= SHORTEST else EARLY_STEPS
-        is_slow = steps >= least and steps * self._step_cost > DRAW_COST
+        # The block update needs as long for a draw as for several gradients without a fused loop.
+        floor = DRAW_COST + LATE_STEPS / 2 * self._target.cost
+        is_slow = steps >= least and steps * self._step_cost > floor
         if not (self._is_possible and is_slow) or state.has_tried_blocks:
             return state
         try:
             effects, cost = self._bound
             work = (1 + 1 / LOCAL_EVERY) * PRODUCT_COST * effects.precisions.work
-            cost = DRAW_COST + work + EVALUATIONS * cost
-            if steps * self._step_cost < cost:
+            if steps * self._step_cost < DRAW_COST + work + EVALUATIONS * cost:
                 return state
             keys = np.concatenate([chain.key for chain in run.chains])
             generator, pilot = np.random.default_rng(keys), partial(self._pilot, run)

@@ -11,7 +11,7 @@ from leapjet.errors import UnsupportedError
 from leapjet.inference.effects.conditional import Effects
 from leapjet.inference.effects.marginal import Marginal
 from leapjet.inference.effects.mixture import Mixture
-from leapjet.inference.effects.parameters import BlockParameters
+from leapjet.inference.effects.parameters import BlockParameters, Sites
 from leapjet.inference.normal import Normal
 
 # A chain that is this many standard deviations from every mode looks for one of its own.
@@ -24,6 +24,8 @@ PROBES = (2.5, 4, 6, 9, 13, 19, 28)
 NEGLIGIBLE = 9
 # No other part may be proposed this much too seldom.
 HIGHEST_WEIGHT = np.log(6)
+# At these multiples of its site's width, a row's slope may rise by no more than this over a width.
+REACHES, LARGEST_RISE = (-12, -6, -3, -1, 1, 3, 6, 12), 0.01
 SHORT_PILOT, LONG_PILOT = 10, 40
 MOST_STEPS = 16
 LEAST_ACCEPTANCE = 0.25
@@ -44,6 +46,7 @@ def learn(
     marginal.move_sites(starts[0], generator)
     mode = marginal.mode(starts[0])
     marginal.move_sites(mode, generator)
+    _refuse_heavy_tails(effects, marginal.sites, mode)
     proposal = _covering(marginal, _at_modes(marginal, mode, starts), generator)
     noise = generator.standard_normal((len(starts), len(effects.entries)))
     pairs = zip(map(marginal.given, starts), noise, strict=True)
@@ -58,6 +61,13 @@ def learn(
     if refreshed < LEAST_REFRESH or accepted.min() < LEAST_ACCEPTANCE:
         raise UnsupportedError("the effects or their hyperparameters are far from normal")
     return parameters, positions
+
+
+def _refuse_heavy_tails(effects: Effects, sites: Sites, theta: np.ndarray) -> None:
+    """Ask that the density be log-concave in each row, so that the effects have no hidden tail."""
+    slopes = [effects.density(theta, sites.centres + at * sites.widths)[1] for at in REACHES]
+    if not (np.diff(slopes, axis=0) * sites.widths < LARGEST_RISE).all():
+        raise UnsupportedError("the density of the effects has a heavy tail, or an edge")
 
 
 def _at_modes(marginal: Marginal, first: np.ndarray, starts: np.ndarray) -> Mixture:

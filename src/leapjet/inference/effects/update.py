@@ -102,9 +102,8 @@ class Walker:
             point = here.at(np.cos(angle) * u + np.sin(angle) * momentum)
             force = here.gradient(point) + point.u
             momentum = np.cos(angle) * momentum - np.sin(angle) * u + angle / 2 * force
-        self.chances.append(
-            _chance(point.logp - start.logp + (first @ first - momentum @ momentum) / 2)
-        )
+        released = float(first @ first - momentum @ momentum) / 2
+        self.chances.append(_chance(point.logp - start.logp + released))
         return point if generator.random() < self.chances[-1] else start
 
 

@@ -13,7 +13,7 @@ from pytensor.graph.basic import Variable
 from leapjet.errors import UnsupportedError
 
 ONE = -1
-MOST_ENTRIES = 2**22
+MOST_ENTRIES = 2**19
 
 
 class Matrix(NamedTuple):
