@@ -45,7 +45,9 @@ def _pathfinder(options: dict[str, Any]) -> list[float]:
     with pm.Model():
         logit = pm.Normal("intercept") + X @ pm.Normal("slopes", shape=COLUMNS)
         pm.Bernoulli("y", logit_p=logit, observed=Y > 0)
-        pymc_extras.fit_pathfinder(parallel=False, random_seed=1, progressbar=False, **options)
+        pymc_extras.fit_pathfinder(
+            num_paths=1, parallel=False, random_seed=1, progressbar=False, **options
+        )
     return [time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
 
 
@@ -59,7 +61,12 @@ def _work(back_end: str) -> None:
 def main() -> None:
     if not find_spec("pymc_extras"):
         sys.exit("Run this with out/ecosystem/bin/python, which `make test-ecosystem` makes.")
-    labels = ["A step of ADVI on arrays, µs", "On `pm.Data`, µs", "Pathfinder, s", "Peak MB"]
+    labels = [
+        "A step of ADVI on arrays, µs",
+        "On `pm.Data`, µs",
+        "One path of Pathfinder, s",
+        "Peak MB",
+    ]
     runs = (measure("benchmarks.approximations", [name], ["all"], 600) for name in ("leapjet", ""))
     columns = [[f"{figure:,.0f}" for figure in run[0]["figures"]] for run in runs]
     table = pages.table(["", "`lj.MODE`", "PyMC's default"], zip(labels, *columns, strict=True))

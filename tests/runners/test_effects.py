@@ -116,7 +116,7 @@ def test_after_a_failed_check_the_draws_are_those_of_nuts(monkeypatch, reasons):
 
 def test_effects_with_heavy_tails_are_left_to_nuts(reasons):
     with pm.Model() as model:
-        effect = pm.StudentT("effect", nu=2, sigma=pm.HalfNormal("scale", 0.1), shape=N)
-        pm.StudentT("y", nu=2, mu=effect, observed=np.r_[9, np.zeros(N - 1)])
+        effect = pm.Normal("effect", 0, pm.LogNormal("scale", 0, 0.1), shape=N)
+        pm.StudentT("y", nu=2, mu=effect, observed=np.r_[4, np.zeros(N - 1)])
     assert fit(model, 5).posterior.attrs["kernel"] == "nuts"
     assert "without the block update, since the density of the effects has a heavy" in reasons.text
