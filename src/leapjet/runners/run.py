@@ -147,11 +147,9 @@ class Run:
         self, positions: np.ndarray, number: int = 0
     ) -> Plan[tuple[np.ndarray, np.ndarray]]:
         """Evaluate the density and its gradient at rows of positions, on copies of a chain."""
-        points, idle = [], self.chains[number]
+        points, idle, real = [], self.chains[number], self.target.precision.real
         for batch in itertools.batched(positions, len(self.chains)):
-            spares = [
-                idle.moved_to(position.astype(self.target.precision.real)) for position in batch
-            ]
+            spares = [self.kernel.new_chain(idle.key, x.astype(real), idle.discrete) for x in batch]
             spares += self.chains[len(batch) :]
             yield self.evaluation()._replace(chains=spares)
             points += [chain.point for chain in spares[: len(batch)]]
