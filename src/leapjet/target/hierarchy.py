@@ -110,7 +110,8 @@ def traceable_members(
         return data.bind(graphs.program(graph, precision), [*forms, *seeds])
 
     found, own_maps = {}, {each.value for each in candidates(graphs)}
-    for each in chosen(graphs, {value: forms[place].shape for value, place in places.items()}):
+    shapes = {value: forms[place].shape for value, place in places.items()}
+    for each in chosen(graphs, data, shapes):
         name, number = graphs.model.values_to_rvs[each.value].name, places[each.value]
         latent = Latent(name, number, forms[number].shape, each.form, each.axis, each.initial_steps)
         latent = latent._replace(

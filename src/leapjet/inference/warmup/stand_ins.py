@@ -67,11 +67,10 @@ class Learner(NamedTuple):
         def own(latent: Latent) -> StandIn:
             unused = latent.unused()
             found = known.get(latent.name, unused)
-            # One that was learnt without its siblings does not change with them.
-            if latent.siblings and np.shape(found.cross)[1:] == (len(latent.companion_entries),):
-                found = found._replace(
-                    cross=np.pad(found.cross, [(0, 0), (0, len(latent.siblings))])
-                )
+            # One that was learnt without its last siblings does not change with them.
+            missing = unused.cross.shape[-1] - found.cross.shape[-1]
+            if found.cross.ndim == 2 and 0 < missing <= len(latent.siblings):
+                found = found._replace(cross=np.pad(found.cross, [(0, 0), (0, missing)]))
             fits = [*map(np.shape, found)] == [*map(np.shape, unused)]
             return (found if fits else unused).astype(dtype)
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from pytensor.graph.basic import Variable
 
+from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.intercepts import intercepts
 from leapjet.model.hierarchy.latents import Candidate, candidates
+from leapjet.model.hierarchy.nesting import with_nesting
 from leapjet.model.hierarchy.siblings import with_siblings
 
 # A block is factorised in every step, which beyond this size costs more than most funnels do.
@@ -24,7 +26,7 @@ LARGEST_INTERCEPT = 16
 type Shapes = Mapping[Variable, tuple[int, ...]]
 
 
-def chosen(graphs: ModelGraphs, shapes: Shapes) -> list[Candidate]:
+def chosen(graphs: ModelGraphs, data: ModelData, shapes: Shapes) -> list[Candidate]:
     """List the largest candidates and their intercepts, each after those that its map reads."""
 
     def size(each: Candidate) -> int:
@@ -40,6 +42,8 @@ def chosen(graphs: ModelGraphs, shapes: Shapes) -> list[Candidate]:
     top = [e for e in effects if e.form == "independent" and own_maps.isdisjoint(e.parents)]
     for place, each in enumerate(top):
         found[each.value] = with_siblings(graphs, each, _siblings(each, top[place + 1 :], shapes))
+    for each in effects:
+        found[each.value] = with_nesting(graphs, data, found[each.value], found, shapes)
     read = {v: [*each.parents, *_without(each.beside, own_maps)] for v, each in found.items()}
     return [found[v] for v in graphlib.TopologicalSorter(read).static_order() if v in found]
 

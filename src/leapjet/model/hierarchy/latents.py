@@ -19,7 +19,14 @@ from leapjet.lowering.boundary import is_rng
 from leapjet.model import pipeline
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.hierarchy.priors import Form, padded, prior_of
-from leapjet.model.hierarchy.uses import Clients, Use, added_to, clients_in, enters_a_product
+from leapjet.model.hierarchy.uses import (
+    Clients,
+    Factor,
+    Use,
+    added_to,
+    clients_in,
+    enters_a_product,
+)
 from leapjet.model.numbers import arrays_as_data, with_standard_constants
 
 
@@ -44,7 +51,11 @@ class Candidate:
     effects: int = 0
     """For an intercept, the length of its part `variances`, which has one for each effect."""
     siblings: tuple[Variable, ...] = ()
-    """The other effects of the same groups, which the parts `sibling_0` and so on hold."""
+    """The other effects of the same groups, which the parts `sibling_0` and so on hold. The value
+    itself stands for those of the coarser groups that its own are nested in."""
+    levels: Variable | None = None
+    factors: tuple[Factor, ...] = ()
+    """Both are those of its `Use`, in terms of the model's random variables."""
 
 
 class CandidateGraphs(NamedTuple):
@@ -181,6 +192,8 @@ class _Search:
             tuple(parents),
             tuple(_among(parents, [outputs[list(parts).index("scale")]])),
             tuple(v for v in beside if model.rvs_to_transforms[model.values_to_rvs[v]] is None),
+            levels=use.levels,
+            factors=tuple(use.factors),
         )
 
     def _admits(self, rv: Variable, operand: Variable) -> bool:

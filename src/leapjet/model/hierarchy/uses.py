@@ -6,7 +6,8 @@ non-centred, and the intercept that is added to a group's effect in any model.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pytensor.scalar as ps
 import pytensor.tensor as pt
@@ -65,6 +66,24 @@ def _reached(variable: Variable, clients: Clients, through: tuple[type, ...]) ->
     return set(walk([variable], results))
 
 
+class Factor(NamedTuple):
+    """Each row takes the entry of a vector of `effects` that its `level` names."""
+
+    effects: Variable
+    levels: Variable
+
+    @classmethod
+    def of(cls, rows: Variable) -> "Factor | None":
+        """Read a vector as a factor, if it is written as one."""
+        while rows.owner and isinstance(rows.owner.op, _SAME):
+            rows = rows.owner.inputs[0]
+        if not (rows.owner and isinstance(rows.owner.op, AdvancedSubtensor)):
+            return None
+        effects, levels, *rest = rows.owner.inputs
+        is_plain = not rest and effects.ndim == levels.ndim == rows.ndim == 1
+        return cls(effects, levels) if is_plain and levels.dtype != "bool" else None
+
+
 @dataclass
 class Use:
     """What a value variable has become so far: `offset` plus a variable with this `prior`."""
@@ -77,6 +96,10 @@ class Use:
     may_scale: bool
     admits: Callable[[Variable], bool]
     """Tells whether the map may depend on an operand."""
+    levels: Variable | None = None
+    """If it has become a factor, these say which of its entries each row takes."""
+    factors: list[Factor] = field(default_factory=list)
+    """These other factors are added to it."""
 
     def follow(self, variable: Variable, clients: Clients) -> None:
         """Take in each operation on the variable, until it has several uses or another kind."""
@@ -99,6 +122,8 @@ class Use:
         elif isinstance(op, DimShuffle):
             self.axes = [None if old == "x" else self.axes[old] for old in op.new_order]
         elif isinstance(op, Subtensor | AdvancedSubtensor):
+            factor = Factor.of(result) if self.axes == [0] and self.offset.ndim == 1 else None
+            self.levels = factor and factor.levels
             _, *rest = unflatten_index_variables(others, op.idx_list)
             keeps = not rest and all(index.type.dtype != "bool" for index in others)
             kept = self.axes[1:] if keeps else []
@@ -114,7 +139,11 @@ class Use:
             self._scale(padded(pt.as_tensor(-1.0), len(self.axes)))
         if isinstance(op, ps.Add | ps.Sub):
             for addend in (part for other in others for part in addends(other)):
-                self._shift(-addend if isinstance(op, ps.Sub) and is_first else addend)
+                is_subtracted = isinstance(op, ps.Sub) and is_first
+                self._shift(-addend if is_subtracted else addend)
+                if self.may_shift and self.levels is not None and (factor := Factor.of(addend)):
+                    effects = -factor.effects if is_subtracted else factor.effects
+                    self.factors.append(factor._replace(effects=effects))
         elif isinstance(op, ps.Mul) or (isinstance(op, ps.TrueDiv) and is_first):
             for factor in others:
                 self._scale(factor if isinstance(op, ps.Mul) else 1 / factor)
