@@ -19,7 +19,7 @@ WALK = np.minimum.outer(TIME, TIME) + 1.0
 @pytest.fixture(autouse=True)
 def at_once(monkeypatch):
     """These models are so small that NUTS would keep them."""
-    for name in ("DRAW_COST", "PRODUCT_COST", "EVALUATIONS", "LATE_STEPS"):
+    for name in ("DRAW_COST", "PRODUCT_COST", "EVALUATIONS", "LATE_STEPS", "LEAST_GRADIENTS"):
         monkeypatch.setattr(effects, name, 0)
 
 

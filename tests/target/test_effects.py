@@ -40,6 +40,8 @@ EFFECTS = {
     "nested sums": nested_sums,
     "sums in columns": lambda s: (s * pm.Normal("a", shape=(N // 2, 2))).cumsum(0).ravel(),
     "map": lambda s: s * pm.ICAR("a", W=RING) + pm.Normal("intercept"),
+    "conditional map": lambda s: pm.CAR("a", pm.Normal("mean") + X[0], RING, s / (1 + s), tau=s),
+    "precision": lambda s: pm.MvNormal("a", X[0], tau=3 * np.eye(N) - RING * s / (1 + s)),
     "zero sum": lambda s: pm.ZeroSumNormal("a", s, shape=5)[GROUP] + pm.Normal("b", shape=N),
     "basis": lambda s: X @ pm.Normal("a", 0, s, shape=N),
     "process": process,
@@ -51,7 +53,10 @@ EFFECTS = {
     "name",
     [
         pytest.param(
-            n, marks=() if n in ("nested sums", "map", "process") else pytest.mark.exhaustive
+            n,
+            marks=()
+            if n in ("nested sums", "conditional map", "process")
+            else pytest.mark.exhaustive,
         )
         for n in EFFECTS
     ],

@@ -28,14 +28,16 @@ _log = logging.getLogger("leapjet")
 
 LEAST_SIZE = 50
 # NUTS is slow if its draws take this many gradients, or the second number once it may have settled.
-EARLY_STEPS, LATE_STEPS = 200, 12
+EARLY_STEPS, LATE_STEPS = 150, 12
 # A fused loop saves about this share of the time that `Target.cost` stands for.
 FUSED_SAVING = 0.75
 # A draw costs this much in the interpreter, and each product of a factorisation this much, in the
 # units of `Target.cost`.
-DRAW_COST, PRODUCT_COST = 6e6, 3
+DRAW_COST, PRODUCT_COST = 3e6, 3
 # A draw runs the programs of a factorisation about this often, with its Hamiltonian steps.
 EVALUATIONS = 2.5
+# Before the graph is read, a draw is taken to cost this many gradients without a fused loop.
+LEAST_GRADIENTS = 6
 # The density of the rows must be the sampler's to within this, and rounding.
 LARGEST_ERROR = 1e-4
 DRAWS_BETWEEN_REPORTS = 25
@@ -72,15 +74,14 @@ class BlockUpdate:
         """Go over to the block update after a window of NUTS, if that is cheaper and sound."""
         steps = float(window.stats.n_steps.mean())
         least = LATE_STEPS if state.progress.draws >= SHORTEST else EARLY_STEPS
-        # The block update needs as long for a draw as for several gradients without a fused loop.
-        floor = DRAW_COST + LATE_STEPS / 2 * self._target.cost
-        is_slow = steps >= least and steps * self._step_cost > floor
+        spent = steps * (self._step_cost + state.parameters.low_rank.directions.size)
+        is_slow = steps >= least and spent > DRAW_COST + LEAST_GRADIENTS * self._target.cost
         if not (self._is_possible and is_slow) or state.has_tried_blocks:
             return state
         try:
             effects, cost = self._bound
             work = (1 + 1 / LOCAL_EVERY) * PRODUCT_COST * effects.precisions.work
-            if steps * self._step_cost < DRAW_COST + work + EVALUATIONS * cost:
+            if spent < DRAW_COST + work + EVALUATIONS * cost:
                 return state
             keys = np.concatenate([chain.key for chain in run.chains])
             generator, pilot = np.random.default_rng(keys), partial(self._pilot, run)
@@ -146,9 +147,7 @@ class BlockUpdate:
         self, run: Run, block: BlockParameters, positions: np.ndarray, numbers: range
     ) -> Draws:
         self._walkers = self._walkers or [Walker(self._bound[0], c.key) for c in run.chains]
-        # The interpreter runs one thread at a time, so more gain only where factorising is most.
-        is_heavy = PRODUCT_COST * self._bound[0].precisions.work > DRAW_COST / 3
-        with ThreadPoolExecutor(self._config.threads if is_heavy else 1, "leapjet-chain") as pool:
+        with ThreadPoolExecutor(self._config.threads, "leapjet-chain") as pool:
             walks = pool.map(
                 lambda walker, x: walker.walk(block, x, numbers), self._walkers, positions
             )

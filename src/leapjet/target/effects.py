@@ -1,17 +1,22 @@
 """A model's Gaussian effects, bound to one data set, for the block update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from pytensor.graph.fg import FunctionGraph
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
-from leapjet.inference.effects.conditional import Effects, Pattern
+from leapjet.inference.effects.assembly import Layout, Pattern, assembled
+from leapjet.inference.effects.conditional import Effects
 from leapjet.inference.effects.factors import Precisions
+from leapjet.inference.effects.parameters import Anchors
 from leapjet.lowering.program import BoundFunction, Program
 from leapjet.lowering.turns import GRAPH_WORK
 from leapjet.model.effects.form import form_of
@@ -38,43 +43,90 @@ def bind_effects(target: Target, position: np.ndarray) -> tuple[Effects, int]:
         Pattern(each.rows, each.columns, (each.size, len(entries)))
         for each in (form.rows, form.in_model)
     )
-    precisions = Precisions(rows.ones)
+    precisions = Precisions(rows, form.partners)
+    layout = Layout(rows.places, rows.rows, rows.ones.indices, form.partners, precisions.pairs)
 
     def bound(graph: FunctionGraph, *sizes: int) -> BoundFunction:
-        forms = [jax.ShapeDtypeStruct((size,), np.float64) for size in sizes]
-        return target.data.bind(Program(graph, target.precision), forms)
+        return target.data.bind(Program(graph, target.precision), _vectors(*sizes))
 
     values = bound(form.values, len(others))
     density = bound(form.density, len(others), form.rows.size)
-    levels = form.coordinates and _OnHost(bound(form.coordinates, coordinates.size), target.device)
+    levels = form.coordinates and bound(form.coordinates, coordinates.size)
 
-    def in_block(position: np.ndarray) -> np.ndarray:
-        return levels(position)[0] if levels else position[entries]
+    def approximation(data: Any, theta: Array, anchors: Anchors) -> Any:
+        listed, *rest = _results(values, data[0], theta)
 
-    functions = _OnHost(values, target.device), _OnHost(density, target.device), in_block
-    effects = Effects(entries, others, rows, in_model, precisions, *functions)
+        def slopes(rows: Array) -> Array:
+            return _results(density, data[1], theta, rows)[1]
+
+        return assembled(data[2], len(entries), precisions.count, listed, slopes, anchors), *rest
+
+    def packed_density(data: Any, theta: Array, rows: Array) -> Array:
+        logp, slopes = _results(density, data, theta, rows)
+        return jnp.append(slopes, logp)
+
+    theta, row = _vectors(len(others), form.rows.size)
+    indices = jax.tree.map(lambda array: array.astype(np.int32), layout)
+    data = values.arguments, density.arguments, indices
+    key = density.trace.content, len(entries), precisions.count
+    approximate = _OnHost(target, values, key, approximation, data, theta, Anchors(row, row))
+    evaluate = _OnHost(target, density, (), packed_density, density.arguments, theta, row)
+
+    def unpacked_density(theta: np.ndarray, rows: np.ndarray) -> tuple[float, np.ndarray]:
+        packed = evaluate(theta, rows)
+        return float(packed[-1]), packed[:-1]
+
+    in_block: Callable[[np.ndarray], np.ndarray] = itemgetter(entries)
+    if levels:
+        in_levels, position = partial(_only_result, levels), _vectors(coordinates.size)
+        in_block = _OnHost(target, levels, (), in_levels, levels.arguments, *position)
+    functions = approximate, unpacked_density, in_block
+    effects = Effects(entries, others, rows, form.partners, in_model, precisions, *functions)
     return effects, values.trace.cost + 3 * density.trace.cost
 
 
+def _vectors(*sizes: int) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((size,), np.float64) for size in sizes]
+
+
+def _results(bound: BoundFunction, data: Sequence[Array], *operands: Array) -> list[Array]:
+    """Compute a graph's outputs inside a program. They are NaN where a check fails."""
+    results, fault = bound.trace.call(data, *operands)
+    return results if fault is None else [jnp.where(fault == 0, x, np.nan) for x in results]
+
+
+def _only_result(bound: BoundFunction, data: Sequence[Array], operand: Array) -> Array:
+    return _results(bound, data, operand)[0]
+
+
 class _OnHost:
-    """An instance is a function of NumPy's vectors. Its results are NaN where a check fails."""
+    """An instance calls `function(data, *operands)` on NumPy's arrays, and compiles at first use.
 
-    def __init__(self, bound: BoundFunction, device: jax.Device) -> None:
-        self._bound, self._device = bound, device
+    The program is kept with the trace of `owner`, and `key` tells it from others there.
+    """
 
-    def __call__(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    def __init__(
+        self,
+        target: Target,
+        owner: BoundFunction,
+        key: Hashable,
+        function: Callable[..., Any],
+        data: Any,
+        *forms: Any,
+    ) -> None:
+        self._target, self._cache, self._data = target, owner.trace.executables, data
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(data))
+        self._key = ExecutableKey("effects", (target.device,), (key, shapes))
+        self._lower = partial(executables.lower, function, (data, *forms), target.device)
+
+    def __call__(self, *operands: Any) -> Any:
         program = self._program
         # A compiled program needs no more of the precision's scope, which takes as long as a call.
         with jax.enable_x64(True), jax.disable_jit(False):
-            results, fault = program(*operands)
-        arrays = map(np.asarray, results)
-        return tuple(x * np.nan for x in arrays) if fault is not None and fault else tuple(arrays)
+            return jax.tree.map(np.asarray, program(*operands))
 
     @cached_property
     def _program(self) -> Callable[..., Any]:
-        bound, device, trace = self._bound, self._device, self._bound.trace
-        forms = [form for form in trace.signature if form is not None]
-        lower = partial(executables.lower, trace.call, (bound.arguments, *forms), device)
-        with bound.precision.scope():
-            program = trace.executables.get(ExecutableKey("effects", (device,)), lower)
-        return partial(program, bound.on(device))
+        with self._target.precision.scope():
+            placed = jax.device_put(self._data, self._target.device)
+            return partial(self._cache.get(self._key, self._lower), placed)

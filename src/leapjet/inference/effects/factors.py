@@ -1,4 +1,4 @@
-"""Square roots `Q = R R'` of the precision `Q = B' diag(a) B`, for a `B` of one sparse pattern."""
+"""Square roots `Q = R R'` of the effects' precision, for one sparse pattern of the rows."""
 
 import copy
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import scipy.sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from leapjet.errors import UnsupportedError
+from leapjet.inference.effects.assembly import Pairs, Pattern
 
 # A row with more entries than this would fill the factor in.
 HEAVY_ROW = 64
@@ -55,17 +56,17 @@ class Root(Protocol):
 
 
 class _Dense(Root):
-    def __init__(self, lower: np.ndarray) -> None:
-        self.lower, self.log_determinant = lower, float(np.log(lower.diagonal()).sum())
+    def __init__(self, upper: np.ndarray) -> None:
+        self._upper, self.log_determinant = upper, float(np.log(upper.diagonal()).sum())
 
     def colour(self, u: np.ndarray) -> np.ndarray:
-        return scipy.linalg.blas.dtrsv(self.lower, u, lower=1, trans=1)
+        return scipy.linalg.blas.dtrsv(self._upper, u)
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
-        return x @ self.lower
+        return self._upper @ x
 
     def pull(self, gradient: np.ndarray) -> np.ndarray:
-        return scipy.linalg.blas.dtrsv(self.lower, gradient, lower=1)
+        return scipy.linalg.blas.dtrsv(self._upper, gradient, trans=1)
 
 
 class _Sparse(Root):
@@ -73,15 +74,15 @@ class _Sparse(Root):
 
     def __init__(self, solver: qdldl.Solver) -> None:
         self._solver = solver
-        self.below, diagonal, self._order = solver.factors()
+        self._below, diagonal, self._order = solver.factors()
         if not (diagonal > 0).all():
             raise np.linalg.LinAlgError
-        self._above, self._scales = self.below.T, np.sqrt(diagonal)
+        self._above, self._scales = self._below.T, np.sqrt(diagonal)
         self.log_determinant = float(np.log(self._scales).sum())
 
     def colour(self, u: np.ndarray) -> np.ndarray:
         scaled, product = self._scales * u, np.empty_like(u)
-        product[self._order] = scaled + self.below @ scaled
+        product[self._order] = scaled + self._below @ scaled
         return self._solver.solve(product)
 
     def whiten(self, x: np.ndarray) -> np.ndarray:
@@ -119,47 +120,44 @@ class _Updated(Root):
 
 
 type Factorise = Callable[[np.ndarray, np.ndarray], Root]
-"""Gives a root from the values of `B` and the weights `a`, or raises a `LinAlgError`.
+"""Gives a root from the light and heavy parts of a precision, or raises a `LinAlgError`.
 
 A root holds until the next call of the function that has made it.
 """
 
 
 class Precisions:
-    """An instance knows where each product of two values of `B` goes in `Q`."""
+    """An instance knows where each product of two entries of `B` goes in `Q`."""
 
-    def __init__(self, pattern: scipy.sparse.csr_array) -> None:
-        self._size, counts = pattern.shape[1], np.diff(pattern.indptr)
-        rows, columns = np.repeat(np.arange(len(counts)), counts), pattern.indices.astype(int)
-        self._heavy = np.flatnonzero(counts > HEAVY_ROW)
-        self._is_dense = len(self._heavy) > MOST_HEAVY_ROWS
-        is_heavy = counts[rows] > HEAVY_ROW
-        # Each value of a light row pairs with itself, and with those after it.
-        partners = np.where(is_heavy, 0, pattern.indptr[rows + 1] - np.arange(len(rows)))
-        if partners.sum() > MOST_PAIRS or (self._is_dense and self._size > LARGEST_DENSE):
+    def __init__(self, pattern: Pattern, partners: np.ndarray) -> None:
+        starts, (height, size) = pattern.ones.indptr, pattern.ones.shape
+        rows, columns = pattern.rows, pattern.ones.indices.astype(int)
+        is_heavy = (np.diff(starts) > HEAVY_ROW) & (partners == np.arange(height))
+        heavy_rows, is_heavy = np.flatnonzero(is_heavy), is_heavy[rows]
+        self._is_dense = len(heavy_rows) > MOST_HEAVY_ROWS
+        # Each entry of a light row pairs with those of its partner, from its own column on.
+        begins = np.searchsorted(rows * size + columns, partners[rows] * size + columns)
+        counts = np.where(is_heavy, 0, starts[partners[rows] + 1] - begins)
+        if counts.sum() > MOST_PAIRS or (self._is_dense and size > LARGEST_DENSE):
             raise UnsupportedError("the effects are coupled too densely")
-        self._heavy_values = np.flatnonzero(is_heavy)
-        self._heavy_places = (
-            np.searchsorted(self._heavy, rows[is_heavy]) * self._size + columns[is_heavy]
-        )
-        self._first = np.repeat(np.arange(len(rows)), partners)
-        self._second = (
-            self._first + np.arange(len(self._first)) - (partners.cumsum() - partners)[self._first]
-        )
-        self._rows = rows[self._first]
-        self._places = columns[self._second] * self._size + columns[self._first]
-        self.work = 2.0 * len(self._first) + len(self._heavy_values)
+        heavy = np.full((len(heavy_rows), size), len(rows))
+        places = np.searchsorted(heavy_rows, rows[is_heavy]), columns[is_heavy]
+        heavy[places] = np.flatnonzero(is_heavy)
+        first = np.repeat(np.arange(len(rows)), counts)
+        second = np.arange(len(first)) + (begins - counts.cumsum() + counts)[first]
+        places, diagonal = columns[second] * size + columns[first], np.arange(size) * (size + 1)
+        self._used = used = np.union1d(places, diagonal)
+        self.count = len(used)
+        self.pairs = Pairs(first, second, np.searchsorted(used, places), heavy, heavy_rows)
+        self.work = 2.0 * len(first) + heavy.size
         """This is about the time of one factorisation, in products of a sparse one."""
         if self._is_dense:
-            self.work += (len(self._heavy) / 2 + self._size / 6) * self._size**2 / DENSE_SPEED
+            self.work += (len(heavy) / 2 + size / 6) * size**2 / DENSE_SPEED
             return
-        diagonal = np.arange(self._size) * (self._size + 1)
-        used = np.union1d(self._places, diagonal)
-        self._places = np.searchsorted(used, self._places)
-        starts = np.searchsorted(used, np.arange(self._size + 1) * self._size)
         # Any values will do that make it positive definite.
-        values = np.where(np.isin(used, diagonal), self._size + 1.0, 1.0)
-        self._upper = scipy.sparse.csc_matrix((values, used % self._size, starts))
+        values = np.where(np.isin(used, diagonal), size + 1.0, 1.0)
+        starts = np.searchsorted(used, np.arange(size + 1) * size)
+        self._upper = scipy.sparse.csc_matrix((values, used % size, starts))
         if _work_in_a_band(self._upper) > MOST_WORK_IN_A_BAND:
             raise UnsupportedError("the factor of the effects' precision would fill in")
         heights = np.diff(qdldl.Solver(self._upper, upper=True).factors()[0].indptr).astype(float)
@@ -169,31 +167,19 @@ class Precisions:
         """Make a function with a workspace of its own."""
         if self._is_dense:
             return self._dense
-        upper, solver = self._upper.copy(), qdldl.Solver(self._upper, upper=True)
+        solver = qdldl.Solver(self._upper, upper=True)
 
-        def factorise(values: np.ndarray, weights: np.ndarray) -> Root:
-            upper.data[:] = np.bincount(self._places, self._products(values, weights), upper.nnz)
-            solver.update(upper, upper=True)
+        def factorise(light: np.ndarray, heavy: np.ndarray) -> Root:
+            solver.update(with_data(self._upper, light), upper=True)
             root = _Sparse(solver)
-            return _Updated(root, self._heavy_rows(values, weights)) if len(self._heavy) else root
+            return _Updated(root, heavy) if len(heavy) else root
 
         return factorise
 
-    def _dense(self, values: np.ndarray, weights: np.ndarray) -> Root:
-        size, rows = self._size, self._heavy_rows(values, weights)
-        lower = np.bincount(self._places, self._products(values, weights), size**2)
-        return _Dense(
-            np.asfortranarray(np.linalg.cholesky(lower.reshape(size, size) + rows.T @ rows))
-        )
-
-    def _products(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return weights[self._rows] * values[self._first] * values[self._second]
-
-    def _heavy_rows(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(self._heavy), self._size))
-        rows.ravel()[self._heavy_places] = values[self._heavy_values]
-        rows *= np.sqrt(weights[self._heavy])[:, None]
-        return rows
+    def _dense(self, light: np.ndarray, heavy: np.ndarray) -> Root:
+        precision = heavy.T @ heavy
+        precision.ravel()[self._used] += light
+        return _Dense(np.linalg.cholesky(precision).T)
 
 
 def _work_in_a_band(upper: scipy.sparse.csc_matrix) -> float:

@@ -1,4 +1,4 @@
-"""Fit the sites and the proposals of the block update, and look for reasons not to use it.
+"""Fit the anchors and the proposals of the block update, and look for reasons not to use it.
 
 Such a reason is an `UnsupportedError`, or a `LinAlgError` if an approximation does not exist.
 """
@@ -11,7 +11,7 @@ from leapjet.errors import UnsupportedError
 from leapjet.inference.effects.conditional import Effects
 from leapjet.inference.effects.marginal import Marginal
 from leapjet.inference.effects.mixture import Mixture
-from leapjet.inference.effects.parameters import BlockParameters, Sites
+from leapjet.inference.effects.parameters import Anchors, BlockParameters
 from leapjet.inference.normal import Normal
 
 # A chain that is this many standard deviations from every mode looks for one of its own.
@@ -24,8 +24,11 @@ PROBES = (2.5, 4, 6, 9, 13, 19, 28)
 NEGLIGIBLE = 9
 # No other part may be proposed this much too seldom.
 HIGHEST_WEIGHT = np.log(6)
-# At these multiples of its site's width, a row's slope may rise by no more than this over a width.
-REACHES, LARGEST_RISE = (-12, -6, -3, -1, 1, 3, 6, 12), 0.01
+# A row's curvature is measured between these multiples of its width, in units of its own precision.
+REACHES = np.array([-12, -9, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 9, 12])
+# The log density may be convex in a row by rounding alone. It may be so by the second number if the
+# row's own term gives it less than the third, since the other terms then hold its tails in.
+ROUNDING, LARGEST_CONVEXITY, LARGEST_LEVERAGE = 0.002, 0.15, 0.6
 SHORT_PILOT, LONG_PILOT = 10, 40
 MOST_STEPS = 16
 LEAST_ACCEPTANCE = 0.25
@@ -43,15 +46,15 @@ def learn(
 ) -> tuple[BlockParameters, np.ndarray]:
     """Learn from where NUTS has brought the chains, and give where they stand afterwards."""
     marginal, starts = Marginal(effects, positions[0]), positions[:, effects.hyperparameters]
-    marginal.move_sites(starts[0], generator)
+    marginal.move_anchors(starts[0], generator)
     mode = marginal.mode(starts[0])
-    marginal.move_sites(mode, generator)
-    _refuse_heavy_tails(effects, marginal.sites, mode)
+    marginal.move_anchors(mode, generator)
+    _refuse_heavy_tails(effects, marginal.anchors, mode)
     proposal = _covering(marginal, _at_modes(marginal, mode, starts), generator)
     noise = generator.standard_normal((len(starts), len(effects.entries)))
     pairs = zip(map(marginal.given, starts), noise, strict=True)
     positions = np.array([there.position(there.at(u)) for there, u in pairs])
-    parameters = BlockParameters(marginal.sites, proposal, 1)
+    parameters = BlockParameters(marginal.anchors, proposal, 1)
     while parameters.steps < MOST_STEPS:
         positions, _, refreshed = pilot(parameters, positions, SHORT_PILOT)
         if refreshed >= WANTED_REFRESH:
@@ -63,10 +66,14 @@ def learn(
     return parameters, positions
 
 
-def _refuse_heavy_tails(effects: Effects, sites: Sites, theta: np.ndarray) -> None:
-    """Ask that the density be log-concave in each row, so that the effects have no hidden tail."""
-    slopes = [effects.density(theta, sites.centres + at * sites.widths)[1] for at in REACHES]
-    if not (np.diff(slopes, axis=0) * sites.widths < LARGEST_RISE).all():
+def _refuse_heavy_tails(effects: Effects, anchors: Anchors, theta: np.ndarray) -> None:
+    """Ask that each row's posterior be log-concave, so that the effects have no hidden tail."""
+    slopes = [effects.density(theta, anchors.centres + at * anchors.widths)[1] for at in REACHES]
+    curvatures = -np.diff(slopes, axis=0) * anchors.widths / np.diff(REACHES)[:, None]
+    least, most = curvatures.min(axis=0), curvatures.max(axis=0)
+    is_concave = least > -np.where(most < LARGEST_LEVERAGE, LARGEST_CONVEXITY, ROUNDING)
+    is_quadratic = most - least < ROUNDING
+    if not np.where(effects.partners == np.arange(len(least)), is_concave, is_quadratic).all():
         raise UnsupportedError("the density of the effects has a heavy tail, or an edge")
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from leapjet.inference.effects.conditional import Conditional, Effects
-from leapjet.inference.effects.parameters import Sites
+from leapjet.inference.effects.parameters import Anchors
 from leapjet.inference.normal import Normal
 from leapjet.inference.optimizer import Limits, maximize_directly
 
-SITE_ROUNDS = 3
-SITE_DRAWS = 16
+ANCHOR_ROUNDS = 3
+ANCHOR_DRAWS = 16
 CLIMB = Limits(steps=60, rise=0.02)
 DIFFERENCE = 1e-3
 
@@ -18,35 +18,32 @@ class Marginal:
 
     def __init__(self, effects: Effects, position: np.ndarray) -> None:
         self._effects, self._factorise = effects, effects.precisions.factoriser()
-        matrix, _, offset = effects.rows.filled(
-            effects.values(position[effects.hyperparameters])[0]
-        )
-        rows = matrix @ effects.coordinates(position) + offset
-        self.sites = Sites(rows, 1e-4 * (1 + np.abs(rows)))
+        rows = effects.rows_at(position)
+        self.anchors = Anchors(rows, 1e-4 * (1 + np.abs(rows)))
         self._zero = np.zeros(len(effects.entries))
 
     def given(self, theta: np.ndarray) -> Conditional:
         """Approximate the effects. That holds until the next call."""
-        return Conditional(self._effects, self.sites, theta, self._factorise)
+        return Conditional(self._effects, self.anchors, theta, self._factorise)
 
     def __call__(self, theta: np.ndarray) -> float:
         """Give the log density, or NaN where the precision cannot be factorised."""
         try:
             there = self.given(theta)
         except np.linalg.LinAlgError:
-            is_possible = np.isfinite(self._effects.density(theta, self.sites.centres)[0])
+            is_possible = np.isfinite(self._effects.density(theta, self.anchors.centres)[0])
             return np.nan if is_possible else -np.inf
         return there.at(self._zero).logp + there.log_jacobian
 
-    def move_sites(self, theta: np.ndarray, generator: np.random.Generator) -> None:
-        """Put each site at its row's mean, with its spread as the width, by Newton's method."""
-        for _ in range(SITE_ROUNDS):
+    def move_anchors(self, theta: np.ndarray, generator: np.random.Generator) -> None:
+        """Put each anchor at its row's mean, with its spread as the width, by Newton's method."""
+        for _ in range(ANCHOR_ROUNDS):
             there = self.given(theta)
             centres = there.rows(there.at(self._zero).x)
-            noise = generator.standard_normal((SITE_DRAWS, len(self._zero)))
+            noise = generator.standard_normal((ANCHOR_DRAWS, len(self._zero)))
             squares = [(there.rows(there.at(u).x) - centres) ** 2 for u in noise]
             widths = np.sqrt(np.mean(squares, axis=0)) + 1e-8 * (1 + np.abs(centres))
-            self.sites = Sites(centres, widths)
+            self.anchors = Anchors(centres, widths)
 
     def mode(self, theta: np.ndarray) -> np.ndarray:
         """Climb from a start."""

@@ -10,7 +10,7 @@ from leapjet.inference.effects.mixture import Mixture
 _NAMES = [f"block_{name}" for name in ("centres", "widths", *Mixture._fields, "steps")]
 
 
-class Sites(NamedTuple):
+class Anchors(NamedTuple):
     """Each row is approximated from its centre less its width to its centre plus that."""
 
     centres: np.ndarray
@@ -18,9 +18,9 @@ class Sites(NamedTuple):
 
 
 class BlockParameters(NamedTuple):
-    """These are the sites of the rows, and how both moves propose."""
+    """These are the anchors of the rows, and how both moves propose."""
 
-    sites: Sites
+    anchors: Anchors
     proposal: Mixture
     """This is near the posterior of the hyperparameters."""
     steps: int
@@ -28,7 +28,7 @@ class BlockParameters(NamedTuple):
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the parameters under the names that they have on disk."""
-        parts = *self.sites, *self.proposal, np.array(self.steps)
+        parts = *self.anchors, *self.proposal, np.array(self.steps)
         return dict(zip(_NAMES, parts, strict=True))
 
     @classmethod
@@ -37,4 +37,4 @@ class BlockParameters(NamedTuple):
         if _NAMES[0] not in arrays:
             return None
         centres, widths, *proposal, steps = (arrays[name] for name in _NAMES)
-        return cls(Sites(centres, widths), Mixture(*proposal), int(steps))
+        return cls(Anchors(centres, widths), Mixture(*proposal), int(steps))

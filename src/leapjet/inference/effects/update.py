@@ -35,7 +35,7 @@ class Walker:
         theta = position[self._effects.hyperparameters]
         used, here = self._latest or (None, None)
         if here is None or used is not parameters or not np.array_equal(here.theta, theta):
-            here = Conditional(self._effects, parameters.sites, theta, self._factorisers[0])
+            here = Conditional(self._effects, parameters.anchors, theta, self._factorisers[0])
         self._latest, self.chances = None, []
         positions, rows = [], []
         for number in numbers:
@@ -80,7 +80,7 @@ class Walker:
         uniform = generator.random()
         spare = self._factorisers[here.factorise is self._factorisers[0]]
         try:
-            there = Conditional(self._effects, parameters.sites, theta, spare)
+            there = Conditional(self._effects, parameters.anchors, theta, spare)
         except np.linalg.LinAlgError:
             is_possible = np.isfinite(self._effects.density(theta, here.rows(point.x))[0])
             distance = np.linalg.norm(proposal.whitened(theta[None]), axis=-1).min()

@@ -38,16 +38,21 @@ class Affine:
         self.linear, self.dependent = set(effects), set(effects)
         self.readers: dict[Variable, list[Apply]] = {}
         """Each linear variable that enters something else, with the nodes at which it does."""
+        self.products: list[Apply] = []
+        """These multiply two linear variables, as the quadratic form `x' Q x` of a CAR does."""
         for node in nodes:
             if self.dependent.isdisjoint(node.inputs) or isinstance(node.op, Shape | Shape_i):
                 continue
             places = [i for i, x in enumerate(node.inputs) if x in self.dependent]
             self.dependent.update(node.outputs)
-            if all(node.inputs[i] in self.linear for i in places) and _is_linear(node, places):
+            operands = [x for x in node.inputs if x in self.linear]
+            if len(operands) == len(places) and _is_linear(node, places):
                 self.linear.update(node.outputs)
-                continue
-            for variable in filter(self.linear.__contains__, node.inputs):
-                self.readers.setdefault(variable, []).append(node)
+            elif len(set(operands)) == len(places) == 2 and _is_product(node):
+                self.products.append(node)
+            else:
+                for variable in operands:
+                    self.readers.setdefault(variable, []).append(node)
 
     @property
     def rows(self) -> list[Variable]:
@@ -83,6 +88,13 @@ def _is_harmless(node: Apply) -> bool:
     result = node.outputs[0]
     is_square = is_elementwise(result, ps.Pow) and number(node.inputs[1]) == 2
     return is_square or is_elementwise(result, (ps.Sqr, ps.Add, ps.Sub))
+
+
+def _is_product(node: Apply) -> bool:
+    """Tell whether each entry of one input meets one entry of the other."""
+    result = node.outputs[0]
+    is_inner = isinstance(core(node), Dot) and all(result.type.broadcastable[-2:])
+    return is_inner or is_elementwise(result, ps.Mul)
 
 
 def _is_linear(node: Apply, places: list[int]) -> bool:

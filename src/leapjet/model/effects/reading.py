@@ -156,7 +156,7 @@ def _product(
         weights, is_used, axis = weights.T, is_used.T, -1
     shape = values[node.outputs[0]].shape
     outer, inner = np.nonzero(is_used)
-    refuse_beyond(len(outer) * operand.size // len(is_used.T))
+    refuse_beyond(len(outer) * operand.size // len(is_used.T), int(np.prod(shape)))
     sources = np.moveaxis(operand.places, axis, -1)[..., inner]
     targets = np.moveaxis(np.arange(np.prod(shape, dtype=int)).reshape(shape), axis, -1)[..., outer]
     places = np.broadcast_to(np.flatnonzero(is_used), sources.shape)

@@ -13,7 +13,8 @@ from pytensor.graph.basic import Variable
 from leapjet.errors import UnsupportedError
 
 ONE = -1
-MOST_ENTRIES = 2**19
+# An array's matrix may have this many entries, or if that is more, the second number in each row.
+MOST_ENTRIES, SPARSE_ROW = 2**19, 16
 
 
 class Matrix(NamedTuple):
@@ -63,7 +64,7 @@ class Matrix(NamedTuple):
         """Make the array whose entries are the rows with these numbers."""
         counts = np.bincount(self.rows, minlength=self.size)
         own = counts[sources.ravel()]
-        refuse_beyond(int(own.sum()))
+        refuse_beyond(int(own.sum()), sources.size)
         rows = np.repeat(np.arange(sources.size), own)
         offsets = (counts.cumsum() - counts)[sources.ravel()] - (own.cumsum() - own)
         chosen = np.argsort(self.rows, kind="stable")[offsets[rows] + np.arange(len(rows))]
@@ -99,7 +100,7 @@ def flat(array: Variable, size: int) -> Variable:
     return array.astype("float64").reshape((size,))
 
 
-def refuse_beyond(entries: int) -> None:
+def refuse_beyond(entries: int, rows: int) -> None:
     """Raise an error if a matrix would have more entries than are worth factorising."""
-    if entries > MOST_ENTRIES:
+    if entries > max(MOST_ENTRIES, SPARSE_ROW * rows):
         raise UnsupportedError("the effects enter the density in too many places")
