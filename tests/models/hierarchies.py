@@ -44,7 +44,7 @@ def _with_slopes(m, s, centred=True):
     return m + level[GROUP] + (noise if centred else spread * noise)[GROUP] * (2 + DESIGN[:, 0])
 
 
-# For these the downstream terms of a normal likelihood are exactly those of some stand-in.
+# For these the downstream terms of a normal likelihood are exactly those of some site.
 NORMAL = {
     "centred": ("independent", lambda m, s: pm.Normal("x", m, s, shape=(2, 2))),
     "scalar": ("independent", lambda m, s: pm.Normal("x", m, s)),

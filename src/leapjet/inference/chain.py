@@ -79,7 +79,7 @@ class NutsKernel:
     largest_depth: int
     """The deepest tree that the state has room for."""
     integrator: Integrator = leapfrog
-    has_hierarchy: bool = False
+    is_reparameterized: bool = False
     """Whether the target has one, so that its coordinates may be learnt."""
 
     def new_chain(
@@ -91,7 +91,7 @@ class NutsKernel:
         zero = xp.zeros((), position.dtype)
         none = xp.zeros((), np.int32)
         no = xp.zeros((), bool)
-        model = ModelPoint(position, vector) if self.has_hierarchy else None
+        model = ModelPoint(position, vector) if self.is_reparameterized else None
         point = Proposal(position, vector, zero, zero, zero, model)
         end = IntegratorState(position, vector, vector, zero, zero)
         tree = Trajectory(*[zero] * len(Trajectory._fields))._replace(
@@ -159,7 +159,7 @@ class _Phases(NamedTuple):
         origin = select(trial.is_whole, tree.front, chain.refinement.origin)
         refinement = chain.refinement._replace(origin=origin)
         front, point = self.integrator(
-            partial(self.target.evaluate, self.settings.stand_ins, chain.discrete.values),
+            partial(self.target.evaluate, self.settings.sites, chain.discrete.values),
             self.settings.inverse_mass_matrix,
             tree.front,
             trial.length(tree.step),

@@ -9,8 +9,8 @@ from leapjet.inference.arrays import AnyArray, Namespace
 from leapjet.inference.draws import Draws
 from leapjet.inference.integrators import Evaluation, Proposal
 from leapjet.inference.metrics import InverseMassMatrix
-from leapjet.inference.reparameterization.hierarchy import Hierarchy
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.composition import Reparameterization
+from leapjet.inference.reparameterization.latent import GaussianSite
 
 
 class DiscreteState(NamedTuple):
@@ -30,15 +30,17 @@ class TargetFunctions(NamedTuple):
     density: Callable[[Array, tuple[Array, ...]], Evaluation]
     """Evaluates the model at a position in its own coordinates, and the discrete values."""
     update: DiscreteUpdate | None = None
-    hierarchy: Hierarchy | None = None
+    reparameterization: Reparameterization | None = None
 
     def evaluate(
-        self, stand_ins: Sequence[StandIn], discrete: tuple[Array, ...], position: Array
+        self, sites: Sequence[GaussianSite], discrete: tuple[Array, ...], position: Array
     ) -> Evaluation:
-        """Evaluate the target at a position in the coordinates that the stand-ins give."""
-        if self.hierarchy is None:
+        """Evaluate the target at a position in the coordinates that the sites give."""
+        if self.reparameterization is None:
             return self.density(position, discrete)
-        return self.hierarchy.evaluate(lambda x: self.density(x, discrete), stand_ins, position)
+        return self.reparameterization.evaluate(
+            lambda x: self.density(x, discrete), sites, position
+        )
 
 
 class KernelSettings(NamedTuple):
@@ -54,8 +56,8 @@ class KernelSettings(NamedTuple):
     """The chain rests once it has made this many draws in all."""
     halvings: AnyArray
     """How often a step may be halved where it is too long."""
-    stand_ins: Any
-    """The `StandIn` of each latent variable."""
+    sites: Any
+    """The `GaussianSite` of each latent variable."""
 
 
 SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 7)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from leapjet.errors import ArgumentError, CallError, quoted
 from leapjet.inference.checkpoint import Checkpoint
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.latent import GaussianSite
 from leapjet.inference.warmup.parameters import AdaptedParameters, WarmStart
 from leapjet.target.coordinates import Coordinates
 
@@ -39,7 +39,7 @@ def sampler_group(checkpoint: Checkpoint, coordinates: Coordinates) -> xr.Datase
     chains = len(checkpoint.position)
     discrete = [values.reshape(chains, -1) for values in checkpoint.discrete.values]
     parameters = checkpoint.warmup.parameters
-    used = {name: parameters.stand_ins[name][1:] for name in parameters.reparameterized}
+    used = {name: parameters.sites[name][1:] for name in parameters.reparameterized}
     shapes = {name: [part.shape for part in parts] for name, parts in used.items()}
     arrays = parameters.arrays() | {
         "stand_ins": np.concatenate([[], *(p.ravel() for parts in used.values() for p in parts)]),
@@ -102,11 +102,11 @@ def read_warm_start(fit: Any, coordinates: Coordinates) -> WarmStart | None:
         arrays["discrete"][:, columns[n]] for n in coordinates.names[coordinates.n_continuous :]
     )
     parts = iter(np.split(arrays["stand_ins"], ends[1:]))
-    stand_ins = {
-        name: StandIn(np.True_, *(next(parts).reshape(shape) for shape in own))
+    sites = {
+        name: GaussianSite(np.True_, *(next(parts).reshape(shape) for shape in own))
         for name, own in shapes.items()
     }
-    parameters = AdaptedParameters.from_arrays(arrays)._replace(stand_ins=stand_ins)
+    parameters = AdaptedParameters.from_arrays(arrays)._replace(sites=sites)
     return WarmStart(arrays["position"], discrete, parameters)
 
 

@@ -95,11 +95,11 @@ class BlockUpdate:
             _log.info("NUTS runs without the block update, since %s.", _reason(error))
             return state._replace(has_tried_blocks=True)
         _place(run, last, state.progress.draws)
-        stand_ins = {n: s._replace(used=np.False_) for n, s in state.parameters.stand_ins.items()}
+        sites = {n: s._replace(used=np.False_) for n, s in state.parameters.sites.items()}
         unit = state.parameters.unit(*positions.shape)
         last_window = Window(TRIAL_WINDOW, 0, True) if schedule.tune is None else None
         return state._replace(
-            parameters=unit._replace(stand_ins=stand_ins, block=block),
+            parameters=unit._replace(sites=sites, block=block),
             window=schedule.remainder(state.progress) or last_window,
             previous=None,
         )

@@ -9,7 +9,7 @@ from leapjet.errors import StoreError
 from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import Draws
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.latent import GaussianSite
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.adaptation import WarmupState, WindowAdaptation
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
@@ -39,7 +39,7 @@ class Nuts:
     ) -> None:
         # Room for the default depth at least, so that a lower limit compiles nothing.
         depth = max(config.max_treedepth, MAX_TREEDEPTH)
-        self.kernel = NutsKernel(depth, has_hierarchy=target.code.latents is not None)
+        self.kernel = NutsKernel(depth, is_reparameterized=target.code.latents is not None)
         self._adaptation = _adaptation(target, config)
         self._blocks = BlockUpdate(target, config, _step_cost(target))
         self.largest_rank = self._adaptation.largest_rank
@@ -94,7 +94,7 @@ class Nuts:
         _restart_step_sizes(run, state.parameters)
         draws = yield from run.window(state.parameters, window.length, window.depth_limit)
         step_sizes = np.array([chain.step_size.value for chain in run.chains], float)
-        before = state.parameters.stand_ins
+        before = state.parameters.sites
         state, moves = self._adaptation.update(state, draws, step_sizes)
         for number, source in moves.items():
             run.chains[number] = run.chains[source]._replace(key=run.chains[number].key)
@@ -109,15 +109,15 @@ class Nuts:
         return state._replace(superchains=run.config.superchains)
 
     def _change_coordinates(
-        self, run: Run, before: Mapping[str, StandIn], parameters: AdaptedParameters
+        self, run: Run, before: Mapping[str, GaussianSite], parameters: AdaptedParameters
     ) -> None:
         """Carry each chain's position over to new coordinates, through the model's own."""
-        stand_ins = parameters.stand_ins
-        if stand_ins is before or not any(s.used for s in (*before.values(), *stand_ins.values())):
+        sites = parameters.sites
+        if sites is before or not any(s.used for s in (*before.values(), *sites.values())):
             return
         points = np.array([chain.point.in_model for chain in run.chains], float)
         draws = WindowDraws(points[:, :1], points[:, 1:], np.zeros((len(points), 1)))
-        positions = self._adaptation.coordinates.transported(draws, stand_ins).position[:, 0]
+        positions = self._adaptation.coordinates.transported(draws, sites).position[:, 0]
         run.chains = [c.moved_to(x) for c, x in zip(run.chains, positions, strict=True)]
 
     def _resume(self, run: Run, checkpoint: Checkpoint) -> Plan[None]:

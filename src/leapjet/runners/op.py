@@ -37,7 +37,7 @@ from leapjet.model.single_precision import OTHERWISE
 from leapjet.model.starts import default_point, given_names, retreats, start_graph
 from leapjet.model.step_methods import refuse_unsuitable
 from leapjet.runners import traced
-from leapjet.target import hierarchy
+from leapjet.target import reparameterization
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation, portable_logp
 from leapjet.target.rounding import LARGEST_ERROR
@@ -117,14 +117,14 @@ class Sample(RNGConsumerOp):
         self.checks.refuse_faults(ModelData(dict(zip(self.data, data, strict=True))))
 
 
-def _members(graphs: ModelGraphs, config: SampleConfig) -> list[hierarchy.Member]:
+def _members(graphs: ModelGraphs, config: SampleConfig) -> list[reparameterization.Member]:
     """Find the latent variables on the model's own data. A fault in that shows when the Op runs."""
     data, precision = ModelData(), config.precision
     try:
         coordinates = Coordinates.of(graphs, default_point(graphs, data), precision)
     except LeapjetError:
         return []
-    return list(hierarchy.traceable_members(graphs, data, coordinates, precision))
+    return list(reparameterization.traceable_members(graphs, data, coordinates, precision))
 
 
 @raw_rule(Sample)
@@ -144,7 +144,7 @@ def sample(walk: Walk, node: Apply, rng: Value, *data: Value) -> list[Value]:
         (config.draws, config.chains, sum(map(is_rng, op.constrained.inputs))),
     )
     coordinates, starts = model.starts(start_keys, derived_key(rng, 2))
-    latents = hierarchy.Latents.of(op.members, coordinates)
+    latents = reparameterization.Latents.of(op.members, coordinates)
     target = model.target(coordinates, latents)
     draws, started = traced.sample(
         target, latents.learner if latents else None, keys, starts, config
@@ -242,7 +242,7 @@ class _ModelInWalk:
         return coordinates, jnp.concatenate([jittered, fallbacks])
 
     def target(
-        self, coordinates: Coordinates, latents: hierarchy.Latents | None
+        self, coordinates: Coordinates, latents: reparameterization.Latents | None
     ) -> TargetFunctions:
         """The work on data alone is done here and now, since XLA would repeat it in each step."""
         count = len(coordinates.names)
@@ -256,8 +256,8 @@ class _ModelInWalk:
         def parts(graph: FunctionGraph, values: Sequence[Array]) -> list[Array]:
             return self.evaluate(graph, values, ())[0]
 
-        maps = latents.hierarchy(parts, self._walk.precision) if latents else None
-        return TargetFunctions(density, hierarchy=maps)
+        maps = latents.reparameterization(parts, self._walk.precision) if latents else None
+        return TargetFunctions(density, reparameterization=maps)
 
     def evaluate(
         self, graph: FunctionGraph, values: Sequence[Array], words: Iterable[Array]

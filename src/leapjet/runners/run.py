@@ -267,7 +267,7 @@ class Run:
             adapting=np.bool_(tuning_depth is not None),
             until=np.int32(until),
             halvings=np.int32(parameters.halvings),
-            stand_ins=code.latents.learner.listed(parameters.stand_ins, real) if code else (),
+            sites=code.latents.learner.listed(parameters.sites, real) if code else (),
         )
         rank = self.transition.largest_rank
         return [*map(settings, parameters.matrices(rank, self.config.vectorised, real))]

@@ -20,11 +20,11 @@ from leapjet.inference.chain import ChainState, NutsKernel
 from leapjet.inference.draws import Draws, SampleStats
 from leapjet.inference.kernel import SETTINGS_AXES, DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.metrics import InverseMassMatrix
-from leapjet.inference.reparameterization.hierarchy import Transported
+from leapjet.inference.reparameterization.composition import Transported
 from leapjet.inference.warmup import mass_matrix, step_size
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.schedule import Schedule
-from leapjet.inference.warmup.stand_ins import Evidence, Learner, StandIns
+from leapjet.inference.warmup.sites import Evidence, Learner, Sites
 
 # Beyond this many coordinates, a full matrix in each step costs more than most gradients.
 LARGEST_DENSE = 64
@@ -50,7 +50,7 @@ class _Carry(NamedTuple):
     chains: ChainState
     matrix: InverseMassMatrix
     pooled: Array
-    stand_ins: StandIns
+    sites: Sites
     halvings: AnyArray
 
 
@@ -96,7 +96,7 @@ class _TracedRun:
     ) -> None:
         self._target, self._keys, self._starts, self._config = target, keys, starts, config
         self._learner = learner
-        self._kernel = NutsKernel(config.max_treedepth, has_hierarchy=learner is not None)
+        self._kernel = NutsKernel(config.max_treedepth, is_reparameterized=learner is not None)
         self._stages = _stages(config, len(starts))
         self._capacity = max(stage.length for stage in self._stages)
 
@@ -110,9 +110,9 @@ class _TracedRun:
             stretch=jnp.zeros((chains, blocks, size * blocks), real),
             used_blocks=np.int32(blocks),
         )
-        stand_ins = self._learner.listed({}, real) if self._learner else ()
+        sites = self._learner.listed({}, real) if self._learner else ()
         halvings = np.int32(refinement.most_halvings(self._config.max_treedepth))
-        carry = _Carry(self._new_chains(0), matrix, jnp.ones(chains, bool), stand_ins, halvings)
+        carry = _Carry(self._new_chains(0), matrix, jnp.ones(chains, bool), sites, halvings)
         blank = self._blank(draws + self._capacity)._replace(gradient=None)
         table = _Stage(*np.array(self._stages, np.int32).T)
         (carry, kept), _ = lax.scan(self._follow, (carry, blank), table)
@@ -131,7 +131,7 @@ class _TracedRun:
             adapting=stage.kind != _DRAWS,
             until=stage.first + stage.length,
             halvings=carry.halvings * stage.is_final,
-            stand_ins=carry.stand_ins,
+            sites=carry.sites,
         )
         advance = self._together if self._config.vectorised else self._in_turn
         chains, draws = advance(carry.chains, settings)
@@ -210,27 +210,27 @@ class _TracedRun:
     def _learn(self, carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
         """Learn the coordinates, carry the chains over, and adapt the mass matrix there."""
         window = WindowDraws(draws.position, draws.gradient, draws.stats.lp)
-        if not (self._learner and (hierarchy := self._target.hierarchy)):
+        if not (self._learner and (reparameterization := self._target.reparameterization)):
             return _adapt(carry, window, stage)
         chains, rows, size = draws.position.shape
         # Draw by draw, so that the rows which have been made come first.
         x, g = (part.swapaxes(0, 1).reshape(-1, size) for part in window[:2])
 
-        def transport(stand_ins: StandIns) -> Transported:
-            found = hierarchy.transport(stand_ins, x, g, stage.length * chains)
+        def transport(sites: Sites) -> Transported:
+            found = reparameterization.transport(sites, x, g, stage.length * chains)
             return jax.tree.map(
                 lambda part: part.reshape(rows, chains, *part.shape[1:]).swapaxes(0, 1), found
             )
 
         alike = mass_matrix.alike(window, stage.length, jnp.ones((chains, 1), x.dtype), jnp)
         evidence = Evidence(transport, stage.length, alike)
-        stand_ins = self._learner.learn(carry.stand_ins, evidence, jnp)
-        found = transport(stand_ins)
+        sites = self._learner.learn(carry.sites, evidence, jnp)
+        found = transport(sites)
         moved = jax.vmap(partial(ChainState.moved_to, xp=jnp))(
             carry.chains, found.position[:, stage.length - 1]
         )
         window = WindowDraws(found.position, found.gradient, window.lp + found.log_jacobian)
-        return _adapt(carry._replace(chains=moved, stand_ins=stand_ins), window, stage)
+        return _adapt(carry._replace(chains=moved, sites=sites), window, stage)
 
 
 def _adapt(carry: _Carry, window: WindowDraws, stage: _Stage) -> _Carry:

@@ -18,7 +18,7 @@ from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import build_density, for_reuse
 from leapjet.target.discrete import discrete_updates
 from leapjet.target.fusion import with_loops
-from leapjet.target.hierarchy import bind_latents
+from leapjet.target.reparameterization import bind_latents
 from leapjet.target.target import DensityData, Target, TargetArguments, TargetCode
 
 

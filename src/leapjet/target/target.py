@@ -25,7 +25,7 @@ from leapjet.model.starts import Point, Starts
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import as_evaluation
 from leapjet.target.discrete import DiscreteUpdates, Sweep
-from leapjet.target.hierarchy import LatentCode
+from leapjet.target.reparameterization import LatentCode
 
 # Positions are evaluated together until they compute this many array entries, which bounds memory.
 BATCH_ENTRIES = 2**26
@@ -66,8 +66,10 @@ class TargetCode:
         evaluate = partial(self.loops, packed) if self.loops else self.evaluate
         density = partial(evaluate, arrays)
         update = partial(self.sweep, arguments.discrete) if self.sweep else None
-        hierarchy = self.latents.hierarchy(arguments.latents) if self.latents else None
-        return TargetFunctions(density, update, hierarchy)
+        reparameterization = (
+            self.latents.reparameterization(arguments.latents) if self.latents else None
+        )
+        return TargetFunctions(density, update, reparameterization)
 
     def log_densities(self, arguments: TargetArguments, positions: Array) -> Array:
         """Give the log density at each row of `positions`, inside a program, without gradients.

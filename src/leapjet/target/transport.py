@@ -10,8 +10,8 @@ from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
-from leapjet.inference.reparameterization.hierarchy import Transported
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.composition import Transported
+from leapjet.inference.reparameterization.latent import GaussianSite
 from leapjet.target.target import Target
 
 BATCH_ENTRIES = 2**16
@@ -19,7 +19,7 @@ LARGEST_BATCH = 128
 
 
 class Transport:
-    """Runs `Hierarchy.transport` from the host, a batch of draws at a time."""
+    """Runs `Reparameterization.transport` from the host, a batch of draws at a time."""
 
     def __init__(self, target: Target) -> None:
         assert target.code.latents is not None
@@ -27,7 +27,7 @@ class Transport:
         self._rows = int(np.clip(BATCH_ENTRIES // target.coordinates.size, 1, LARGEST_BATCH))
 
     def __call__(
-        self, positions: np.ndarray, gradients: np.ndarray, stand_ins: Sequence[StandIn]
+        self, positions: np.ndarray, gradients: np.ndarray, sites: Sequence[GaussianSite]
     ) -> Transported:
         """Transport draws whose leading axes are (chain, draw). The results are in float64."""
         target, program = self._target, self.compiled()
@@ -37,7 +37,7 @@ class Transport:
         padded = np.zeros((2, -(-count // self._rows), self._rows, size), real)
         for whole, rows in zip(padded, (positions, gradients), strict=True):
             whole.reshape(-1, size)[:count] = rows.reshape(count, size)
-        given = target.arguments.latents, tuple(each.astype(real) for each in stand_ins)
+        given = target.arguments.latents, tuple(each.astype(real) for each in sites)
         with target.precision.scope():
             batches = [
                 program(*given, x, g, np.int32(min(count - i * self._rows, self._rows)))
@@ -60,11 +60,11 @@ class Transport:
         target, code, rows = self._target, self._code, self._rows
 
         def batch(arguments: Any, *operands: Any) -> Transported:
-            return code.hierarchy(arguments).transport(*operands)
+            return code.reparameterization(arguments).transport(*operands)
 
         real = target.precision.real
         draws = jax.ShapeDtypeStruct((rows, target.coordinates.size), real)
-        stand_ins = code.latents.learner.listed({}, real)
-        operands = (target.arguments.latents, stand_ins, draws, draws, np.int32(0))
+        sites = code.latents.learner.listed({}, real)
+        operands = (target.arguments.latents, sites, draws, draws, np.int32(0))
         with target.precision.scope():
             return executables.lower(batch, operands, target.device, platform)

@@ -1,4 +1,4 @@
-"""Each map against the closed form of a normal prior times a normal stand-in."""
+"""Each map against the closed form of a normal prior times a normal site."""
 
 from functools import partial
 
@@ -59,7 +59,7 @@ def everything(form, prior, a, b, u):
 
 @pytest.mark.parametrize("form", FORMS)
 @given(seed=st.integers(0, 2**16))
-def test_a_standard_normal_is_mapped_to_the_prior_times_the_stand_in(form, seed):
+def test_a_standard_normal_is_mapped_to_the_prior_times_the_site(form, seed):
     rng = np.random.default_rng(seed)
     prior, a, mean, factor, curvature = FORMS[form](rng)
     b, u = rng.normal(size=(2, *mean.shape))

@@ -14,7 +14,7 @@ from jax import Array
 
 
 class CholeskyMap(NamedTuple):
-    """The map of a factor whose rows are packed into `size` entries. It has no stand-in."""
+    """The map of a factor whose rows are packed into `size` entries. It has no site."""
 
     size: int
 

@@ -20,8 +20,8 @@ type Form = Literal["independent", "dense", "rows", "series", "cholesky", "inter
 _FLAT = ("independent", "dense", "intercept")
 
 
-class StandIn(NamedTuple):
-    """What is learnt of a latent variable: `exp(b x - a x^2 / 2)`, and whether it is used."""
+class GaussianSite(NamedTuple):
+    """A Gaussian approximation of the likelihood, `exp(b x - a x^2 / 2)`, and whether it is used."""
 
     used: AnyArray
     a: AnyArray
@@ -33,9 +33,9 @@ class StandIn(NamedTuple):
     of the effects beside it.
     """
 
-    def astype(self, dtype: DTypeLike) -> "StandIn":
+    def astype(self, dtype: DTypeLike) -> "GaussianSite":
         """Convert it, on the host, for a device's precision."""
-        return StandIn(np.bool_(self.used), *(np.asarray(part, dtype) for part in self[1:]))
+        return GaussianSite(np.bool_(self.used), *(np.asarray(part, dtype) for part in self[1:]))
 
 
 class Latent(NamedTuple):
@@ -68,7 +68,7 @@ class Latent(NamedTuple):
 
     @property
     def has_blocks(self) -> bool:
-        """Whether the curvature of its stand-in is a matrix for each row."""
+        """Whether the curvature of its site is a matrix for each row."""
         return self.form in ("dense", "rows")
 
     @property
@@ -76,26 +76,26 @@ class Latent(NamedTuple):
         """The shape of what `covariates` gives. Its last length is zero if that is None."""
         return (*self.arranged_shape, len(self.siblings)) if self.siblings else (self.effects,)
 
-    def unused(self) -> StandIn:
-        """Make the stand-in under which the variable is its own coordinate."""
+    def unused(self) -> GaussianSite:
+        """Make the site under which the variable is its own coordinate."""
         shape = self.arranged_shape
         crossed = self.effects or len(self.companion_entries) + len(self.siblings)
         shapes = shape + shape[-1:] * self.has_blocks, shape, (*shape, crossed)
-        return StandIn(np.False_, *map(np.zeros, shapes))
+        return GaussianSite(np.False_, *map(np.zeros, shapes))
 
     def terms(
-        self, stand_in: StandIn, parts: "Parts", values: Sequence[Array]
+        self, site: GaussianSite, parts: "Parts", values: Sequence[Array]
     ) -> tuple[Array, Array]:
-        """Give a stand-in's `a` and `b` at these parts, and these values of the companions."""
+        """Give a site's `a` and `b` at these parts, and these values of the companions."""
         if self.effects:
-            widening = 1 + (jnp.abs(stand_in.cross) * parts["variances"]).sum(axis=-1)
-            return stand_in.a / widening, stand_in.b / widening
-        b, count = stand_in.b, len(self.companion_entries)
+            widening = 1 + (jnp.abs(site.cross) * parts["variances"]).sum(axis=-1)
+            return site.a / widening, site.b / widening
+        b, count = site.b, len(self.companion_entries)
         if values:
-            b = b + (stand_in.cross[..., :count] * joined(values)).sum(axis=-1)
+            b = b + (site.cross[..., :count] * joined(values)).sum(axis=-1)
         if self.siblings:
-            b = b + (stand_in.cross[..., count:] * self.covariates(parts)).sum(axis=-1)
-        return stand_in.a, b
+            b = b + (site.cross[..., count:] * self.covariates(parts)).sum(axis=-1)
+        return site.a, b
 
     def covariates(self, parts: "Parts") -> Array | None:
         """Give the variances of an intercept's effects, or the siblings as (entry, sibling)."""
@@ -119,7 +119,7 @@ class Latent(NamedTuple):
 
 
 type Parts = Mapping[str, Array]
-"""The arrays that make up a latent variable's prior, named as in `leapjet.model.hierarchy`."""
+"""The arrays that make up a latent variable's prior, named as in `Candidate.parts`."""
 
 
 class LatentMap(NamedTuple):

@@ -1,7 +1,7 @@
 """The three forms of a normal prior, and each one's map to and from the sampler's coordinates.
 
 In each, `x` is the variable, `z` its standard normal noise under the prior, and `u` its coordinate.
-The stand-in for the downstream terms has the curvature `a` and, at zero, the slope `b`. No map
+The site for the downstream terms has the curvature `a` and, at zero, the slope `b`. No map
 divides by a scale on its way from `u`, so all stay finite as a scale goes to zero.
 """
 
@@ -58,7 +58,7 @@ class Independent(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Each row is one block, `x = location + S z`, whose stand-in has a matrix for its curvature.
+    """Each row is one block, `x = location + S z`, whose site has a matrix for its curvature.
 
     `S` is the lower triangular `factor`, or without one the diagonal `scale`.
     """
@@ -113,7 +113,7 @@ class Rows(NamedTuple):
 class Series(NamedTuple):
     """Along the last axis, `x[t] = coefficient[t] * x[t - 1] + drift[t] + scale[t] * z[t]`.
 
-    A backward information filter gathers the stand-ins of all later steps into that of each step.
+    A backward information filter gathers the sites of all later steps into that of each step.
     Given the step before it, each is then mapped like an independent entry.
     """
 
@@ -173,7 +173,7 @@ type Prior = Independent | Rows | Series
 
 
 class _Span(NamedTuple):
-    """Some steps of a series: the normal law of the step after them, and their joint stand-in.
+    """Some steps of a series: the normal law of the step after them, and their joint site.
 
     Both are functions of the first step. Spans join associatively (Sarkka and Garcia-Fernandez
     2021).

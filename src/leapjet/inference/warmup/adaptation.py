@@ -104,7 +104,7 @@ class WindowAdaptation:
             low_rank = LowRankUpdate(*(part[: self.largest_rank] for part in earlier.low_rank))
             parameters = earlier.of_chains(np.arange(chains) % len(earlier.scales))
             parameters = parameters._replace(low_rank=low_rank, short_depth=0)
-        parameters = parameters._replace(stand_ins=self.coordinates.init(parameters.stand_ins))
+        parameters = parameters._replace(sites=self.coordinates.init(parameters.sites))
         progress = Progress(inherited=earlier is not None)
         return self._before(
             self.schedule.next_window(progress), WarmupState(parameters, progress, None)
@@ -130,7 +130,7 @@ class WindowAdaptation:
             # The mass matrix is to change, so the step size must settle again.
             final = final and has_length
         if progress.inherited and not final:
-            seen = self.coordinates.transported(draws, state.parameters.stand_ins)
+            seen = self.coordinates.transported(draws, state.parameters.sites)
             progress = progress._replace(inherited=agreement.still_serves(seen, state.parameters))
             final = progress.inherited and not has_length
         gradients = state.gradients + int(made.stats.n_steps.sum())
@@ -169,12 +169,12 @@ class WindowAdaptation:
         """End a window by estimating the mass matrix anew."""
         before = state.parameters
         recent = agreement.with_previous(draws, state.previous)
-        learnt = before._replace(stand_ins=self.coordinates.learnt(recent, before.stand_ins))
+        learnt = before._replace(sites=self.coordinates.learnt(recent, before.sites))
         is_changed = learnt.reparameterized != before.reparameterized
         if is_changed:
             # What diverged in other coordinates says nothing of these.
             state = state._replace(divergences=0, progress=state.progress._replace(rough=False))
-        recent = self.coordinates.transported(recent, learnt.stand_ins)
+        recent = self.coordinates.transported(recent, learnt.sites)
         parameters = self._estimate(recent, state._replace(parameters=learnt))
         moves = self._moves(recent, parameters) if state.progress.draws >= SHORTEST else {}
         settled = not (moves or is_changed) and agreement.has_settled(recent, before, parameters)

@@ -9,7 +9,7 @@ import numpy as np
 from leapjet.inference.effects.parameters import BlockParameters
 from leapjet.inference.metrics import InverseMassMatrix
 from leapjet.inference.normal import Normal
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.latent import GaussianSite
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate
 
@@ -28,7 +28,7 @@ class AdaptedParameters(NamedTuple):
     step_sizes: np.ndarray
     halvings: int = 0
     """How often a step may be halved where it is too long."""
-    stand_ins: Mapping[str, StandIn] = {}
+    sites: Mapping[str, GaussianSite] = {}
     """By name, those of the latent variables whose coordinates are being learnt."""
     normal: Normal | None = None
     """Where independence proposals come from, if they are mixed with NUTS."""
@@ -46,7 +46,7 @@ class AdaptedParameters(NamedTuple):
     @property
     def reparameterized(self) -> list[str]:
         """The names of the variables that are sampled in learnt coordinates."""
-        return [name for name, stand_in in self.stand_ins.items() if stand_in.used]
+        return [name for name, site in self.sites.items() if site.used]
 
     @property
     def kernel(self) -> str:
@@ -93,13 +93,13 @@ class AdaptedParameters(NamedTuple):
             "variances": self.low_rank.variances,
             "halvings": np.array(self.halvings),
             "short_depth": np.array(self.short_depth),
-            "latents": np.array(list(self.stand_ins), str),
+            "latents": np.array(list(self.sites), str),
             **(dict(zip(_NORMAL, self.normal, strict=True)) if self.normal else {}),
             **(self.block.arrays() if self.block else {}),
             **{
                 f"latent_{number}_{field}": np.asarray(part)
-                for number, stand_in in enumerate(self.stand_ins.values())
-                for field, part in stand_in._asdict().items()
+                for number, site in enumerate(self.sites.values())
+                for field, part in site._asdict().items()
             },
         }
 
@@ -107,16 +107,16 @@ class AdaptedParameters(NamedTuple):
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """Read what `arrays` gave."""
         low_rank = LowRankUpdate(arrays["directions"], arrays["variances"])
-        stand_ins = {
-            str(name): StandIn(*(arrays[f"latent_{number}_{field}"] for field in StandIn._fields))
+        sites = {
+            str(name): GaussianSite(
+                *(arrays[f"latent_{number}_{field}"] for field in GaussianSite._fields)
+            )
             for number, name in enumerate(arrays.get("latents", ()))
         }
         own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
         normal = Normal(*(arrays[name] for name in _NORMAL)) if _NORMAL[0] in arrays else None
         halvings, short_depth = (int(arrays.get(name, 0)) for name in ("halvings", "short_depth"))
-        return cls(
-            *own, halvings, stand_ins, normal, short_depth, BlockParameters.from_arrays(arrays)
-        )
+        return cls(*own, halvings, sites, normal, short_depth, BlockParameters.from_arrays(arrays))
 
 
 class WarmStart(NamedTuple):

@@ -100,7 +100,7 @@ def _warm_start_digest(start: WarmStart) -> str:
     """Stores hold this digest, so the order of its parts must stay."""
     arrays = start.parameters.arrays()
     names = ("scales", "directions", "variances", "pooled", "step_sizes")
-    learnt = [part for stand_in in start.parameters.stand_ins.values() for part in stand_in[1:]]
+    learnt = [part for site in start.parameters.sites.values() for part in site[1:]]
     return identity.digest(start.positions, *start.discrete, *map(arrays.get, names), *learnt)
 
 

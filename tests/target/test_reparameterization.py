@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from leapjet.inference.reparameterization.latent import StandIn
+from leapjet.inference.reparameterization.latent import GaussianSite
 from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.target.transport import Transport
@@ -23,17 +23,17 @@ def cases(names):
 
 def arbitrary(latent, rng):
     a, b, cross = (rng.normal(size=part.shape) for part in latent.unused()[1:])
-    return StandIn(np.True_, a @ a.mT if latent.has_blocks else a**2, b, cross)
+    return GaussianSite(np.True_, a @ a.mT if latent.has_blocks else a**2, b, cross)
 
 
 def evaluator(target):
     @jax.jit
-    def evaluate(arguments, stand_ins, position):
-        return target.code.functions(arguments).evaluate(stand_ins, (), position)
+    def evaluate(arguments, sites, position):
+        return target.code.functions(arguments).evaluate(sites, (), position)
 
-    def on_host(stand_ins, position):
+    def on_host(sites, position):
         with target.precision.scope():
-            return jax.device_get(evaluate(target.arguments, stand_ins, position))
+            return jax.device_get(evaluate(target.arguments, sites, position))
 
     return on_host
 
@@ -48,18 +48,16 @@ def test_each_kind_of_hierarchy_is_found(name):
 
 @pytest.mark.parametrize("name", cases(name for name, form in hierarchies.FORMS.items() if form))
 @pytest.mark.quick_every(3)
-def test_any_stand_in_gives_an_exact_change_of_variables(name):
+def test_any_site_gives_an_exact_change_of_variables(name):
     model, rng = hierarchies.build(name), np.random.default_rng(0)
     target = oracle.target_of(model)
     evaluate, coordinates = evaluator(target), target.coordinates
-    stand_ins = tuple(arbitrary(each, rng) for each in target.code.latents.latents.learner.latents)
+    sites = tuple(arbitrary(each, rng) for each in target.code.latents.latents.learner.latents)
     position = rng.uniform(-0.7, 0.7, coordinates.size)
-    found = evaluate(stand_ins, position)
+    found = evaluate(sites, position)
 
     def derivative(read):
-        pairs = [
-            [evaluate(stand_ins, position + sign * step) for sign in (1, -1)] for step in steps
-        ]
+        pairs = [[evaluate(sites, position + sign * step) for sign in (1, -1)] for step in steps]
         return np.array([(read(up) - read(down)) / (2 * STEP) for up, down in pairs])
 
     steps = STEP * np.eye(coordinates.size)
@@ -71,7 +69,7 @@ def test_any_stand_in_gives_an_exact_change_of_variables(name):
     gradient = derivative(lambda each: each.logp + each.compensation)
     np.testing.assert_allclose(found.gradient, gradient, 1e-5, 1e-5)
 
-    back = Transport(target)(*(part[None, None] for part in found.model), stand_ins)
+    back = Transport(target)(*(part[None, None] for part in found.model), sites)
     for part, expected in zip(back, (position, found.gradient, found.compensation), strict=False):
         np.testing.assert_allclose(part[0, 0], expected, 1e-7, 1e-7)
 
@@ -83,16 +81,16 @@ def test_the_form_for_a_gpu_gives_the_same(name):
     position = rng.uniform(-0.7, 0.7, target.coordinates.size)
 
     @partial(jax.jit, static_argnums=0)
-    def both(parallel, stand_ins):
+    def both(parallel, sites):
         functions = target.code.functions(target.arguments)
-        hierarchy = functions.hierarchy._replace(parallel=parallel)
-        found = functions._replace(hierarchy=hierarchy).evaluate(stand_ins, (), position)
-        return found, hierarchy.transport(stand_ins, *(part[None] for part in found.model), 1)
+        maps = functions.reparameterization._replace(parallel=parallel)
+        found = functions._replace(reparameterization=maps).evaluate(sites, (), position)
+        return found, maps.transport(sites, *(part[None] for part in found.model), 1)
 
     for used in (np.True_, np.False_):
-        stand_ins = tuple(arbitrary(each, rng)._replace(used=used) for each in latents)
+        sites = tuple(arbitrary(each, rng)._replace(used=used) for each in latents)
         with target.precision.scope():
-            results = both(True, stand_ins), both(False, stand_ins)
+            results = both(True, sites), both(False, sites)
         jax.tree.map(
             partial(np.testing.assert_allclose, rtol=1e-9, atol=1e-11), *jax.device_get(results)
         )
@@ -110,7 +108,7 @@ def test_under_a_normal_likelihood_the_learnt_coordinates_are_standard_normal(na
         for latent in learner.latents
         if latent.name != "factor" and not latent.effects
     ]
-    # A parent's stand-in is exact only at one scale of its child.
+    # A parent's site is exact only at one scale of its child.
     if name == "nested":
         positions[..., places[1].start - 1] = 0
     if name.endswith("slopes"):
@@ -140,7 +138,7 @@ def test_the_intercept_of_equal_groups_is_standard_normal_at_every_scale(name):
     np.testing.assert_allclose(found.gradient[..., 0], -found.position[..., 0], 0.05, 0.05)
 
 
-def test_a_stand_in_that_was_stored_without_siblings_keeps_its_coordinates():
+def test_a_site_that_was_stored_without_siblings_keeps_its_coordinates():
     target, rng = oracle.target_of(hierarchies.build("with_slopes")), np.random.default_rng(0)
     learner = target.code.latents.latents.learner
     (latent,) = (each for each in learner.latents if each.siblings)

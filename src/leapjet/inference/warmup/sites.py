@@ -1,4 +1,4 @@
-"""Learn each latent variable's stand-in from a window's draws, and decide whether it helps.
+"""Learn each latent variable's site from a window's draws, and decide whether it helps.
 
 No density is evaluated: the draws and their gradients are all that is needed. The functions take
 `xp`, and so serve both the host and the traced sampler.
@@ -13,8 +13,8 @@ from jax import lax
 from numpy.typing import DTypeLike
 
 from leapjet.inference.arrays import AnyArray, Namespace, median
-from leapjet.inference.reparameterization.hierarchy import Transported
-from leapjet.inference.reparameterization.latent import Latent, StandIn
+from leapjet.inference.reparameterization.composition import Transported
+from leapjet.inference.reparameterization.latent import GaussianSite, Latent
 from leapjet.inference.warmup.mass_matrix import centred
 
 # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
@@ -35,14 +35,14 @@ TINY = 1e-30
 REMOVED_SHARE = 0.99
 INTERCEPT_ROUNDS = 40
 
-type StandIns = tuple[StandIn, ...]
+type Sites = tuple[GaussianSite, ...]
 
 
 class Evidence(NamedTuple):
     """A window's draws, and which of them count."""
 
-    transport: Callable[[StandIns], Transported]
-    """Gives all draws in the coordinates of some stand-ins, as (chain, draw, ...)."""
+    transport: Callable[[Sites], Transported]
+    """Gives all draws in the coordinates of some sites, as (chain, draw, ...)."""
     length: AnyArray
     """The number of draws in each chain. Later rows are padding."""
     chains: AnyArray
@@ -50,7 +50,7 @@ class Evidence(NamedTuple):
 
 
 class Learner(NamedTuple):
-    """Learns the stand-ins of a model's latent variables."""
+    """Learns the sites of a model's latent variables."""
 
     latents: tuple[Latent, ...]
     scales: np.ndarray
@@ -61,10 +61,10 @@ class Learner(NamedTuple):
     depth: int
     """The longest line of latent variables of which each is the parent of the next."""
 
-    def listed(self, known: Mapping[str, StandIn], dtype: DTypeLike = float) -> StandIns:
-        """List the stand-ins in order. One that is not known, or does not fit, is left unused."""
+    def listed(self, known: Mapping[str, GaussianSite], dtype: DTypeLike = float) -> Sites:
+        """List the sites in order. One that is not known, or does not fit, is left unused."""
 
-        def own(latent: Latent) -> StandIn:
+        def own(latent: Latent) -> GaussianSite:
             unused = latent.unused()
             found = known.get(latent.name, unused)
             # One that was learnt without its last siblings does not change with them.
@@ -76,12 +76,12 @@ class Learner(NamedTuple):
 
         return tuple(map(own, self.latents))
 
-    def named(self, stand_ins: StandIns) -> dict[str, StandIn]:
+    def named(self, sites: Sites) -> dict[str, GaussianSite]:
         """Invert `listed`."""
-        return {latent.name: each for latent, each in zip(self.latents, stand_ins, strict=True)}
+        return {latent.name: each for latent, each in zip(self.latents, sites, strict=True)}
 
-    def learn(self, stand_ins: StandIns, evidence: Evidence, xp: Namespace) -> StandIns:
-        """Estimate all stand-ins anew, and use those that take a funnel out of the posterior.
+    def learn(self, sites: Sites, evidence: Evidence, xp: Namespace) -> Sites:
+        """Estimate all sites anew, and use those that take a funnel out of the posterior.
 
         A funnel shows in the gradient of the scale, whose variance is the scale's precision given
         all other coordinates. That is least if they are independent of it. So a map helps as far as
@@ -89,23 +89,23 @@ class Learner(NamedTuple):
         location is left out, since the mass matrix repairs a straight ridge.
         """
         count = len(self.latents)
-        was_used = xp.stack([stand_in.used for stand_in in stand_ins])
+        was_used = xp.stack([site.used for site in sites])
         # What is in use stays for half the gain, so that noise does not switch it to and fro.
         needed = xp.asarray([LEAST_GAIN[each.form] for each in self.latents]) / xp.where(
             was_used, 2, 1
         )
 
-        def using(stand_ins: StandIns, used: AnyArray) -> StandIns:
-            return tuple(each._replace(used=used[i]) for i, each in enumerate(stand_ins))
+        def using(sites: Sites, used: AnyArray) -> Sites:
+            return tuple(each._replace(used=used[i]) for i, each in enumerate(sites))
 
         # A parent's slope depends on its children's maps, so each round settles one more level.
-        def estimate(_: AnyArray, stand_ins: StandIns) -> StandIns:
+        def estimate(_: AnyArray, sites: Sites) -> Sites:
             # Intercepts are companions too, whose values are read from the position.
             used = [
                 each.used & (not latent.effects)
-                for latent, each in zip(self.latents, stand_ins, strict=True)
+                for latent, each in zip(self.latents, sites, strict=True)
             ]
-            found = evidence.transport(using(stand_ins, xp.stack(used)))
+            found = evidence.transport(using(sites, xp.stack(used)))
             taught = zip(self.latents, found.x, found.slopes, found.covariates, strict=True)
             return tuple(
                 _fitted_intercept(x, g, covariates, evidence, xp)
@@ -114,7 +114,7 @@ class Learner(NamedTuple):
                 for latent, x, g, covariates in taught
             )
 
-        stand_ins = _loop(self.depth, estimate, using(stand_ins, xp.ones(count, bool)), xp)
+        sites = _loop(self.depth, estimate, using(sites, xp.ones(count, bool)), xp)
 
         # The first round scores all maps together, and each later one tries to do without one.
         # An intercept's map helps only beside those of its effects, so it is tried after them too.
@@ -124,17 +124,17 @@ class Learner(NamedTuple):
             used, scores = best
             number = xp.asarray(turns)[round_]
             fewer = used & (xp.arange(count) != number)
-            trial = _scores(evidence.transport(using(stand_ins, fewer)), evidence, xp)
+            trial = _scores(evidence.transport(using(sites, fewer)), evidence, xp)
             counts = xp.asarray(self.scales)[number] & (trial != scores)
             gain = xp.where(counts, trial - scores, 0).sum()
             is_finite = (scores < np.inf).sum() >= (trial < np.inf).sum()
             stays = (round_ > 0) & is_finite & (gain > needed[number])
             return xp.where(stays, used, fewer), xp.where(stays, scores, trial)
 
-        known = xp.stack([stand_in.used for stand_in in stand_ins])
-        blank = xp.zeros(self.scales.shape[1], stand_ins[0].b.dtype)
+        known = xp.stack([site.used for site in sites])
+        blank = xp.zeros(self.scales.shape[1], sites[0].b.dtype)
         used, scores = _loop(len(turns), compare, (known, blank), xp)
-        return using(stand_ins, used & (scores < np.inf).all())
+        return using(sites, used & (scores < np.inf).all())
 
 
 def _loop[T](count: int, body: Callable[[Any, T], T], state: T, xp: Namespace) -> T:
@@ -173,7 +173,7 @@ def _fitted(
     position: AnyArray,
     evidence: Evidence,
     xp: Namespace,
-) -> StandIn:
+) -> GaussianSite:
     """Regress the downstream terms' slope as `g = b - a x + cross c`, for companions `c`.
 
     Each entry's siblings count among its companions.
@@ -208,17 +208,17 @@ def _fitted(
         cross = g_on_c + a[..., None] * x_on_c
         a = a / x_norm
         b = g_mean + a * x_mean - (cross * c_mean).sum(axis=-1)
-        return StandIn(rows > 2 * cross.shape[-1], a, b, cross)
+        return GaussianSite(rows > 2 * cross.shape[-1], a, b, cross)
     a = _curvatures(x, xp.where(counts, g * x_norm, 0), xp) / x_norm[..., :, None]
     cross = g_on_c + a @ x_on_c
     a = a / x_norm[..., None, :]
     b = g_mean + (a * x_mean[..., None, :]).sum(axis=-1) - cross @ c_mean
-    return StandIn(rows > 2 * (x.shape[-1] + len(c_mean)), a, b, cross)
+    return GaussianSite(rows > 2 * (x.shape[-1] + len(c_mean)), a, b, cross)
 
 
 def _fitted_intercept(
     x: AnyArray, g: AnyArray, variances: AnyArray, evidence: Evidence, xp: Namespace
-) -> StandIn:
+) -> GaussianSite:
     """Fit the slope as `g = (m - x) / w`, where `w` is a weighted sum of 1 and the `variances`.
 
     The Fisher divergence, a sum of `w g^2 + (x - m)^2 / w`, is convex in the weights. Each round
@@ -245,7 +245,7 @@ def _fitted_intercept(
     a = 1 / weights[0]
     parts = a, a * centre(v @ weights), (a * weights[1:]).T
     is_known = xp.stack([xp.isfinite(part).all() for part in parts]).all()
-    return StandIn(is_known, *(xp.where(is_known, part, 0) for part in parts))
+    return GaussianSite(is_known, *(xp.where(is_known, part, 0) for part in parts))
 
 
 def _without_siblings(

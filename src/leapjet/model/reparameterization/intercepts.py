@@ -11,8 +11,8 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import Candidate, candidates, of_values
-from leapjet.model.hierarchy.priors import padded, prior_of
+from leapjet.model.reparameterization.candidates import Candidate, candidates, of_values
+from leapjet.model.reparameterization.priors import padded, prior_of
 
 
 def intercepts(graphs: ModelGraphs, effects: Sequence[Candidate]) -> list[Candidate]:

@@ -8,10 +8,10 @@ from pytensor.graph.basic import Variable
 
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.intercepts import intercepts
-from leapjet.model.hierarchy.latents import Candidate, candidates
-from leapjet.model.hierarchy.nesting import with_nesting
-from leapjet.model.hierarchy.siblings import with_siblings
+from leapjet.model.reparameterization.candidates import Candidate, candidates
+from leapjet.model.reparameterization.intercepts import intercepts
+from leapjet.model.reparameterization.nesting import with_nesting
+from leapjet.model.reparameterization.siblings import with_siblings
 
 # A block is factorised in every step, which beyond this size costs more than most funnels do.
 LARGEST_BLOCK = 128

@@ -1,4 +1,4 @@
-"""Let one effect's stand-in follow the other effects of the same groups.
+"""Let one effect's site follow the other effects of the same groups.
 
 A group's data confound its intercept with its slopes. If each were mapped alone, a change of one
 scale would move one of them without the others, which the data resist.
@@ -10,7 +10,7 @@ from dataclasses import replace
 from pytensor.graph.basic import Variable
 
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import Candidate
+from leapjet.model.reparameterization.candidates import Candidate
 
 
 def with_siblings(graphs: ModelGraphs, effect: Candidate, others: Sequence[Candidate]) -> Candidate:

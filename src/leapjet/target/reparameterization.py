@@ -15,15 +15,15 @@ from pytensor.graph.fg import FunctionGraph
 from leapjet.backend.cache import ExecutableCache
 from leapjet.backend.precision import Precision
 from leapjet.errors import LeapjetError
-from leapjet.inference.reparameterization.hierarchy import Hierarchy, LatentFunctions
+from leapjet.inference.reparameterization.composition import LatentFunctions, Reparameterization
 from leapjet.inference.reparameterization.latent import Latent
-from leapjet.inference.warmup.stand_ins import Learner
+from leapjet.inference.warmup.sites import Learner
 from leapjet.lowering.program import BoundFunction, TracedFunction
 from leapjet.model import guard
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.choice import LARGEST_BLOCK, chosen
-from leapjet.model.hierarchy.latents import CandidateGraphs, candidates, graphs_of
+from leapjet.model.reparameterization.candidates import CandidateGraphs, candidates, graphs_of
+from leapjet.model.reparameterization.choice import LARGEST_BLOCK, chosen
 from leapjet.target.coordinates import Coordinates
 
 # Each entry's dependence on each companion is estimated, and the errors of all of them add up.
@@ -73,9 +73,9 @@ class Latents:
         kept = tuple(member for member in sized if _fits(member.latent))
         return cls(kept, coordinates) if kept else None
 
-    def hierarchy(self, evaluate: Evaluate, precision: Precision) -> Hierarchy:
+    def reparameterization(self, evaluate: Evaluate, precision: Precision) -> Reparameterization:
         """Make the change of coordinates, inside a program."""
-        return Hierarchy(
+        return Reparameterization(
             [member.functions(evaluate) for member in self.members],
             partial(self.coordinates.to_model, discrete=()),
             parallel=precision.platform != "cpu",
@@ -83,7 +83,7 @@ class Latents:
 
     @cached_property
     def learner(self) -> Learner:
-        """What learns their stand-ins."""
+        """What learns their sites."""
         depths = dict[int, int]()
         for member in self.members:
             earlier = member.parents + member.latent.companions
@@ -163,13 +163,15 @@ class LatentCode:
     traces: tuple[tuple[FunctionGraph, TracedFunction], ...]
     precision: Precision
 
-    def hierarchy(self, arguments: Sequence[Sequence[Array]]) -> Hierarchy:
+    def reparameterization(self, arguments: Sequence[Sequence[Array]]) -> Reparameterization:
         """Supply the data of each trace, inside a program."""
         calls = {
             graph: partial(trace.call, own)
             for (graph, trace), own in zip(self.traces, arguments, strict=True)
         }
-        return self.latents.hierarchy(lambda graph, given: calls[graph](*given)[0], self.precision)
+        return self.latents.reparameterization(
+            lambda graph, given: calls[graph](*given)[0], self.precision
+        )
 
     @property
     def key(self) -> Hashable:

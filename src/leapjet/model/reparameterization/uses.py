@@ -28,8 +28,8 @@ from pytensor.tensor.subtensor import (
 )
 
 from leapjet.backend.upstream.pymc import LKJ_CHOLESKY_COV
-from leapjet.model.hierarchy.priors import Normal, padded
 from leapjet.model.patterns import addends, is_elementwise
+from leapjet.model.reparameterization.priors import Normal, padded
 
 type Clients = Mapping[Variable, Sequence[Apply]]
 

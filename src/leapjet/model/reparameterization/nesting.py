@@ -17,10 +17,10 @@ from pytensor.graph.traversal import ancestors, walk
 
 from leapjet.model.data import ModelData, shared_inputs
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.latents import Candidate, of_values
-from leapjet.model.hierarchy.uses import Factor
 from leapjet.model.numbers import with_standard_constants
 from leapjet.model.patterns import is_data
+from leapjet.model.reparameterization.candidates import Candidate, of_values
+from leapjet.model.reparameterization.uses import Factor
 
 
 def with_nesting(

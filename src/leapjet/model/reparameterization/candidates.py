@@ -18,8 +18,9 @@ from pytensor.tensor.random.basic import NormalRV
 from leapjet.lowering.boundary import is_rng
 from leapjet.model import pipeline
 from leapjet.model.graphs import ModelGraphs
-from leapjet.model.hierarchy.priors import Form, padded, prior_of
-from leapjet.model.hierarchy.uses import (
+from leapjet.model.numbers import arrays_as_data, with_standard_constants
+from leapjet.model.reparameterization.priors import Form, padded, prior_of
+from leapjet.model.reparameterization.uses import (
     Clients,
     Factor,
     Use,
@@ -27,7 +28,6 @@ from leapjet.model.hierarchy.uses import (
     clients_in,
     enters_a_product,
 )
-from leapjet.model.numbers import arrays_as_data, with_standard_constants
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,13 @@ from jax import Array, lax
 
 from leapjet.inference.arrays import AnyArray, select
 from leapjet.inference.integrators import Evaluation, ModelPoint
-from leapjet.inference.reparameterization.latent import Latent, LatentMap, Parts, StandIn, joined
+from leapjet.inference.reparameterization.latent import (
+    GaussianSite,
+    Latent,
+    LatentMap,
+    Parts,
+    joined,
+)
 
 
 class LatentFunctions(NamedTuple):
@@ -28,7 +34,7 @@ class LatentFunctions(NamedTuple):
 
 
 class Transported(NamedTuple):
-    """A point of the model in the sampler's coordinates, and what it teaches of each stand-in."""
+    """A point of the model in the sampler's coordinates, and what it teaches of each site."""
 
     position: AnyArray
     gradient: AnyArray
@@ -37,10 +43,10 @@ class Transported(NamedTuple):
     slopes: tuple[AnyArray, ...]
     """The gradient in `x` of the downstream terms, with the coordinates of children held fixed."""
     covariates: tuple[AnyArray | None, ...]
-    """What else each stand-in follows, if anything: see `Latent.covariates`."""
+    """What else each site follows, if anything: see `Latent.covariates`."""
 
 
-class Hierarchy(NamedTuple):
+class Reparameterization(NamedTuple):
     """A model's latent variables, parents first, inside a program."""
 
     members: Sequence[LatentFunctions]
@@ -50,32 +56,32 @@ class Hierarchy(NamedTuple):
     """Whether the device prefers few wide steps to many narrow ones, as a GPU does."""
 
     def evaluate(
-        self, density: Callable[[Array], Evaluation], stand_ins: Sequence[StandIn], position: Array
+        self, density: Callable[[Array], Evaluation], sites: Sequence[GaussianSite], position: Array
     ) -> Evaluation:
         """Evaluate a model's density, with the Jacobian, at a position in learnt coordinates."""
         coordinates = self.split(position)
         values, log_jacobian = list(coordinates), jnp.zeros((), position.dtype)
-        for member, stand_in in zip(self.members, stand_ins, strict=True):
-            values[member.latent.number], term = self._mapped(member, stand_in, values)
+        for member, site in zip(self.members, sites, strict=True):
+            values[member.latent.number], term = self._mapped(member, site, values)
             log_jacobian += term
         point = joined(values)
         logp, gradient, compensation, _ = density(point)
         gradients = self.split(gradient)
-        for member, stand_in in zip(self.members[::-1], stand_ins[::-1], strict=True):
+        for member, site in zip(self.members[::-1], sites[::-1], strict=True):
             coordinate = coordinates[member.latent.number]
-            gradients = self._pulled(member, stand_in, values, coordinate, gradients)
+            gradients = self._pulled(member, site, values, coordinate, gradients)
         rest = log_jacobian if compensation is None else log_jacobian + compensation
         return Evaluation(logp, joined(gradients), rest, ModelPoint(point, gradient))
 
     def transport(
-        self, stand_ins: Sequence[StandIn], points: Array, gradients: Array, count: Array
+        self, sites: Sequence[GaussianSite], points: Array, gradients: Array, count: Array
     ) -> Transported:
         """Express the model's first `count` points, with their gradients, in new coordinates."""
         if self.parallel:
-            return jax.vmap(partial(self._transported, stand_ins))(points, gradients)
+            return jax.vmap(partial(self._transported, sites))(points, gradients)
 
         def write(row: Array, found: Transported) -> Transported:
-            new = self._transported(stand_ins, points[row], gradients[row])
+            new = self._transported(sites, points[row], gradients[row])
             return jax.tree.map(
                 partial(lax.dynamic_update_index_in_dim, index=row, axis=0), found, new
             )
@@ -83,7 +89,7 @@ class Hierarchy(NamedTuple):
         def blank(*shape: int) -> Array:
             return jnp.zeros((len(points), *shape), points.dtype)
 
-        zeros = tuple(blank(*each.b.shape) for each in stand_ins)
+        zeros = tuple(blank(*each.b.shape) for each in sites)
         shapes = [member.latent.covariates_shape for member in self.members]
         covariates = tuple(blank(*shape) if shape[-1] else None for shape in shapes)
         return lax.fori_loop(
@@ -91,27 +97,27 @@ class Hierarchy(NamedTuple):
         )
 
     def _transported(
-        self, stand_ins: Sequence[StandIn], point: Array, gradient: Array
+        self, sites: Sequence[GaussianSite], point: Array, gradient: Array
     ) -> Transported:
         values, gradients = self.split(point), self.split(gradient)
         coordinates, log_jacobian = list(values), jnp.zeros((), point.dtype)
         xs, slopes, covariates = [], [], []
-        for member, stand_in in zip(self.members[::-1], stand_ins[::-1], strict=True):
+        for member, site in zip(self.members[::-1], sites[::-1], strict=True):
             latent, number, parts = member.latent, member.latent.number, member.parts(values)
             own = LatentMap.of(latent, parts, self.parallel)
-            terms = latent.terms(stand_in, parts, [values[i] for i in latent.companions])
+            terms = latent.terms(site, parts, [values[i] for i in latent.companions])
             x, coordinate, term = own.inverse(*terms, values[number])
             xs.append(x)
             covariates.append(latent.covariates(parts))
             slopes.append(own.slope(gradients[number] - member.prior_gradient(values)))
-            coordinates[number] = jnp.where(stand_in.used, coordinate, values[number])
-            log_jacobian += jnp.where(stand_in.used, term, 0)
-            gradients = self._pulled(member, stand_in, values, coordinate, gradients)
+            coordinates[number] = jnp.where(site.used, coordinate, values[number])
+            log_jacobian += jnp.where(site.used, term, 0)
+            gradients = self._pulled(member, site, values, coordinate, gradients)
         taught = (tuple(each[::-1]) for each in (xs, slopes, covariates))
         return Transported(joined(coordinates), joined(gradients), log_jacobian, *taught)
 
     def _mapped(
-        self, member: LatentFunctions, stand_in: StandIn, values: list[Array]
+        self, member: LatentFunctions, site: GaussianSite, values: list[Array]
     ) -> tuple[Array, Array]:
         """Give the value and log Jacobian of a member, whose place holds its coordinate so far."""
         coordinate = values[member.latent.number]
@@ -120,15 +126,15 @@ class Hierarchy(NamedTuple):
             parts = member.parts(values)
             own = LatentMap.of(member.latent, parts, self.parallel)
             companions = [values[place] for place in member.latent.companions]
-            return own.forward(*member.latent.terms(stand_in, parts, companions), coordinate)
+            return own.forward(*member.latent.terms(site, parts, companions), coordinate)
 
         unmapped = coordinate, jnp.zeros((), coordinate.dtype)
-        return self._if_used(member, stand_in, mapped, unmapped)
+        return self._if_used(member, site, mapped, unmapped)
 
     def _pulled(
         self,
         member: LatentFunctions,
-        stand_in: StandIn,
+        site: GaussianSite,
         values: list[Array],
         coordinate: Array,
         gradients: list[Array],
@@ -145,7 +151,7 @@ class Hierarchy(NamedTuple):
                 varying: Parts, companions: Sequence[Array], u: Array
             ) -> tuple[Array, Array]:
                 own = LatentMap.of(latent, {**parts, **varying}, self.parallel)
-                return own.forward(*latent.terms(stand_in, {**parts, **varying}, companions), u)
+                return own.forward(*latent.terms(site, {**parts, **varying}, companions), u)
 
             varying = {name: parts[name] for name in member.varying}
             companions = [values[place] for place in latent.companions]
@@ -160,13 +166,13 @@ class Hierarchy(NamedTuple):
                 after[place] += jnp.where(jnp.isfinite(part), part, 0)
             return after
 
-        changed = self._if_used(member, stand_in, pulled, before)
+        changed = self._if_used(member, site, pulled, before)
         return [changed.get(place, gradient) for place, gradient in enumerate(gradients)]
 
     def _if_used[T](
-        self, member: LatentFunctions, stand_in: StandIn, work: Callable[[], T], otherwise: T
+        self, member: LatentFunctions, site: GaussianSite, work: Callable[[], T], otherwise: T
     ) -> T:
         """On a GPU a branch waits for the host, which costs more than any map but a block's."""
         if self.parallel and not member.latent.has_blocks:
-            return select(stand_in.used, work(), otherwise)
-        return lax.cond(stand_in.used, work, lambda: otherwise)
+            return select(site.used, work(), otherwise)
+        return lax.cond(site.used, work, lambda: otherwise)
