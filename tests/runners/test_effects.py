@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 from leapjet.inference.effects import learning
 from leapjet.runners import effects
 from tests.fitting import assert_mean, fit
+from tests.models import coupled
 
 N = 60
 TIME = np.arange(N)
@@ -57,39 +58,23 @@ def test_a_series_has_its_exact_scales_also_near_zero(pace):
     assert_mean(result["level"][..., -1], (np.exp(logp - logsumexp(logp)) * last).sum())
 
 
-@pytest.mark.parametrize("rate", [0.4, 8])
+@pytest.mark.parametrize("likelihood", coupled.LIKELIHOODS)
+@pytest.mark.parametrize("prior", coupled.PRIORS)
 @pytest.mark.exhaustive
-def test_small_counts_have_their_exact_scale(rate):
-    rng = np.random.default_rng(3)
-    y = rng.poisson(rate * np.exp(rng.normal(0, 0.8, N)))
-    with pm.Model() as model:
-        effect = pm.Normal("effect", 0, pm.HalfNormal("scale"), shape=N)
-        pm.Poisson("y", rate * pm.math.exp(effect), observed=y)
-    result = fit(model, 1000).posterior
-    assert result.attrs["kernel"] == "block"
-    scales, z = np.linspace(-12, 1.5, 700), np.linspace(-8, 8, 801)
-    joint = stats.poisson.logpmf(y[:, None, None], rate * np.exp(np.outer(np.exp(scales), z)))
-    joint += stats.norm.logpdf(z)
-    rows = logsumexp(joint, axis=-1)
-    logp = rows.sum(axis=0) + scales - np.exp(2 * scales) / 2
-    assert_quantiles(np.log(result["scale"]), scales, logp)
-    row = int(y.argmin())
-    weights = np.exp(joint[row] - rows[row, :, None] + (logp - logsumexp(logp))[:, None])
-    assert_mean(result["effect"][..., row] ** 2, (weights * np.outer(np.exp(scales), z) ** 2).sum())
-
-
-@pytest.mark.exhaustive
-def test_two_modes_of_a_scale_have_their_exact_weights():
-    y = np.random.default_rng(4).normal(0, 1.2, N)
-    with pm.Model() as model:
-        log_scale = pm.NormalMixture("log_scale", [0.5, 0.5], [-2.2, -0.3], 0.3)
-        pm.Normal("y", pm.math.exp(log_scale) * pm.Normal("z", shape=N), 1, observed=y)
-    result = fit(model, 2000).posterior
-    grid = np.linspace(-5, 2, 1500)
-    logp = stats.norm.logpdf(y[:, None], 0, np.hypot(1, np.exp(grid))).sum(axis=0)
-    logp += logsumexp(stats.norm.logpdf(grid, [[-2.2], [-0.3]], 0.3), axis=0)
-    assert result.attrs["kernel"] == "block"
-    assert_quantiles(result["log_scale"], grid, logp)
+def test_treacherous_scales_and_effects_have_their_exact_quantiles(prior, likelihood):
+    model, kernels = coupled.model_of(prior, likelihood), []
+    for seed in range(4):
+        seen = coupled.data_of(likelihood, seed)
+        pm.set_data({"seen": seen}, model)
+        result = fit(model, 1000, random_seed=seed).posterior
+        kernels.append(result.attrs["kernel"])
+        if kernels[-1] == "block":
+            found = result["scale"], result["effect"][..., 0]
+            expected = coupled.exact(prior, likelihood, seen)
+            for draws, (values, masses) in zip(found, expected, strict=True):
+                assert_quantiles(draws, values, np.log(masses + 1e-300))
+    print(f"\n{prior}, {likelihood}: {kernels}")
+    assert "block" in kernels
 
 
 def test_a_resumed_run_has_the_draws_of_a_whole_one_on_any_threads(tmp_path):

@@ -222,3 +222,22 @@ def test_hard_posteriors_are_right_at_the_defaults(name):
     for seed in (1, 2, 3):
         verdict = judging.judge(fit(model, None, random_seed=seed), model, name)
         assert verdict.passes, verdict
+
+
+@pytest.mark.exhaustive
+def test_the_scale_of_a_coarser_factor_mixes_and_is_exact():
+    rng = np.random.default_rng(0)
+    home, teacher = np.arange(120) % 6, np.arange(2400) % 120
+    y = rng.normal((rng.normal(0, 0.5, 120) + rng.normal(0, 0.1, 6)[home])[teacher], 0.3)
+    with pm.Model() as model:
+        fine = pm.LogNormal("teacher_sd", np.log(0.5), 1e-3) * pm.Normal("teacher", shape=120)
+        coarse = pm.HalfNormal("department_sd") * pm.Normal("department", shape=6)
+        pm.Normal("y", fine[teacher] + coarse[home[teacher]], 0.3, observed=y)
+    draws = fit(model, 1000).posterior["department_sd"]
+    assert az.ess(draws.values) > 1000
+    grid = np.linspace(0, 2, 4001)
+    means = np.bincount(home[teacher], y)[:, None] / 400
+    spread = np.sqrt(grid**2 + (0.25 + 0.09 / 20) / 20)
+    masses = scipy.special.softmax(scipy.stats.norm.logpdf(means, 0, spread).sum(0) - grid**2 / 2)
+    for share in (0.02, 0.5, 0.98):
+        assert_mean(draws < np.interp(share, masses.cumsum(), grid), share)

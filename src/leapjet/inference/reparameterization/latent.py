@@ -21,7 +21,7 @@ _FLAT = ("independent", "dense", "intercept")
 
 
 class GaussianSite(NamedTuple):
-    """A Gaussian approximation of the likelihood, `exp(b x - a x^2 / 2)`, and whether it is used."""
+    """A Gaussian approximation of the likelihood, `exp(b x - a x^2 / 2)`, and whether to use it."""
 
     used: AnyArray
     a: AnyArray
