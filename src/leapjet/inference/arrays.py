@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 type AnyArray = Any
 """A NumPy array or scalar on the host, or a JAX array or tracer inside a program."""
@@ -12,10 +14,21 @@ type AnyArray = Any
 type Namespace = ModuleType
 """`numpy` or `jax.numpy`. Functions take it as `xp`."""
 
+_once = Primitive("once")
+_once.def_impl(lambda value: value)
+_once.def_abstract_eval(lambda form: form)
+batching.defvectorized(_once)
+ad.deflinear2(_once, lambda cotangent, _: [cotangent])
+mlir.register_lowering(_once, lambda _, value: [value])
+mlir.register_lowering(_once, mlir.lower_fun(jax.lax.optimization_barrier, False), platform="cpu")
 
-def once[T](value: T) -> T:
-    """Make XLA compute a value once, and not compile a copy of that work into each use."""
-    return jax.lax.optimization_barrier(value)
+
+def once(value: jax.Array) -> jax.Array:
+    """Make XLA compute a value once on a CPU, and not compile a copy of that work into each use.
+
+    On a GPU that would cost a kernel, where the copies cost next to nothing.
+    """
+    return _once.bind(value)
 
 
 def kept_apart(count: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ stop a chain after any number of steps without changing its draws.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,15 @@ from jax import Array, lax
 
 from leapjet.inference import noise, nuts
 from leapjet.inference.arrays import AnyArray, Namespace, kept_apart, select
-from leapjet.inference.draws import Draws, SampleStats, blank_draws, write_draw
+from leapjet.inference.draws import (
+    Draws,
+    Record,
+    SampleStats,
+    as_record,
+    blank_draws,
+    from_record,
+    write_draw,
+)
 from leapjet.inference.integrators import (
     Integrator,
     IntegratorState,
@@ -28,6 +36,7 @@ from leapjet.inference.integrators import (
 from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.noise import Choices
 from leapjet.inference.nuts import Trajectory, UTurnState
+from leapjet.inference.packing import Packing
 from leapjet.inference.refinement import Refinement, Trial
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.step_size import StepSize
@@ -50,7 +59,7 @@ class ChainState(NamedTuple):
     draws: AnyArray
     phase: AnyArray
     stale: AnyArray
-    """Whether the density at the current position is still to be evaluated."""
+    """Whether the density at the current position is still to be evaluated, under this metric."""
     tree: Trajectory
     step_size: StepSize
     discrete: DiscreteState
@@ -92,7 +101,7 @@ class NutsKernel:
         none = xp.zeros((), np.int32)
         no = xp.zeros((), bool)
         model = ModelPoint(position, vector) if self.is_reparameterized else None
-        point = Proposal(position, vector, zero, zero, zero, model)
+        point = Proposal(position, vector, zero, zero, zero, model, vector)
         end = IntegratorState(position, vector, vector, zero, zero)
         tree = Trajectory(*[zero] * len(Trajectory._fields))._replace(
             front=end,
@@ -147,9 +156,9 @@ class _Phases(NamedTuple):
         momentum = noise.momentum(chain.key, chain.draws, len(point.position), point.position.dtype)
         # A step of length zero evaluates the density without a second copy of it in the program.
         step = jnp.where(chain.stale, 0, chain.step_size.value)
-        point = point._replace(gradient=jnp.where(chain.stale, 0, point.gradient))
-        matrix = self.settings.inverse_mass_matrix
-        tree = nuts.begin(point, momentum, step, matrix, chain.tree.u_turn)
+        assert point.whitened_gradient is not None
+        point = point._replace(whitened_gradient=jnp.where(chain.stale, 0, point.whitened_gradient))
+        tree = nuts.begin(point, momentum, step, chain.tree.u_turn)
         # Without continuous variables there is no trajectory, and the draw is ready at once.
         phase = LEAP if len(momentum) else jnp.where(chain.stale, LEAP, FINISH)
         return chain._replace(tree=tree, phase=phase)
@@ -281,37 +290,69 @@ def _branching_loop(
     return chain, draws
 
 
+def _masked_step(phases: _Phases, chain: ChainState, starting: Array) -> tuple[ChainState, Draws]:
+    """Compute every phase, and keep those that are due. Also give the draw as it stands."""
+    chain = select(starting, phases.begin(chain), chain)
+    # A resting chain leaps on the spot. That overwrites only what `begin` sets afresh, and spares a
+    # masked copy of the U-turn state.
+    active = chain.phase == LEAP
+    tree = chain.tree._replace(
+        step=jnp.where(active, chain.tree.step, 0), steps=jnp.where(active, chain.tree.steps, 0)
+    )
+    moved = phases.leap(chain._replace(tree=tree))
+    chain = moved._replace(phase=jnp.where(active, moved.phase, chain.phase))
+    chain = select(chain.phase == REFINE, phases.refine(chain), chain)
+    chain = select(chain.phase == MERGE, phases.merge(chain), chain)
+    draw = _latest_draw(chain, phases.settings)
+    return select(chain.phase == FINISH, phases.finish(chain), chain), draw
+
+
+class _Packed(NamedTuple):
+    """This is a chain, with all that every step rewrites in a few stacks."""
+
+    stacks: list[Array]
+    u_turn: UTurnState
+    discrete: DiscreteState
+
+
 def _masked_loop(
-    phases: _Phases, chain: ChainState, draws: Draws, steps: AnyArray
+    phases: _Phases, start: ChainState, draws: Draws, steps: AnyArray
 ) -> tuple[ChainState, Draws]:
     """Take the same steps in a form for `vmap`: counted loops that compute every branch."""
-    first = chain.draws
 
-    def step(_: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
-        chain, draws = carry
+    def stacked_part(chain: ChainState) -> Any:
+        # Many kernels ask whether a trajectory starts, so this spares the step one.
         starting = (chain.phase == BEGIN) & chain.has_work(phases.settings.until)
-        chain = select(starting, phases.begin(chain), chain)
-        # A resting chain leaps on the spot. That overwrites only what `begin` sets afresh, and
-        # spares a masked copy of the U-turn state.
-        active = chain.phase == LEAP
-        tree = chain.tree._replace(
-            step=jnp.where(active, chain.tree.step, 0), steps=jnp.where(active, chain.tree.steps, 0)
-        )
-        moved = phases.leap(chain._replace(tree=tree))
-        chain = moved._replace(phase=jnp.where(active, moved.phase, chain.phase))
-        chain = select(chain.phase == REFINE, phases.refine(chain), chain)
-        chain = select(chain.phase == MERGE, phases.merge(chain), chain)
+        tree: Any = chain.tree
+        rest = chain._replace(key=None, discrete=DiscreteState(), tree=tree._replace(u_turn=None))
+        return rest, starting
+
+    packing = Packing(stacked_part(start))
+
+    def pack(chain: ChainState) -> _Packed:
+        return _Packed(packing.pack(stacked_part(chain)), chain.tree.u_turn, chain.discrete)
+
+    def unpack(packed: _Packed) -> tuple[ChainState, Array]:
+        chain, starting = packing.unpack(packed.stacks)
+        tree = chain.tree._replace(u_turn=packed.u_turn)
+        return chain._replace(key=start.key, discrete=packed.discrete, tree=tree), starting
+
+    def step(_: Array, carry: tuple[_Packed, Record]) -> tuple[_Packed, Record]:
+        before, starting = unpack(carry[0])
+        chain, draw = _masked_step(phases, before, starting)
         # The row is written at every step, and is left behind once its draw is final.
-        draws = write_draw(draws, _latest_draw(chain, phases.settings), chain.draws - first)
-        return select(chain.phase == FINISH, phases.finish(chain), chain), draws
+        return pack(chain), write_draw(carry[1], as_record(draw), before.draws - start.draws)
 
     # Without a trajectory, one step evaluates the density and the next records the draw.
-    length = STEPS_PER_ROUND if len(chain.point.position) else 2
+    length = STEPS_PER_ROUND if len(start.point.position) else 2
 
-    def round_(_: Array, carry: tuple[ChainState, Draws]) -> tuple[ChainState, Draws]:
-        chain, draws = lax.fori_loop(0, length, step, carry)
+    def round_(_: Array, carry: tuple[_Packed, Record]) -> tuple[_Packed, Record]:
+        packed, record = lax.fori_loop(0, length, step, carry)
         if phases.target.update:
-            chain = select(chain.phase == UPDATE, phases.update(chain), chain)
-        return chain, draws
+            chain, _ = unpack(packed)
+            packed = pack(select(chain.phase == UPDATE, phases.update(chain), chain))
+        return packed, record
 
-    return lax.fori_loop(0, 1 + (steps - 1) // length, round_, (chain, draws))
+    carry = pack(start), jax.vmap(as_record)(draws)
+    packed, record = lax.fori_loop(0, 1 + (steps - 1) // length, round_, carry)
+    return unpack(packed)[0], from_record(record, draws)

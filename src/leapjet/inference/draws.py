@@ -1,5 +1,6 @@
 """Draws, and the statistics that describe how each of them was made."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -79,7 +80,32 @@ def blank_draws(example: Draws, rows: int) -> Draws:
     return jax.tree.map(lambda form: jnp.zeros((rows, *form.shape), form.dtype), example)
 
 
-def write_draw(draws: Draws, draw: Draws, row: jax.Array) -> Draws:
+type Record = dict[str, jax.Array]
+"""Draws whose arrays of each dtype lie end to end, so that a GPU writes them in one kernel."""
+
+
+def as_record(draw: Draws) -> Record:
+    """Join the arrays of one draw."""
+    leaves = jax.tree.leaves(draw)
+    return {
+        name: jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.name == name])
+        for name in dict.fromkeys(leaf.dtype.name for leaf in leaves)
+    }
+
+
+def from_record(record: Record, example: Draws) -> Draws:
+    """Cut the rows of a record into draws that are shaped like `example`."""
+    rest = dict(record)
+
+    def cut(like: jax.Array) -> jax.Array:
+        name, width = like.dtype.name, math.prod(like.shape[1:])
+        part, rest[name] = rest[name][:, :width], rest[name][:, width:]
+        return part.reshape(like.shape)
+
+    return jax.tree.map(cut, example)
+
+
+def write_draw[T: (Draws, Record)](draws: T, draw: T, row: jax.Array) -> T:
     """Put one draw into a row of `draws`, inside a program."""
 
     def write(rows: jax.Array, new: jax.Array) -> jax.Array:

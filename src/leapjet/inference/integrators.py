@@ -49,6 +49,8 @@ class Proposal(NamedTuple):
     compensation: Array
     kinetic_energy: Array
     model: ModelPoint | None = None
+    whitened_gradient: Array | None = None
+    """The next trajectory begins with this, so it must be evaluated anew if the metric changes."""
 
     @property
     def in_model(self) -> ModelPoint:
@@ -95,5 +97,6 @@ def leapfrog(
     momentum = halfway + 0.5 * step_size * whitened_gradient
     if compensation is None:
         compensation = jnp.zeros_like(logp)
-    proposal = Proposal(position, gradient, logp, compensation, kinetic_energy(momentum), model)
+    energy = kinetic_energy(momentum)
+    proposal = Proposal(position, gradient, logp, compensation, energy, model, whitened_gradient)
     return IntegratorState(position, momentum, whitened_gradient, logp, proposal.rest), proposal

@@ -13,6 +13,10 @@ from jax import Array, lax
 
 from leapjet.inference.arrays import AnyArray
 
+# A GPU fuses sums with the work around them, where a product of matrices is a call to a library.
+# But each chain's sums read the directions anew, which pays only while they stay in its cache.
+MOST_SUMMED_ENTRIES = 2**20
+
 
 class InverseMassMatrix(NamedTuple):
     """The factors of an inverse mass matrix: a diagonal, and an update of low rank."""
@@ -42,10 +46,21 @@ def _stretched(matrix: InverseMassMatrix, vector: Array) -> Array:
             lax.dynamic_index_in_dim(part, block, keepdims=False, allow_negative_indices=False)
             for part in (matrix.directions, matrix.stretch)
         )
-        along = jnp.dot(directions, vector, precision=lax.Precision.HIGHEST)
-        return result + jnp.dot(stretch * along, directions, precision=lax.Precision.HIGHEST)
+        on_gpu = _by_sums if directions.size <= MOST_SUMMED_ENTRIES else _by_products
+        operands = directions, stretch, vector
+        return result + lax.platform_dependent(*operands, cpu=_by_products, default=on_gpu)
 
     blocks = len(matrix.directions)
     if blocks <= 1:
         return add_block(0, vector) if blocks else vector
     return lax.fori_loop(0, matrix.used_blocks, add_block, vector)
+
+
+def _by_products(directions: Array, stretch: Array, vector: Array) -> Array:
+    along = jnp.dot(directions, vector, precision=lax.Precision.HIGHEST)
+    return jnp.dot(stretch * along, directions, precision=lax.Precision.HIGHEST)
+
+
+def _by_sums(directions: Array, stretch: Array, vector: Array) -> Array:
+    along = (directions * vector).sum(axis=1)
+    return ((stretch * along)[:, None] * directions).sum(axis=0)

@@ -18,10 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from leapjet.inference import metrics
 from leapjet.inference.arrays import once, select
 from leapjet.inference.integrators import IntegratorState, Proposal, kinetic_energy
-from leapjet.inference.metrics import InverseMassMatrix
 from leapjet.inference.noise import Choices
 
 LARGEST_ENERGY_ERROR = 1000.0
@@ -73,13 +71,11 @@ class Trajectory(NamedTuple):
         return (self.start_logp - point.logp) + (point.rest - self.start_rest)
 
 
-def begin(
-    point: Proposal, momentum: Array, step: Array, matrix: InverseMassMatrix, u_turn: UTurnState
-) -> Trajectory:
+def begin(point: Proposal, momentum: Array, step: Array, u_turn: UTurnState) -> Trajectory:
     """Start a trajectory at `point`. It first grows forwards: the momentum's sign is random."""
     point = point._replace(kinetic_energy=kinetic_energy(momentum))
-    force = metrics.whiten_gradient(matrix, point.gradient)
-    end = IntegratorState(point.position, momentum, force, point.logp, point.rest)
+    assert point.whitened_gradient is not None
+    end = IntegratorState(point.position, momentum, point.whitened_gradient, point.logp, point.rest)
     zero = jnp.zeros_like(point.logp)
     none = jnp.zeros((), np.int32)
     no = jnp.zeros((), bool)
@@ -120,8 +116,9 @@ def extend(
 
     slot = lax.population_count(number)
     saved = UTurnState(front.momentum, tree.front.momentum, tree.momentum_sum)
-    u_turn = jax.tree.map(lambda rows, row: _put(rows, row, slot), tree.u_turn, saved)
-    u_turn = u_turn._replace(momentum=_put(u_turn.momentum, tree.back.momentum, 0))
+    put = _put if branching else _put_under_a_mask
+    u_turn = jax.tree.map(lambda rows, row: put(rows, row, slot), tree.u_turn, saved)
+    u_turn = u_turn._replace(momentum=put(u_turn.momentum, tree.back.momentum, 0))
     momentum_sum = tree.momentum_sum + front.momentum
     completed = lax.population_count(number ^ (number + 1)) - 1
     find = _first_turn_by_loop if branching else _first_turn_at_once
@@ -167,6 +164,11 @@ def _put(rows: Array, row: Array, slot: Array | int) -> Array:
     return lax.dynamic_update_index_in_dim(rows, row, slot, 0, allow_negative_indices=False)
 
 
+def _put_under_a_mask(rows: Array, row: Array, slot: Array | int) -> Array:
+    """Under `vmap`, `_put` is a scatter, which is a kernel of its own. This fuses with others."""
+    return jnp.where(jnp.arange(len(rows))[:, None] == slot, row, rows)
+
+
 def _turns(left: UTurnState, right: UTurnState, momentum: Array, momentum_sum: Array) -> Array:
     """Tell whether the subtree that ends here turns, given the first points of its two halves.
 
@@ -184,7 +186,14 @@ def _turns(left: UTurnState, right: UTurnState, momentum: Array, momentum_sum: A
         (second, right.previous_momentum),
         (second, momentum),
     )
-    return ~(jnp.stack([jnp.sum(span * end, axis=-1) for span, end in pairs]) > 0).all(axis=0)
+    products = [span * end for span, end in pairs]
+    if whole.ndim == 1:
+        sums = [*map(jnp.sum, products)]
+    else:
+        # On a GPU, one reduction of all six is one kernel.
+        zeros = [np.zeros((), whole.dtype)] * len(products)
+        sums = lax.reduce(products, zeros, lambda a, b: [*map(jnp.add, a, b)], [1])
+    return ~(jnp.stack(sums) > 0).all(axis=0)
 
 
 def _first_turn_by_loop(

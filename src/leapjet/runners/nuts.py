@@ -74,7 +74,7 @@ class Nuts:
                     state = yield from conclude(state, draws)
             checkpoint = Checkpoint.of(run.chains, state) if run.config.resumable else None
             yield run.end_window(draws, state.window is None, checkpoint)
-        _restart_step_sizes(run, state.parameters)
+        _restart(run, state.parameters)
         if self.resumed and self.resumed.draws > state.progress.draws:
             run.checkpoint = self.resumed
         else:
@@ -91,7 +91,7 @@ class Nuts:
     def _window(
         self, run: Run, state: WarmupState, window: Window
     ) -> Plan[tuple[WarmupState, Draws]]:
-        _restart_step_sizes(run, state.parameters)
+        _restart(run, state.parameters)
         draws = yield from run.window(state.parameters, window.length, window.depth_limit)
         step_sizes = np.array([chain.step_size.value for chain in run.chains], float)
         before = state.parameters.sites
@@ -139,9 +139,10 @@ class Nuts:
         )
 
 
-def _restart_step_sizes(run: Run, parameters: AdaptedParameters) -> None:
+def _restart(run: Run, parameters: AdaptedParameters) -> None:
+    """Prepare the chains for a new mass matrix and new step sizes."""
     run.chains = [
-        chain._replace(step_size=step_size.restart(chain.step_size, value, np))
+        chain._replace(step_size=step_size.restart(chain.step_size, value, np), stale=np.True_)
         for chain, value in zip(run.chains, parameters.step_sizes, strict=True)
     ]
 

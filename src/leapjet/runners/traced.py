@@ -134,7 +134,9 @@ class _TracedRun:
             sites=carry.sites,
         )
         advance = self._together if self._config.vectorised else self._in_turn
-        chains, draws = advance(carry.chains, settings)
+        # The metric may have changed since the last stage.
+        stale = jnp.ones_like(carry.chains.stale)
+        chains, draws = advance(carry.chains._replace(stale=stale), settings)
         # The warm-up's rows go to the front, where the first draws replace them.
         at = jnp.maximum(stage.first - self._config.tune, 0)
         kept = jax.tree.map(

@@ -129,7 +129,7 @@ class Reparameterization(NamedTuple):
             return own.forward(*member.latent.terms(site, parts, companions), coordinate)
 
         unmapped = coordinate, jnp.zeros((), coordinate.dtype)
-        return self._if_used(member, site, mapped, unmapped)
+        return self._if_used(site, mapped, unmapped)
 
     def _pulled(
         self,
@@ -166,13 +166,11 @@ class Reparameterization(NamedTuple):
                 after[place] += jnp.where(jnp.isfinite(part), part, 0)
             return after
 
-        changed = self._if_used(member, site, pulled, before)
+        changed = self._if_used(site, pulled, before)
         return [changed.get(place, gradient) for place, gradient in enumerate(gradients)]
 
-    def _if_used[T](
-        self, member: LatentFunctions, site: GaussianSite, work: Callable[[], T], otherwise: T
-    ) -> T:
-        """On a GPU a branch waits for the host, which costs more than any map but a block's."""
-        if self.parallel and not member.latent.has_blocks:
+    def _if_used[T](self, site: GaussianSite, work: Callable[[], T], otherwise: T) -> T:
+        """On a GPU a branch would wait for the host, so a map that is not used is computed too."""
+        if self.parallel:
             return select(site.used, work(), otherwise)
         return lax.cond(site.used, work, lambda: otherwise)

@@ -6,6 +6,7 @@ divides by a scale on its way from `u`, so all stay finite as a scale goes to ze
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.numerics.factors import diagonal, matmul
+from leapjet.numerics.prefixes import prefixes
 
 
 class Mapped(NamedTuple):
@@ -204,7 +206,8 @@ def _accumulated[T](
     """Join the steps along the last axis. Nothing may reach the first from before it."""
     steps = jax.tree.map(lambda part: jnp.moveaxis(part, -1, 0), steps)
     if parallel:
-        joined = lax.associative_scan(join, steps, reverse)
+        ordered = partial(jax.tree.map, lambda part: part[::-1] if reverse else part)
+        joined = ordered(prefixes(join, ordered(steps)))
     else:
         blank = jax.tree.map(lambda part: jnp.zeros_like(part[0]), steps)
         _, joined = lax.scan(

@@ -16,6 +16,7 @@ from jax import lax
 from pytensor.graph.basic import Apply
 from pytensor.scan.op import Scan
 
+from leapjet.lowering import recurrences
 from leapjet.lowering.registry import host_rule, traced_rule
 from leapjet.lowering.values import NeedsValue, Stepwise, Value, is_traced, shape_of
 from leapjet.lowering.walk import Walk
@@ -168,14 +169,23 @@ def _rolled(loop: _Loop) -> list[Value]:
         return _unrolled(loop, jnp)
     step = loop.walk.nested(lambda state, i: _device_step(loop, streams, state, i), loop.steps)
 
-    def body(carry: tuple[ScanState, Any], _: None) -> Any:
-        (state, finished, _), fault = step(*carry)
-        return (state, carry[1] + 1), (finished, fault)
+    def numbered(state: ScanState, number: Any) -> Any:
+        (state, finished, _), fault = step(state, number)
+        return state, (finished, fault)
 
-    start = (_arrays(loop, loop.start), np.int32(0))
-    (state, _), (traces, faults) = lax.scan(body, start, length=loop.steps)
+    run = _counted if loop.walk.platform == "cpu" else recurrences.scan
+    state, (traces, faults) = run(numbered, _arrays(loop, loop.start), loop.steps)
     loop.walk.absorb(faults)
     return loop.outputs(state, traces, jnp)
+
+
+def _counted(step: recurrences.Step, start: ScanState, length: int) -> tuple[ScanState, Any]:
+    def body(carry: tuple[ScanState, Any], _: None) -> Any:
+        state, outputs = step(*carry)
+        return (state, carry[1] + 1), outputs
+
+    (state, _), outputs = lax.scan(body, (start, np.int32(0)), length=length)
+    return state, outputs
 
 
 def _until(loop: _Loop) -> list[Value]:
