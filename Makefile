@@ -5,7 +5,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal
 # uv looks for Python 3.12 or later on PATH, where pyenv shows only its active version.
 PYENV := $(subst $(eval) ,:,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[2-9]*/bin))
 
-.PHONY: setup demo test test-all test-arm64 test-ecosystem test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check
+.PHONY: setup demo test test-all test-arm64 test-ecosystem test-jax-0.11 test-lowest lint docs tutorial apple bench bench-quick catalogue gpu-check cuda-compile
 
 setup: $(UV)
 	PATH="$(PATH):$(PYENV)" $(UV) sync --frozen --compile-bytecode --quiet
@@ -22,7 +22,7 @@ test: setup
 
 test-all: setup
 	$(PYTEST) -m ""
-	$(MAKE) test-ecosystem
+	$(MAKE) test-ecosystem cuda-compile
 
 # Libraries under as_default(). They hold other packages back, and importing pymc-bart registers
 # its step method, so they have an environment of their own.
@@ -87,6 +87,15 @@ gpu-check: $(UV)
 		$(UV) run --frozen $(if $(filter cpu,$(DEVICE)),,--extra cuda) \
 		python -m benchmarks.gpu_check --device $(DEVICE) $(PART)
 
+# Compiles for an H100 on any x86-64 Linux, with no GPU. NAMES picks models, and publishes nothing.
+CUDA := $(CURDIR)/out/cuda-plugin
+cuda-compile: setup
+	jax=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+		$(UV) pip install --quiet --python $(BIN)/python --no-deps --target $(CUDA) \
+		jax-cuda13-plugin==$$jax jax-cuda13-pjrt==$$jax "nvidia-cuda-nvcc==13.0.*"
+	PATH="$(CUDA)/nvidia/cu13/bin:$(PATH)" JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) \
+		$(BIN)/python -m benchmarks.cuda_compile $(NAMES)
+
 # Hours. Nothing else should run meanwhile.
 bench: setup test-ecosystem
 	$(BIN)/python -m benchmarks.run --publish
@@ -95,6 +104,7 @@ bench: setup test-ecosystem
 	for suite in large ode small mechanisms peers; do \
 		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
 	$(BIN)/python -m benchmarks.gradients
+	$(BIN)/python -m benchmarks.cores
 	$(BIN)/python -m benchmarks.edits
 	$(BIN)/python -m benchmarks.structured
 	$(ECOSYSTEM)/bin/python -m benchmarks.approximations

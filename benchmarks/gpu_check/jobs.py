@@ -62,12 +62,14 @@ def accuracy(device: str, name: str, precision: str, known: Any, size: dict[str,
 
 
 def digest(device: str, name: str, draws: int, store: str | None) -> Result:
-    model, options = models.ALL[name](), on(device, models.REPEATED[name])
+    model, options = models.ALL[name](), on(device, models.REPEATED.get(name, "float64"))
     fit = lj.sample(
         draws, chains=16, model=model, random_seed=1, quiet=True, store=store, **options
     )
+    seconds = fit.posterior.attrs["tuning_time"] + fit.posterior.attrs["sampling_time"]
     arrays = (g[v].values for g in (fit.posterior, fit.sample_stats) for v in sorted(g.data_vars))
-    return {"digest": hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()}
+    content = b"".join(array.tobytes() for array in arrays)
+    return {"digest": hashlib.sha256(content).hexdigest(), "seconds": seconds}
 
 
 def predictive(device: str, precision: str) -> Result:

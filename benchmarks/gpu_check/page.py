@@ -22,6 +22,7 @@ HEADERS = {
     "accuracy": ("Posterior", *PRECISIONS),
     "repeat": ("Bit for bit", "The same seed", "Killed and resumed"),
     "forward": ("Against SciPy", *PRECISIONS),
+    "graph": ("CUDA graphs", "Whole loops"),
     "speed": ("Cold ESS a second", "leapjet", *GPU_PEERS, *CPU_PEERS),
 }
 RATIOS = {"Over NumPyro": GPU_PEERS, "Over nutpie": CPU_PEERS}

@@ -16,6 +16,7 @@ GPU_PEERS = {"NumPyro, 4 chains": ("numpyro", 4), "NumPyro, 16 chains": ("numpyr
 CPU_PEERS = {"nutpie": ("nutpie", None), "nutpie, low rank": ("nutpie_low_rank", None)}
 # More than a run makes before its store is first written.
 ENDLESS_DRAWS = 50_000
+WHOLE_LOOPS = "--xla_gpu_enable_command_buffer=+WHILE"
 
 
 class Cell(NamedTuple):
@@ -115,6 +116,20 @@ def _speed(name: str, processes: Processes) -> list[Cell]:
     return _timed(name, processes, {"leapjet": ("leapjet", None), **GPU_PEERS}, on_cpu=False)
 
 
+def _graph(name: str, processes: Processes) -> list[Cell]:
+    """Time a fit with whole loops in CUDA graphs and without, and compare their draws."""
+    plain, graphed = (
+        processes._replace(xla_flags=flags).run("digest", name, 250, None, limit=PART_SECONDS // 2)
+        for flags in ("", WHOLE_LOOPS)
+    )
+    if failure := plain.get("failure") or graphed.get("failure"):
+        return [Cell("graph", name, "Whole loops", {"failure": failure})]
+    is_equal = plain["digest"] == graphed["digest"]
+    verdict = f"{plain['seconds'] / graphed['seconds']:.2f} times as fast, with "
+    verdict += "equal draws" if is_equal else "other draws"
+    return [Cell("graph", name, "Whole loops", {"verdict": verdict, "passes": is_equal})]
+
+
 def _nutpie(name: str, processes: Processes) -> list[Cell]:
     return _timed(name, processes, {**CPU_PEERS}, on_cpu=True)
 
@@ -127,6 +142,7 @@ KINDS = {
     "predictive": Kind(_forward, ["predictive"], "predictive"),
     "operations": Kind(_forward, ["operations"], "operations"),
     "speed": Kind(_speed, models.TIMED, "schools"),
+    "graph": Kind(_graph, ["schools", "hierarchical", "volatility", "kalman"], "schools"),
     "nutpie": Kind(_nutpie, models.TIMED, "schools"),
 }
 PARTS = {

@@ -23,6 +23,7 @@ class Processes(NamedTuple):
     """Starts the jobs for one device. This process leaves JAX alone, and so the GPU to them."""
 
     device: str
+    xla_flags: str = ""
 
     @property
     def is_rehearsal(self) -> bool:
@@ -42,6 +43,7 @@ class Processes(NamedTuple):
             request = json.dumps([str(result), job, self.device, *arguments])
             command = [sys.executable, "-m", "benchmarks.gpu_check.jobs", request]
             environment = _environment(folder, on_cpu or self.is_rehearsal)
+            environment["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {self.xla_flags}".strip()
             deadline = time.monotonic() + limit
             with (
                 log.open("w") as output,

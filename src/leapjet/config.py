@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from leapjet import arguments
-from leapjet.backend.devices import DeviceLike, resolve_devices, usable_cores
+from leapjet.backend.devices import DeviceLike, resolve_devices, spare_cores, usable_cores
 from leapjet.backend.precision import FLOAT64, Precision, resolve_precision
 from leapjet.errors import ArgumentError, CallError, quoted
 from leapjet.synonyms import EXTERNAL_ENGINES, in_own_names
@@ -20,7 +20,9 @@ TARGET_ACCEPT = 0.8
 MAX_TREEDEPTH = 10
 KEPT_DRAWS = 4000
 # Chains on a GPU cost little, but much under 250 draws each they no longer show convergence.
-GPU_CHAINS = 16
+CPU_CHAINS, GPU_CHAINS = 4, 16
+# A gradient has serial parts, so a chain gains little from more cores.
+MOST_CORES_OF_A_CHAIN = 8
 # The length of a traced warm-up cannot follow from its draws.
 TRACED_TUNE = 500
 # A trajectory's points are numbered in 32 bits, and so are a chain's draws.
@@ -72,10 +74,14 @@ class SampleConfig:
     vectorised: bool = False
     """Whether all chains run in one program under masks, or each on its own with real branches."""
     threads: int = 1
+    helpers: int = 0
+    """The further threads that share the chains' passes over the data."""
     blas_threads: int | None = 1
     """The threads that BLAS may use in each call, or None if it is left as it is."""
     engine: str = "leapjet"
     devices: tuple[jax.Device, ...] = ()
+    device_reason: str | None = None
+    """Why the device was taken, if leapjet had the choice."""
     precision: Precision = FLOAT64
     seed: np.random.SeedSequence | None = None
     seeded: bool = False
@@ -148,7 +154,8 @@ class SampleConfig:
         draws, chains = _sizes(draws, chains, target_ess, on_cpu)
         # More threads than cores let the system share them out, so that all chains end together.
         most = 4 * usable_cores() if cores is None else arguments.count("cores", cores, 1)
-        threads = 1 if method == "sequential" else min(chains, most)
+        most = 1 if method == "sequential" else min(MOST_CORES_OF_A_CHAIN * chains, most)
+        threads = min(chains, most)
         config = cls(
             draws=draws,
             tune=None if tune is None else arguments.count("tune", tune, 0, MOST_DRAWS - 1),
@@ -164,6 +171,7 @@ class SampleConfig:
             optimize=arguments.flag("optimize", optimize),
             vectorised=method == "vectorized" or len(devices) > 1,
             threads=threads,
+            helpers=min(spare_cores(threads), most - threads),
             blas_threads=arguments.blas_threads(blas_cores, min(threads, usable_cores())),
             engine=arguments.choice("engine", engine, ["leapjet", *EXTERNAL_ENGINES]),
             devices=devices,
@@ -278,7 +286,7 @@ class SampleConfig:
 def _sizes(draws: Any, chains: Any, target_ess: float | None, on_cpu: bool) -> tuple[int, int]:
     """Check the numbers of draws and of chains, and choose those that are not given."""
     has_many_chains = draws is None and chains is None and not on_cpu
-    usual_chains = GPU_CHAINS if has_many_chains else 4
+    usual_chains = GPU_CHAINS if has_many_chains else CPU_CHAINS
     chains = arguments.count("chains", usual_chains if chains is None else chains, 1)
     if draws is not None:
         return arguments.count("draws", draws, 0, MOST_DRAWS), chains

@@ -62,9 +62,7 @@ def test_only_the_loop_over_rounds_waits_for_the_host(name):
     text = sampler(target, "cuda").as_text()
     assert STEPS_PER_ROUND in fixed_lengths(text)
     assert open_loops(text) == 1
-    # A map in blocks is a branch too, since it costs more than the wait where it is not used.
-    latents = target.code.latents.latents.learner.latents if target.code.latents else ()
-    assert "stablehlo.case" not in text or any(latent.has_blocks for latent in latents)
+    assert "stablehlo.case" not in text
     if name == QUICK:
         assert all("unique_indices = true" in s for s in re.findall('"stablehlo.scatter".*', text))
 

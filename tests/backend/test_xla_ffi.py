@@ -34,3 +34,10 @@ def test_the_version_and_the_question_for_it_have_their_numbers():
     assert f"#define XLA_FFI_API_MAJOR {xla_ffi.version()[0]}\n" in HEADER
     assert f"#define XLA_FFI_API_MINOR {xla_ffi.version()[1]}\n" in HEADER
     assert f"XLA_FFI_Extension_Metadata = {xla_ffi.METADATA_EXTENSION}," in HEADER
+
+
+def test_only_pointers_to_functions_follow_the_first_fields_of_the_api():
+    rest = re.search(r"internal_api;(.*?)}", HEADER, re.DOTALL)[1].split()
+    assert all(line.startswith("_XLA_FFI_API_STRUCT_FIELD(") for line in rest)
+    place = rest.index("_XLA_FFI_API_STRUCT_FIELD(XLA_FFI_ThreadPool_Schedule);")
+    assert f"ptr %functions, i32 {place}\n" in xla_ffi.scheduler("schedule")

@@ -137,7 +137,7 @@ def test_a_loop_that_changes_the_density_is_dropped_with_a_warning(always, monke
 def test_a_loop_that_cannot_be_loaded_gives_way_to_the_plain_graph(
     fault, always, reasons, monkeypatch
 ):
-    monkeypatch.setattr(native, "_libraries", {})
+    monkeypatch.setattr(native, "_names", set())
     if fault == "version":
         monkeypatch.setattr(xla_ffi, "version", lambda: (99, 0))
     else:
@@ -226,3 +226,21 @@ def test_a_models_density_is_the_same_in_loops(case, always):
         for found, expected in pairs:
             slack = 1e-9 * np.abs(expected).max(initial=1, where=np.isfinite(expected))
             np.testing.assert_allclose(found, expected, rtol=1e-8, atol=slack)
+
+
+@pytest.mark.parametrize("kernel", ["nuts", "auto"])
+def test_no_draw_depends_on_the_number_of_cores(kernel):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40_000, 3))
+    with pm.Model() as model:
+        pm.Bernoulli(
+            "y", logit_p=x @ pm.Normal("w", shape=3), observed=x[:, 0] > rng.logistic(size=len(x))
+        )
+    one, all_ = (
+        lj.sample(
+            50, chains=1, model=model, random_seed=1, cores=cores, kernel=kernel, quiet=True
+        ).posterior
+        for cores in (1, None)
+    )
+    assert "fused_loop" in one.attrs["optimizations"]
+    np.testing.assert_array_equal(one["w"], all_["w"])

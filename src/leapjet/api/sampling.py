@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,19 +11,20 @@ import xarray as xr
 from pymc.model.core import BaseModel
 
 from leapjet.backend.calls import public
-from leapjet.backend.devices import DeviceLike
+from leapjet.backend.devices import DeviceLike, has_choice
 from leapjet.config import SampleConfig
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs, resolve_model
 from leapjet.results import convergence, progress
 from leapjet.results.finish import finish_result, record_postprocessing
 from leapjet.results.layout import plan_result
-from leapjet.results.opening import open_storage
+from leapjet.results.opening import continues_store, open_storage
 from leapjet.results.stopping import Stopping
 from leapjet.results.warm_starts import read_warm_start
 from leapjet.runners.blas import blas_threads
 from leapjet.runners.good_starts import with_good_starts
 from leapjet.runners.loop import run_chains
+from leapjet.runners.placement import faster
 from leapjet.target.build import build_target
 from leapjet.target.guard import guarded
 
@@ -105,7 +107,8 @@ def sample(
         "log_likelihood", "log_prior" and "save_warmup".
     device
         "cpu", "gpu", "mps" (Apple's GPUs), a `jax.Device`, or a list of devices to spread the
-        chains over. By default it is JAX's default device.
+        chains over. By default a GPU is taken if JAX has one and a step has enough work for it.
+        The result's attr "device_reason" then says why it was or was not.
     precision
         "float64", "float32", or "mixed", which works on large arrays in float32. "auto" means
         float64 wherever the device has it. Deterministics are always computed in float64.
@@ -175,7 +178,17 @@ def sample(
     graphs = ModelGraphs(resolve_model(model))
     config = SampleConfig.from_arguments(**given, **kwargs)
     with blas_threads(config.blas_threads):
+        if device is None and has_choice():
+            on_cpu = SampleConfig.from_arguments(**given | {"device": "cpu"}, **kwargs)
+            config = _placed(graphs, replace(on_cpu, seed=config.seed), config)
         return guarded(partial(_fit, graphs), config)
+
+
+def _placed(graphs: ModelGraphs, on_cpu: SampleConfig, on_gpu: SampleConfig) -> SampleConfig:
+    begun = [config for config in (on_cpu, on_gpu) if continues_store(config)]
+    if len(begun) == 1:
+        return replace(begun[0], device_reason="the store was begun there")
+    return faster(graphs, on_cpu, on_gpu)
 
 
 def _fit(graphs: ModelGraphs, config: SampleConfig) -> xr.DataTree:

@@ -6,6 +6,9 @@ import sys
 from collections.abc import Sequence
 
 import jax
+import jax.extend.backend
+import joblib
+import psutil
 
 from leapjet.backend.precision import FLOAT64, Precision
 from leapjet.errors import ArgumentError
@@ -50,6 +53,12 @@ def resolve_device(device: DeviceLike) -> jax.Device:
         raise ArgumentError(message.strip()) from None
 
 
+def has_choice() -> bool:
+    """Tell whether JAX would take another device than the CPU unasked, and has a CPU too."""
+    is_unasked = jax.config.jax_default_device is None and jax.default_backend() != "cpu"
+    return is_unasked and "cpu" in jax.extend.backend.backends()
+
+
 def _way_to(device: str) -> str:
     """Say how a user of this platform gets a GPU."""
     system = platform.system()
@@ -76,5 +85,10 @@ def with_float64(device: jax.Device, precision: Precision) -> tuple[jax.Device, 
 
 
 def usable_cores() -> int:
-    """Count the cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may use, within its affinity and its container's quota."""
+    return joblib.cpu_count()
+
+
+def spare_cores(threads: int) -> int:
+    """Count the cores that so many busy threads leave. A core's second thread gains nothing."""
+    return max(min(usable_cores(), psutil.cpu_count(logical=False) or 1) - threads, 0)

@@ -16,6 +16,7 @@ from leapjet.backend.precision import Precision, narrowed
 from leapjet.errors import LeapjetError
 from leapjet.lowering import callbacks, host
 from leapjet.lowering.content import content_of
+from leapjet.lowering.recurrences import count_turns
 from leapjet.lowering.slices import SlicingWalk
 from leapjet.lowering.tape import Tape, same
 from leapjet.lowering.turns import DEPTH, GRAPH_WORK
@@ -44,6 +45,8 @@ class TracedFunction:
     errors: list[LeapjetError]
     callbacks: list[str]
     cost: int
+    turns: int
+    """The turns that its loops take one after another."""
     tape: Tape
     slots: list[Slot]
     signature: tuple[jax.ShapeDtypeStruct | None, ...]
@@ -208,6 +211,7 @@ class Program:
             walk.errors,
             walk.callbacks,
             walk.cost,
+            count_turns(jaxpr),
             tape,
             slots,
             signature,

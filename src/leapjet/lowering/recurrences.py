@@ -20,10 +20,12 @@ UNROLLED_STEPS, LARGEST_UNROLLED_BODY = 8, 150
 # An associative scan pays for its compile time from this many steps on. Its work grows as the cube
 # of the state's entries, and it holds all the steps' arrays at once.
 LEAST_STEPS, LARGEST_STATE, MOST_ENTRIES = 64, 4, 2**20
+# Such a loop takes some tens of turns, and at each a GPU waits for the host.
+OPEN_TURNS = 200
 
 _LINEAR = {
     *("add", "add_any", "sub", "neg", "reduce_sum", "copy", "optimization_barrier"),
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"),
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "split", "unstack"),
     *("slice", "concatenate", "stack", "pad", "dynamic_slice", "dynamic_update_slice", "select_n"),
 }
 
@@ -55,6 +57,17 @@ def scan(step: Step, start: Any, length: int) -> tuple[Any, Any]:
     return lax.scan(traced, start, numbers, unroll=unroll)
 
 
+def count_turns(jaxpr: Any) -> int:
+    """Count the turns of all loops. One whose length is not known counts as `OPEN_TURNS`."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inner = sum(map(count_turns, jax.extend.core.jaxprs_in_params(equation.params)))
+        turns = {"scan": equation.params.get("length"), "while": OPEN_TURNS}
+        own = turns.get(equation.primitive.name)
+        total += inner if own is None else own * (1 + inner)
+    return total
+
+
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
@@ -81,10 +94,12 @@ def _degrees(jaxpr: Any, given: list[int]) -> list[int]:
             found = _degrees(equation.params["jaxpr"].jaxpr, own)
         elif name in ("mul", "dot_general"):
             found = [min(sum(own), 2)]
+        elif name == "convert_element_type" and equation.params["new_dtype"] == np.float64:
+            found = own
         elif name == "div":
             found = [2 if own[1] else own[0]]
         else:
-            # An index or a condition that depends on the state has come through some other primitive.
+            # An index or a condition can depend on the state only through another primitive.
             found = [max(own) if name in _LINEAR else 2 * any(own)] * len(equation.outvars)
         known.update(zip(equation.outvars, found, strict=True))
     return of(jaxpr.outvars)

@@ -67,6 +67,8 @@ def _attrs(storage: Storage) -> dict[str, object]:
     }
     if 0 < (superchains := (warmup or config).superchains) < config.chains:
         attrs["superchains"] = superchains
+    if config.device_reason:
+        attrs["device_reason"] = config.device_reason
     if warmup and warmup.moved:
         attrs["moved_chains"] = numbers(0, config.chains)[list(warmup.moved)].tolist()
     return attrs

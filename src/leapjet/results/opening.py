@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from leapjet.config import SampleConfig
 from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.results.layout import ResultLayout
 from leapjet.results.storage import MemoryStorage, Storage
@@ -21,3 +22,12 @@ def open_storage(layout: ResultLayout, warm_start: WarmStart | None) -> Iterator
 
     with Folder(layout.config.store).held() as folder:
         yield ZarrStorage(layout, folder, Description(layout, warm_start))
+
+
+def continues_store(config: SampleConfig) -> bool:
+    """Tell whether these settings name a store that was begun on their kind of device."""
+    if config.store is None:
+        return False
+    from leapjet.results.store.matching import was_begun_with
+
+    return was_begun_with(config.store, config)

@@ -68,6 +68,13 @@ class BlockUpdate:
         start = next(self._target.starts[0].candidates(np.random.default_rng(0)))
         return bind_effects(self._target, self._target.coordinates.from_model(start)[0])
 
+    def has_effects(self) -> bool:
+        """Tell whether the block update could take over, should NUTS be slow."""
+        try:
+            return self._is_possible and bool(self._bound)
+        except LeapjetError:
+            return False
+
     def consider(
         self, run: Run, schedule: Schedule, state: WarmupState, window: Draws
     ) -> Plan[WarmupState]:

@@ -1,13 +1,14 @@
 """The run loop. It advances the chains of one fit or of several, and yields their draws."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 from leapjet.config import SampleConfig
 from leapjet.errors import LeapjetError
 from leapjet.inference.blocks import DrawBlock
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.warmup.parameters import WarmStart
+from leapjet.lowering.fused.helpers import helping
 from leapjet.runners.blas import blas_threads
 from leapjet.runners.drivers import Driver, Segment, Threaded, Vectorised
 from leapjet.runners.external import External
@@ -25,7 +26,8 @@ def run_chains(
     Chains on threads run on while the caller deals with a block. Closing the iterator stops them.
     """
     run = new_run(target, start, config)
-    with closing(run_together([run], driver_for(run))) as blocks:
+    helpers = helping(config.helpers) if target.code.loops else nullcontext()
+    with helpers, closing(run_together([run], driver_for(run))) as blocks:
         for _, block in blocks:
             if isinstance(block, LeapjetError):
                 raise block

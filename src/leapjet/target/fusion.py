@@ -31,18 +31,23 @@ KEPT_PLANS = 16
 NAME = "fused_loop"
 
 
-def with_loops(plain: Target, graph: FunctionGraph) -> Target:
-    """Return a target of the same density `graph` with fused loops, or else `plain` itself."""
-    trace = plain.code.trace
+def loops_for(plain: Target) -> plan.Plan | None:
+    """Plan the loops of a target, unless they would not pay."""
     arrays = plain.arguments.density.arrays
     is_large = sum(array.nbytes for array in arrays) >= LEAST_BYTES_IN_SINGLE
-    if trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
-        return plain
-    data = [np.asarray(array) for array in arrays]
+    if plain.code.trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
+        return None
     with plain.precision.scope():
-        if (loops := _planned(plain, data)) is None:
-            return plain
-        packed = jax.device_put(loops.pack(data), plain.device)
+        return _planned(plain, [*map(np.asarray, arrays)])
+
+
+def with_loops(plain: Target, graph: FunctionGraph) -> Target:
+    """Return a target of the same density `graph` with fused loops, or else `plain` itself."""
+    if (loops := loops_for(plain)) is None:
+        return plain
+    arrays = plain.arguments.density.arrays
+    with plain.precision.scope():
+        packed = jax.device_put(loops.pack([*map(np.asarray, arrays)]), plain.device)
     arguments = TargetArguments(DensityData(arrays, packed))
     code, names = replace(plain.code, loops=loops), (*plain.optimizations, NAME)
     fused = replace(plain, code=code, arguments=arguments, optimizations=names)

@@ -17,7 +17,7 @@ def always_fuse(monkeypatch):
 def always_share(monkeypatch):
     """Cut every pass into parts that threads share, even if most parts are then empty."""
     monkeypatch.setattr(sharing, "LEAST_SHARED_BYTES", 0)
-    monkeypatch.setattr(sharing, "LARGEST_SHARE_IN_TOTALS", np.inf)
+    monkeypatch.setattr(sharing, "count_parts", lambda *_: sharing.MOST_PARTS)
 
 
 def in_loops(function, data, *others):

@@ -12,7 +12,7 @@ from scipy import special
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.backend.upstream import xla_ffi
-from leapjet.lowering.fused import native, plan, rules, sharing
+from leapjet.lowering.fused import linking, native, plan, rules, sharing
 from leapjet.numerics.special.gamma import gammaln
 from tests.lowering.fused.helpers import always_fuse, always_share, in_loops
 
@@ -169,8 +169,8 @@ def test_a_loop_compiles_to_vector_code_for_other_processors(
     with FLOAT64.scope():
         loops = plan.planned(regression, data, w)
         jax.eval_shape(loops, loops.pack(data), data, w)
-    module = native.llvm.parse_assembly(texts[0] + xla_ffi.handler("handler", "loop"))
-    machine = native.target_machine(triple, processor)
+    module = linking.llvm.parse_assembly(texts[0] + xla_ffi.handler("handler", "loop"))
+    machine = linking.target_machine(triple, processor)
     module.triple, module.data_layout = triple, str(machine.target_data)
     assert instruction in machine.emit_assembly(module.clone())
     assert b"handler" in machine.emit_object(module)

@@ -20,6 +20,8 @@ STRUCTURES = {
     "CallFrame": (
         "i64 struct_size, ptr extension_start, ptr api, ptr ctx, i32 stage, %Args args, %Rets rets"
     ),
+    "Api": "i64 struct_size, ptr extension_start, %Api_Version api_version, ptr internal_api",
+    "ThreadPool_Schedule_Args": "i64 struct_size, ptr extension_start, ptr ctx, ptr task, ptr data",
 }
 """The first fields of each structure, with their types."""
 METADATA_EXTENSION = 1
@@ -31,18 +33,21 @@ _TYPES = "\n".join(
 
 
 @functools.cache
+def _header() -> str:
+    return Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+
+
 def version() -> tuple[int, int]:
     """Read the version that a handler declares from jaxlib's header. XLA refuses an old one."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    (minor,) = re.findall(r"#define XLA_FFI_API_MINOR (\d+)", header)
+    (minor,) = re.findall(r"#define XLA_FFI_API_MINOR (\d+)", _header())
     return MAJOR_VERSION, int(minor)
 
 
 def handler(name: str, callee: str) -> str:
     """Write a handler for two operands and one result, the first two of which are matrices.
 
-    It calls `callee(first, its length, second, its length, result)`. When a handler is registered,
-    XLA calls it once to ask for its version.
+    It calls `callee(frame, first, its length, second, its length, result)`. When a handler is
+    registered, XLA calls it once to ask for its version.
     """
     major, minor = version()
     return f"""
@@ -90,7 +95,32 @@ execute:
   %b = extractvalue {{ptr, i64}} %second, 0
   %n = extractvalue {{ptr, i64}} %second, 1
   %c = extractvalue {{ptr, i64}} %result, 0
-  call void @{callee}(ptr %a, i64 %m, ptr %b, i64 %n, ptr %c)
+  call void @{callee}(ptr %frame, ptr %a, i64 %m, ptr %b, i64 %n, ptr %c)
   ret ptr null
+}}
+"""
+
+
+def scheduler(name: str) -> str:
+    """Write `name(frame, task, data)`, which has a thread of XLA's pool call `task(data)`."""
+    functions = re.findall(r"^ +_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\);", _header(), re.M)
+    return f"""
+{_TYPES}
+define internal void @{name}(ptr %frame, ptr %task, ptr %data) {{
+  %request = alloca %ThreadPool_Schedule_Args
+  %api.at = getelementptr %CallFrame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %ctx.at = getelementptr %CallFrame, ptr %frame, i32 0, i32 3
+  %ctx = load ptr, ptr %ctx.at
+  %functions = getelementptr %Api, ptr %api, i32 1
+  %function.at = getelementptr ptr, ptr %functions, i32 {functions.index("ThreadPool_Schedule")}
+  %function = load ptr, ptr %function.at
+  %a = insertvalue %ThreadPool_Schedule_Args zeroinitializer, i64 40, 0
+  %b = insertvalue %ThreadPool_Schedule_Args %a, ptr %ctx, 2
+  %c = insertvalue %ThreadPool_Schedule_Args %b, ptr %task, 3
+  %d = insertvalue %ThreadPool_Schedule_Args %c, ptr %data, 4
+  store %ThreadPool_Schedule_Args %d, ptr %request
+  call ptr %function(ptr %request)
+  ret void
 }}
 """

@@ -37,18 +37,25 @@ def in_xla(work: Iterable[tuple[str, int]]) -> float:
     return sum(_IN_XLA.get(name, _OTHER_IN_XLA) * entries for name, entries in work)
 
 
-def of_loop(totals: Sequence[Total]) -> float:
-    """Estimate a loop's time for a call, with that call's share of the time to compile it."""
+def of_rows(totals: Sequence[Total]) -> float:
+    """Estimate the time of a loop's pass over the data."""
     nodes = needed(root for total in totals for root in total.roots)
     terms = [term for total in totals for term in total.terms]
     row = sum(_IN_A_LOOP.get(x.op, _OTHER_IN_A_LOOP) for x in nodes if x.columns)
     row += sum(_SCATTER if term.shift else _OTHER_IN_A_LOOP for term in terms)
+    return row * math.prod(totals[0].space)
+
+
+def of_loop(totals: Sequence[Total]) -> float:
+    """Estimate a loop's time for a call, with that call's share of the time to compile it."""
+    nodes = needed(root for total in totals for root in total.roots)
+    terms = [term for total in totals for term in total.terms]
     tables = frozenset().union(*(total.tables for total in totals))
     copied = sum(table.aval.size for table in tables) + sum(total.size for total in totals)
     gathers = sum(x.op == "entry" and bool(x.columns) for x in nodes)
     size = len(nodes) + len(terms) + 8 * (gathers + sum(bool(term.shift) for term in terms))
     compiling = _COMPILING_A_NODE * size * (1 + size / _NODES_THAT_DOUBLE_IT)
-    return row * math.prod(totals[0].space) + _COPY * copied + compiling / _CALLS + least_of_loop()
+    return of_rows(totals) + _COPY * copied + compiling / _CALLS + least_of_loop()
 
 
 def least_of_loop() -> float:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from leapjet.lowering.fused import assembly, native, sharing
+from leapjet.lowering.fused import assembly, costs, native, sharing
 from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
 from leapjet.lowering.fused.translation import Term, Total
@@ -31,7 +31,7 @@ class Loop:
         self._layout, self._totals, self._usual, self._lanes = layout, totals, usual, lanes
         self._nodes = needed(root for total in totals for root in total.roots)
         self._starts = [0, *itertools.accumulate(t.size * self._copies(t) for t in totals)]
-        self._parts = sharing.count_parts(layout, self._starts[-1])
+        self._parts = sharing.count_parts(costs.of_rows(totals), self._starts[-1])
         self.tables = list(dict.fromkeys(x.detail[0] for x in self._nodes if x.op == "entry"))
 
     def __call__(self, packed: Array, tables: Sequence[Any]) -> list[Array]:

@@ -1,9 +1,8 @@
-"""Write a loop's pass over the data, which chains on other threads share if the data is large.
+"""Write a loop's pass over the data, which is cut into parts that several threads may compute.
 
-Once the data outgrows the caches, chains that each stream it wait for memory. So it is cut into
-parts, and every call posts a request. Each calling thread then takes the next part, in a circle,
-and computes it for all the requests that lack it, until its own is complete. The rows are thus
-split over the cores, and each is read once for all the chains.
+Every call posts a request, and takes its parts one by one, in a circle. The `helpers` on spare
+cores take parts too. Once the data outgrows the caches, chains that each stream it wait for memory.
+A thread then computes its part for all the requests that lack it, so that the rows are read once.
 
 Every part has its own totals, which are added up in order afterwards. So no result depends on which
 thread computed what, or on how many there are.
@@ -11,15 +10,16 @@ thread computed what, or on how many there are.
 
 import os
 
+from leapjet.lowering.fused import helpers
 from leapjet.lowering.fused.packing import Layout
 
 # All positions go over this much data before any goes on, so the cache serves them.
 CHUNK_BYTES = 2**16
 # Less data stays in the cache that the cores have in common.
 LEAST_SHARED_BYTES: float = 24 * 2**20
-PARTS = 32
-# The parts' totals are written, and then read again. They may be this share of the data at most.
-LARGEST_SHARE_IN_TOTALS = 1 / 8
+MOST_PARTS = 32
+# A part's work must outweigh handing it over, and clearing and adding up each of its totals.
+LEAST_NANOSECONDS, NANOSECONDS_FOR_A_TOTAL = 10_000.0, 12.0
 # Further calls wait for one of these to end.
 MOST_REQUESTS = 256
 
@@ -27,8 +27,8 @@ _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 _START = """
 declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
-define internal void @loop(ptr %data, i64 %blocks, ptr %inputs, i64 %positions, ptr %outputs)
-nounwind {{
+define internal void @loop(ptr %frame, ptr %data, i64 %blocks, ptr %inputs, i64 %positions,
+ptr %outputs) nounwind {{
 start:
   %bytes = mul i64 %positions, {size}
   call void @llvm.memset.p0.i64(ptr %outputs, i8 0, i64 %bytes, i1 false)
@@ -36,26 +36,30 @@ start:
 # A request fills a cache line. `wanted` has a bit for each part that no thread has taken, and
 # `left` counts the parts that are not complete.
 _FIELDS = ("is_taken", "wanted", "left", "data", "inputs", "positions", "outputs", "unused")
+_REQUEST = f"[{len(_FIELDS)} x i64]"
 
 
-def count_parts(layout: Layout, n_outputs: int) -> int:
-    """Count the parts of a pass. With one, it is not shared."""
-    size = layout.blocks * layout.block_bytes
-    has_few_totals = 8 * PARTS * n_outputs <= LARGEST_SHARE_IN_TOTALS * size
-    return PARTS if size >= LEAST_SHARED_BYTES and has_few_totals else 1
+def count_parts(nanoseconds: float, n_outputs: int) -> int:
+    """Count the parts of a pass that is estimated to take so long. It is a power of two."""
+    most = int(nanoseconds / (LEAST_NANOSECONDS + NANOSECONDS_FOR_A_TOTAL * n_outputs))
+    return min(1 << max(most.bit_length() - 1, 0), MOST_PARTS)
 
 
 def pass_text(layout: Layout, n_outputs: int, parts: int) -> str:
-    """Write `@loop(data, blocks, inputs, positions, outputs)`, which calls `assembly`'s `@rows`.
+    """Write `@loop(frame, data, blocks, inputs, positions, outputs)` around `assembly`'s `@rows`.
 
     For each position, the outputs are `n_outputs` totals for each part.
     """
     chunk = max(16, CHUNK_BYTES // max(1, layout.block_bytes))
     start = _START.format(size=8 * n_outputs * parts)
-    return start + (_alone(chunk) if parts == 1 else _shared(chunk, layout.blocks, n_outputs))
+    if parts == 1:
+        return start + _whole(chunk)
+    is_shared = layout.blocks * layout.block_bytes >= LEAST_SHARED_BYTES
+    next_part = _next_part(parts, chunk, layout.blocks, n_outputs)
+    return start + _in_parts(parts) + _any_part() + next_part + _claim(is_shared)
 
 
-def _alone(chunk: int) -> str:
+def _whole(chunk: int) -> str:
     return f"""
   br i1 %is_empty, label %done, label %chunk
 chunk:
@@ -79,16 +83,14 @@ def _fields(request: str, *names: str) -> str:
     )
 
 
-def _shared(chunk: int, blocks: int, n_outputs: int) -> str:
-    """The number of blocks is part of the text, so all requests to one loop have the same."""
-    request = f"[{len(_FIELDS)} x i64]"
+def _in_parts(parts: int) -> str:
     return f"""
   br i1 %is_empty, label %done, label %search
 search:
   %tried = phi i64 [0, %start], [%retried, %search]
   %retried = add i64 %tried, 1
   %place = urem i64 %tried, {MOST_REQUESTS}
-  %own = getelementptr {request}, ptr @requests, i64 %place
+  %own = getelementptr {_REQUEST}, ptr @requests, i64 %place
   {_fields("own", *_FIELDS[:-1])}
   %was_taken = atomicrmw xchg ptr %own.is_taken, i64 1 acquire
   %is_free = icmp eq i64 %was_taken, 0
@@ -98,42 +100,95 @@ post:
   store ptr %inputs, ptr %own.inputs
   store i64 %positions, ptr %own.positions
   store ptr %outputs, ptr %own.outputs
-  store atomic i64 {PARTS}, ptr %own.left monotonic, align 8
-  store atomic i64 {2**PARTS - 1}, ptr %own.wanted release, align 8
+  store atomic i64 {parts}, ptr %own.left monotonic, align 8
+  store atomic i64 {2**parts - 1}, ptr %own.wanted release, align 8
+  call void @{helpers.RECRUIT}(ptr %frame, ptr @any_part, i32 {parts // 2})
   br label %work
 work:
-  call void @next_part()
+  %has_worked = call i32 @next_part(ptr %own)
+  %is_handed_out = icmp eq i32 %has_worked, 0
+  br i1 %is_handed_out, label %check, label %work
+check:
   %left = load atomic i64, ptr %own.left acquire, align 8
   %is_complete = icmp eq i64 %left, 0
-  br i1 %is_complete, label %leave, label %work
+  br i1 %is_complete, label %leave, label %wait
+wait:
+  call i32 @{_YIELD}()
+  br label %check
 leave:
   store atomic i64 0, ptr %own.is_taken release, align 8
   br label %done
 done:
   ret void
 }}
-@requests = internal global [{MOST_REQUESTS} x {request}] zeroinitializer, align 64
-@turns = internal global i64 0, align 64
+@requests = internal global [{MOST_REQUESTS} x {_REQUEST}] zeroinitializer, align 64
+@cursor = internal global i64 0, align 64
+declare void @{helpers.RECRUIT}(ptr, ptr, i32)
 declare i32 @{_YIELD}()
-{_claim(request)}
-define internal void @next_part() nounwind {{
+"""
+
+
+def _any_part() -> str:
+    """Write `@any_part()`, which helpers call. It gives 0 if no request has a part left."""
+    return f"""
+define internal i32 @any_part() nounwind {{
+start:
+  br label %look
+look:
+  %place = phi i64 [0, %start], [%next_place, %next]
+  %each = getelementptr {_REQUEST}, ptr @requests, i64 %place
+  {_fields("each", "wanted")}
+  %wanted = load atomic i64, ptr %each.wanted monotonic, align 8
+  %is_served = icmp eq i64 %wanted, 0
+  br i1 %is_served, label %next, label %help
+next:
+  %next_place = add i64 %place, 1
+  %has_requests = icmp ult i64 %next_place, {MOST_REQUESTS}
+  br i1 %has_requests, label %look, label %idle
+help:
+  call i32 @next_part(ptr %each)
+  ret i32 1
+idle:
+  ret i32 0
+}}
+"""
+
+
+def _next_part(parts: int, chunk: int, blocks: int, n_outputs: int) -> str:
+    """Write `@next_part(request)`, which gives 0 if the request has no part left.
+
+    The number of blocks is part of the text, so all requests to one loop have the same.
+    """
+    return f"""
+declare i64 @llvm.cttz.i64(i64, i1)
+define internal i32 @next_part(ptr %lead) nounwind {{
 start:
   %list = alloca [{MOST_REQUESTS} x ptr]
-  %turn = atomicrmw add ptr @turns, i64 1 monotonic
-  %part = urem i64 %turn, {PARTS}
+  {_fields("lead", "wanted")}
+  %wanted = load atomic i64, ptr %lead.wanted monotonic, align 8
+  %is_served = icmp eq i64 %wanted, 0
+  br i1 %is_served, label %idle, label %choose
+idle:
+  ret i32 0
+choose:
+  %cursor = load atomic i64, ptr @cursor monotonic, align 8
+  %again = shl i64 %wanted, {parts}
+  %twice = or i64 %wanted, %again
+  %ahead = lshr i64 %twice, %cursor
+  %skipped = call i64 @llvm.cttz.i64(i64 %ahead, i1 false)
+  %turn = add i64 %cursor, %skipped
+  %part = urem i64 %turn, {parts}
+  store atomic i64 %part, ptr @cursor monotonic, align 8
   %offset = mul i64 %part, {n_outputs}
   %scaled = mul i64 %part, {blocks}
-  %begin = udiv i64 %scaled, {PARTS}
+  %begin = udiv i64 %scaled, {parts}
   %scaled_next = add i64 %scaled, {blocks}
-  %limit = udiv i64 %scaled_next, {PARTS}
-  %count = call i64 @claim(i64 %part, ptr %list)
-  %is_idle = icmp eq i64 %count, 0
-  br i1 %is_idle, label %idle, label %chunk
-idle:
-  call i32 @{_YIELD}()
-  ret void
+  %limit = udiv i64 %scaled_next, {parts}
+  %count = call i64 @claim(ptr %lead, i64 %part, ptr %list)
+  %is_lost = icmp eq i64 %count, 0
+  br i1 %is_lost, label %done, label %chunk
 chunk:
-  %first = phi i64 [%begin, %start], [%end, %serve]
+  %first = phi i64 [%begin, %choose], [%end, %serve]
   %further = add i64 %first, {chunk}
   %end = call i64 @llvm.umin.i64(i64 %further, i64 %limit)
   %has_rows = icmp ult i64 %first, %limit
@@ -162,18 +217,20 @@ report:
   %has_untold = icmp ult i64 %next_j, %count
   br i1 %has_untold, label %report, label %done
 done:
-  ret void
+  ret i32 1
 }}
 """
 
 
-def _claim(request: str) -> str:
-    """Write `@claim(part, list)`, which takes a part from each request that wants it.
+def _claim(is_shared: bool) -> str:
+    """Write `@claim(lead, part, list)`, which takes a part from the lead, or from all if shared.
 
-    It lists those requests, and counts them. None can end before this thread reports the part.
+    It lists the requests that wanted it, and counts them. None can end before this thread reports
+    the part.
     """
+    first, count = ("@requests", MOST_REQUESTS) if is_shared else ("%lead", 1)
     return f"""
-define internal i64 @claim(i64 %part, ptr %list) nounwind {{
+define internal i64 @claim(ptr %lead, i64 %part, ptr %list) nounwind {{
 start:
   %bit = shl i64 1, %part
   %others = xor i64 %bit, -1
@@ -181,7 +238,7 @@ start:
 look:
   %place = phi i64 [0, %start], [%next_place, %next]
   %count = phi i64 [0, %start], [%new_count, %next]
-  %each = getelementptr {request}, ptr @requests, i64 %place
+  %each = getelementptr {_REQUEST}, ptr {first}, i64 %place
   {_fields("each", "wanted")}
   %wanted = load atomic i64, ptr %each.wanted monotonic, align 8
   %seen = and i64 %wanted, %bit
@@ -198,8 +255,9 @@ next:
   %gained = phi i64 [0, %look], [%won, %take]
   %new_count = add i64 %count, %gained
   %next_place = add i64 %place, 1
-  %has_requests = icmp ult i64 %next_place, {MOST_REQUESTS}
+  %has_requests = icmp ult i64 %next_place, {count}
   br i1 %has_requests, label %look, label %done
 done:
   ret i64 %new_count
-}}"""
+}}
+"""

@@ -68,7 +68,7 @@ class Folder:
     @contextmanager
     def held(self) -> Iterator["Folder"]:
         """Lock the store. Nothing is written before it is known to be one, or to be empty."""
-        self._read_root()
+        self.read_root()
         with self.writing():
             (self.path / "checkpoint").mkdir(parents=True, exist_ok=True)
             try:
@@ -78,12 +78,13 @@ class Folder:
                     f"Another run is writing to '{self.path}'. Wait for it, or use a new path."
                 ) from None
         try:
-            self._read_root()
+            self.read_root()
             yield self
         finally:
             self._lock.release()
 
-    def _read_root(self) -> None:
+    def read_root(self) -> None:
+        """Read the last commit, or raise a `StoreError` if the folder holds something else."""
         root = self.path / DOCUMENT
         if not root.is_file():
             # A run that was killed before its first commit leaves only these.

@@ -11,6 +11,7 @@ import pytensor
 import xarray as xr
 from pytensor.graph.basic import Variable
 
+from leapjet.config import SampleConfig
 from leapjet.errors import StoreError, quoted
 from leapjet.inference.warmup.parameters import WarmStart
 from leapjet.model import identity
@@ -70,21 +71,38 @@ def _facts(layout: ResultLayout, warm_start: WarmStart | None, ops: PythonOps) -
     }
 
 
+def was_begun_with(path: Path, config: SampleConfig) -> bool:
+    """Tell whether a store holds a run with those of these settings that follow from the device."""
+    folder = Folder(path)
+    folder.read_root()
+    with folder.reading():
+        return (
+            bool(folder.run)
+            and _of_device(config).items() <= folder.run["call"]["settings"].items()
+        )
+
+
+def _of_device(config: SampleConfig) -> Document:
+    return {
+        "chains": config.chains,
+        "chain_method": "vectorized" if config.vectorised else "parallel",
+        "precision": config.precision.name,
+    }
+
+
 def _settings(layout: ResultLayout, warm_start: WarmStart | None) -> Document:
     """List the arguments on which the draws depend, under the names that they have on disk."""
     config, starts = layout.config, layout.target.graphs.model.rvs_to_initial_values
     return {
         "tune": config.tune,
-        "chains": config.chains,
+        **_of_device(config),
         "target_accept": config.target_accept,
         "max_treedepth": config.max_treedepth,
         "metric": config.metric,
         "reparameterize": config.reparameterize,
         "kernel": config.kernel,
         "optimize": config.optimize,
-        "chain_method": "vectorized" if config.vectorised else "parallel",
         "discard_tuned_samples": not config.keep_warmup,
-        "precision": config.precision.name,
         "var_names": list(layout.outputs.forms),
         "jitter": config.jitter,
         "optimized_starts": config.optimizes_starts,
