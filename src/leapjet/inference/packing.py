@@ -27,7 +27,7 @@ class Packing[T]:
 
     def pack(self, tree: T) -> list[Array]:
         """Stack the leaves."""
-        leaves = self._structure.flatten_up_to(tree)
+        leaves = jax.tree.leaves(tree)
         return [
             jnp.stack([jnp.asarray(leaves[number]).astype(dtype) for number in numbers])
             for (_, dtype), numbers in self._groups.items()
@@ -40,4 +40,4 @@ class Packing[T]:
             for numbers, stack in zip(self._groups.values(), stacks, strict=True)
             for number, leaf in zip(numbers, stack, strict=True)
         }
-        return self._structure.unflatten(leaves[number] for number in range(len(leaves)))
+        return jax.tree.unflatten(self._structure, [leaves[number] for number in sorted(leaves)])

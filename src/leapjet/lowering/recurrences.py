@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal, jaxpr_as_fun, jaxprs_in_params
 from jax.flatten_util import ravel_pytree
 
 from leapjet.numerics.prefixes import prefixes
@@ -39,7 +39,7 @@ def scan(step: Step, start: Any, length: int) -> tuple[Any, Any]:
     structure, numbers = jax.tree.structure(forms), jnp.arange(length, dtype=np.int32)
 
     def traced(state: Any, number: Array) -> Any:
-        return structure.unflatten(jaxpr_as_fun(closed)(*jax.tree.leaves(state), number))
+        return jax.tree.unflatten(structure, jaxpr_as_fun(closed)(*jax.tree.leaves(state), number))
 
     body, leaves = list(_equations(closed.jaxpr)), jax.tree.leaves(start)
     entries = sum(output.aval.size for each in body for output in each.outvars)
@@ -61,7 +61,7 @@ def count_turns(jaxpr: Any) -> int:
     """Count the turns of all loops. One whose length is not known counts as `OPEN_TURNS`."""
     total = 0
     for equation in jaxpr.eqns:
-        inner = sum(map(count_turns, jax.extend.core.jaxprs_in_params(equation.params)))
+        inner = sum(map(count_turns, jaxprs_in_params(equation.params)))
         turns = {"scan": equation.params.get("length"), "while": OPEN_TURNS}
         own = turns.get(equation.primitive.name)
         total += inner if own is None else own * (1 + inner)
@@ -71,7 +71,7 @@ def count_turns(jaxpr: Any) -> int:
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+        for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
 
@@ -115,9 +115,20 @@ def _all_at_once(step: Step, start: Any, numbers: Array) -> tuple[Any, Any]:
     affine = jax.vmap(jax.jacfwd(following, has_aux=True), (None, 0))
     slopes, offsets = affine(jnp.zeros_like(first), numbers[:-1])
     slopes = jnp.concatenate([jnp.zeros_like(slopes[:1]), slopes])
-    _, states = prefixes(_composed, (slopes, jnp.concatenate([first[None], offsets])[..., None]))
+    states = _solved(slopes, jnp.concatenate([first[None], offsets])[..., None])
     after, outputs = jax.vmap(step)(jax.vmap(unravel)(states[..., 0]), numbers)
     return jax.tree.map(lambda leaf: leaf[-1], after), outputs
+
+
+def _solved(slopes: Array, offsets: Array) -> Array:
+    """Solve the recurrence as a linear system, whose derivative is another such recurrence."""
+    backwards = jnp.roll(slopes, -1, axis=0)[::-1].mT
+    return lax.custom_linear_solve(
+        lambda states: states - slopes @ jnp.roll(states, 1, axis=0),
+        offsets,
+        lambda _, right: prefixes(_composed, (slopes, right))[1],
+        lambda _, right: prefixes(_composed, (backwards, right[::-1]))[1][::-1],
+    )
 
 
 def _composed(earlier: tuple[Array, Array], later: tuple[Array, Array]) -> tuple[Array, Array]:
