@@ -78,14 +78,14 @@ def bind_effects(target: Target, position: np.ndarray) -> tuple[Effects, int]:
 
     in_block: Callable[[np.ndarray], np.ndarray] = itemgetter(entries)
     if levels:
-        in_levels, position = partial(_only_result, levels), _vectors(coordinates.size)
-        in_block = _OnHost(target, levels, (), in_levels, levels.arguments, *position)
+        in_levels, forms = partial(_only_result, levels), _vectors(coordinates.size)
+        in_block = _OnHost(target, levels, (), in_levels, levels.arguments, *forms)
     functions = approximate, unpacked_density, in_block
     effects = Effects(entries, others, rows, form.partners, in_model, precisions, *functions)
     return effects, values.trace.cost + 3 * density.trace.cost
 
 
-def _vectors(*sizes: int) -> list[jax.ShapeDtypeStruct]:
+def _vectors(*sizes: int) -> list[Any]:
     return [jax.ShapeDtypeStruct((size,), np.float64) for size in sizes]
 
 

@@ -16,6 +16,8 @@ import scipy.sparse
 from jax import Array
 
 from leapjet.inference.arrays import AnyArray
+
+from leapjet.inference.arrays import AnyArray
 from leapjet.inference.effects.parameters import Anchors
 
 
@@ -99,8 +101,8 @@ def assembled(
     )
 
 
-def _taken(values: Array, places: Array) -> Array:
-    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _taken(values: AnyArray, places: Array) -> Array:
+    return jnp.asarray(values).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _summed(values: Array, places: Array, length: int) -> Array:
