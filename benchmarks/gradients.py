@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,10 +18,9 @@ from leapjet.backend import executables
 from leapjet.backend.upstream.jax import WIDE_VECTORS
 from leapjet.config import SampleConfig
 from leapjet.inference.independence import CANDIDATES
-from leapjet.lowering.fused import sharing
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.target import fusion
+from leapjet.options.fused_loop import FUSED_LOOP, SHARING
 from leapjet.target.build import build_target
 from leapjet.target.target import Target
 
@@ -29,12 +29,9 @@ CALLS, REPEATS = 8, 9
 
 
 def _target(model: Any, least_cost: float) -> Target:
-    usual, fusion.LEAST_COST = fusion.LEAST_COST, least_cost
-    try:
+    with mock.patch.dict(vars(FUSED_LOOP), least_cost=least_cost):
         config = SampleConfig.from_arguments(device="cpu", reparameterize=False)
         return build_target(ModelGraphs(model), ModelData(), config)
-    finally:
-        fusion.LEAST_COST = usual
 
 
 def _timer(target: Target, in_batches: bool) -> Callable[[], float]:
@@ -68,7 +65,7 @@ def _timer(target: Target, in_batches: bool) -> Callable[[], float]:
 
 def _row(name: str) -> list[str]:
     model = CASES[name]()
-    targets = [_target(model, math.inf), _target(model, fusion.LEAST_COST)]
+    targets = [_target(model, math.inf), _target(model, FUSED_LOOP.least_cost)]
     if not targets[1].code.loops:
         return [name, "no loop", *[""] * 6]
     row = [name, f"{sum(x.nbytes for x in targets[1].arguments.density.packed) / 1e6:.1f}"]
@@ -82,12 +79,11 @@ def _row(name: str) -> list[str]:
 
 def _with_every_core(rows: int) -> list[str]:
     """Time the gradients of a logistic regression while every core runs a chain."""
-    cores, usual, timers = os.cpu_count() or 1, sharing.LEAST_SHARED_BYTES, []
+    cores, timers = os.cpu_count() or 1, []
     for least in (math.inf, 0):
-        sharing.LEAST_SHARED_BYTES = least
-        target = _target(models.logistic(rows, 50), fusion.LEAST_COST)
-        timers.append(_timer(target, in_batches=False))
-    sharing.LEAST_SHARED_BYTES = usual
+        with mock.patch.dict(vars(SHARING), least_shared_bytes=least):
+            target = _target(models.logistic(rows, 50), FUSED_LOOP.least_cost)
+            timers.append(_timer(target, in_batches=False))
     with ThreadPoolExecutor(cores) as pool:
 
         def together(timer: Callable[[], float]) -> float:

@@ -5,12 +5,14 @@ time limit on each and keep the cold result of a sampler whose warm call overrun
 """
 
 import argparse
+import importlib
 import json
 import logging
 import os
+import runpy
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import arviz as az
@@ -19,6 +21,7 @@ import pymc as pm
 from threadpoolctl import threadpool_limits
 
 from benchmarks import large_models, models, ode_models, posteriordb
+from benchmarks.measure import ROOT
 from tests.models import hard
 
 KEPT_DRAWS = 4000
@@ -26,7 +29,21 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 type Fit = Callable[[int], Any]
 
 
-def leapjet(model: pm.Model, device: str, chains: int | None, **options: str) -> Fit:
+def suites() -> dict[str, Mapping[str, Callable[[], pm.Model]]]:
+    """List the models by suite. Those that lie beside the checkout may be missing."""
+    structured = ROOT.parent / "shared" / "models" / "structured.py"
+    return {
+        "speed": models.CASES,
+        "posteriordb": posteriordb.cases(),
+        "large": large_models.CASES,
+        "hard": hard.CASES,
+        "structured": runpy.run_path(str(structured))["CASES"] if structured.exists() else {},
+        "ode": ode_models.ODE,
+        "discrete": models.DISCRETE,
+    }
+
+
+def leapjet(model: pm.Model, device: str, chains: int | None, **options: Any) -> Fit:
     import leapjet as lj
 
     return lambda seed: lj.sample(
@@ -125,11 +142,12 @@ def moments(fit: Any, model: pm.Model) -> list[list[float]]:
     ]
 
 
-def turn_off_loops() -> None:
-    """Do without the fused loops."""
-    from leapjet.target import fusion
-
-    fusion.LEAST_COST = np.inf
+def set_option(assignment: str) -> None:
+    """Change one of leapjet's options for this process, as in `fused_loop.SHARING.most_parts=1`."""
+    path, value = assignment.split("=")
+    module, options, field = path.split(".")
+    fields = vars(getattr(importlib.import_module(f"leapjet.options.{module}"), options))
+    fields[field] = type(fields[field])(json.loads(value))
 
 
 def main() -> None:
@@ -139,20 +157,17 @@ def main() -> None:
     parser.add_argument("seed", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chains", type=int)
-    parser.add_argument("--precision", help="for leapjet")
-    parser.add_argument("--kernel", help="for leapjet")
-    parser.add_argument("--without", choices=["loops"], help="for leapjet")
+    parser.add_argument("--arguments", type=json.loads, default={}, help="for leapjet, as JSON")
+    parser.add_argument("--option", action="append", default=[], help=set_option.__doc__)
     parser.add_argument("--moments", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
 
-    cases = models.CASES | models.DISCRETE | large_models.CASES | ode_models.ODE | hard.CASES
-    model = (cases | posteriordb.cases())[args.model]()
-    if args.without:
-        turn_off_loops()
-    own = {name: value for name in ("precision", "kernel") if (value := getattr(args, name))}
-    call = SAMPLERS[args.sampler](model, args.device, args.chains, **own)
+    model = next(cases[args.model] for cases in suites().values() if args.model in cases)()
+    for assignment in args.option:
+        set_option(assignment)
+    call = SAMPLERS[args.sampler](model, args.device, args.chains, **args.arguments)
     print(json.dumps({"call": "ready"}), flush=True)
     for label, seed in (("cold", args.seed), ("warm", args.seed + 1000)):
         start = time.perf_counter()

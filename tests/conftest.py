@@ -57,7 +57,7 @@ def own_memory(monkeypatch):
     """No test finds the programs or the graphs of an earlier test's models in memory."""
     monkeypatch.setattr(cache, "_recent", LRUCache(cache.KEPT_PROGRAMS))
     fusion._planned.cache_clear()
-    monkeypatch.setattr(reuse, "_remembered", {})
+    monkeypatch.setattr(reuse, "_remembered", reuse._new_cache())
 
 
 @pytest.fixture

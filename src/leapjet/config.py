@@ -142,8 +142,8 @@ class SampleConfig:
         idata_kwargs = arguments.idata_kwargs(idata_kwargs, _IDATA_KEYS)
         devices = tuple(resolve_devices(device))
         policy = resolve_precision(precision, devices[0].platform)
-        on_cpu = policy.platform == "cpu"
-        method = ("parallel" if on_cpu else "vectorized") if chain_method is None else chain_method
+        usual = "parallel" if policy.on_cpu else "vectorized"
+        method = usual if chain_method is None else chain_method
         arguments.choice("chain_method", method, ["parallel", "vectorized", "sequential"])
         arguments.choice("metric", metric, ["auto", "diag", "low_rank"])
         init = arguments.choice("init", init.lower() if isinstance(init, str) else init, _INITS)
@@ -151,7 +151,7 @@ class SampleConfig:
             target_ess = arguments.positive("target_ess", target_ess)
         if chains is None and isinstance(initvals, list | tuple) and initvals:
             chains = len(initvals)
-        draws, chains = _sizes(draws, chains, target_ess, on_cpu)
+        draws, chains = _sizes(draws, chains, target_ess, policy.on_cpu)
         # More threads than cores let the system share them out, so that all chains end together.
         most = 4 * usable_cores() if cores is None else arguments.count("cores", cores, 1)
         most = 1 if method == "sequential" else min(MOST_CORES_OF_A_CHAIN * chains, most)
@@ -208,7 +208,7 @@ class SampleConfig:
         chain_method: Any = None,
     ) -> Self:
         """Check the arguments of the traced sampler, whose whole run is one JAX program."""
-        method = chain_method or ("sequential" if precision.platform == "cpu" else "vectorized")
+        method = chain_method or ("sequential" if precision.on_cpu else "vectorized")
         arguments.choice("chain_method", method, ["sequential", "vectorized"])
         return cls(
             draws=arguments.count("draws", draws, 1, MOST_DRAWS),

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leapjet.inference.refinement import TOLERANCE
+from leapjet.options.warmup import REFINEMENT
 
 
 class Point(NamedTuple):
@@ -44,11 +44,11 @@ def transition(density, root, position, momentum, step, depth_limit, chances, ha
         """The end of a step in `2**level` parts, and whether the rule stops at that level."""
         point, error = origin, 0
         for taken in range(2**level):
-            point, was_calm = leapfrog(point, step / 2**level), error <= TOLERANCE
+            point, was_calm = leapfrog(point, step / 2**level), error <= REFINEMENT.tolerance
             error = abs(point.energy - origin.energy)
             if not np.isfinite(error):
                 return point, was_calm and taken >= 2
-        return point, error <= TOLERANCE
+        return point, error <= REFINEMENT.tolerance
 
     def refined(origin, step):
         """The end of a step, its level, and whether the rule retraces it."""

@@ -42,7 +42,7 @@ def evaluated(model):
 
 def afresh(model):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reuse, "_remembered", {})
+        patch.setattr(reuse, "_remembered", reuse._new_cache())
         return evaluated(model)
 
 
@@ -199,6 +199,7 @@ def test_a_model_and_its_data_are_freed():
 @pytest.mark.parametrize(("limit", "value"), [("KEPT_LISTINGS", 10), ("KEPT_BYTES", 8000)])
 def test_the_oldest_graphs_are_forgotten(limit, value, monkeypatch):
     monkeypatch.setattr(reuse, limit, value)
+    monkeypatch.setattr(reuse, "_remembered", reuse._new_cache())
     built = []
 
     def ask(number):

@@ -12,8 +12,8 @@ import xarray as xr
 
 import leapjet as lj
 from leapjet.api import sampling
+from leapjet.options.proposals import PROPOSALS
 from leapjet.results import storage
-from leapjet.runners import mixed
 from leapjet.runners.loop import run_chains
 from tests.fitting import QUIET, assert_normal, exact_means, fit, shared_grouped
 
@@ -153,8 +153,8 @@ def test_a_store_resumes_to_the_same_end(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_a_run_with_independence_proposals_ends_at_its_target_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(mixed, "LEAST_COST", 0)
-    monkeypatch.setattr(mixed, "SETUP_COST", 0)
+    monkeypatch.setitem(vars(PROPOSALS), "least_cost", 0)
+    monkeypatch.setitem(vars(PROPOSALS), "setup_cost", 0)
     with pm.Model() as model:
         pm.Normal("y", pm.Normal("x", shape=3), observed=[1.0, 2.0, 3.0])
     expected = fit(model, None, target_ess=1500)

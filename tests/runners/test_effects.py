@@ -7,7 +7,7 @@ import xarray as xr
 from scipy import stats
 from scipy.special import logsumexp
 
-from leapjet.inference.effects import learning
+from leapjet.options.block_update import BLOCK_LEARNING
 from leapjet.runners import effects
 from tests.fitting import assert_mean, fit
 from tests.models import coupled
@@ -92,7 +92,7 @@ def test_a_resumed_run_has_the_draws_of_a_whole_one_on_any_threads(tmp_path):
 
 @pytest.mark.exhaustive
 def test_after_a_failed_check_the_draws_are_those_of_nuts(monkeypatch, reasons):
-    monkeypatch.setattr(learning, "LEAST_ACCEPTANCE", 1.1)
+    monkeypatch.setitem(vars(BLOCK_LEARNING), "least_acceptance", 1.1)
     model, _ = series(0.3)
     tried, plain = fit(model), fit(model, kernel="nuts")
     assert "without the block update, since the effects or their" in reasons.text

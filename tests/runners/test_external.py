@@ -8,8 +8,8 @@ import scipy.stats
 import leapjet as lj
 from leapjet.config import EXTERNAL_ENGINES
 from leapjet.inference.draws import SampleStats
+from leapjet.options.running import CHUNKS
 from leapjet.results import progress
-from leapjet.runners import drivers
 from tests.fitting import assert_mean
 from tests.models import core
 
@@ -52,7 +52,7 @@ def test_draws_and_statistics_of_a_known_posterior(engine, chain_method):
 def test_a_seed_repeats_whatever_the_chunks_and_threads(engine, monkeypatch):
     options = {"model": KNOWN, "engine": engine, "chains": 2, **QUIET}
     first, other = (lj.sample(20, random_seed=seed, **options) for seed in (1, 2))
-    monkeypatch.setattr(drivers, "CHUNK_SECONDS", 1e-9)
+    monkeypatch.setitem(vars(CHUNKS), "seconds", 1e-9)
     again = lj.sample(20, random_seed=1, chain_method="sequential", **options)
     np.testing.assert_array_equal(first.posterior["x"], again.posterior["x"])
     assert not np.isin(first.posterior["x"], other.posterior["x"]).any()

@@ -11,6 +11,7 @@ from scipy import special, stats
 import leapjet as lj
 from leapjet.inference.normal import Normal
 from leapjet.inference.warmup import coverage
+from leapjet.options.proposals import PROPOSALS
 from leapjet.runners import mixed
 from tests.fitting import QUIET, assert_mean, assert_normal, fit
 
@@ -24,8 +25,8 @@ exhaustive = pytest.mark.exhaustive
 @pytest.fixture
 def any_cost(monkeypatch):
     """Small models take the path of costly ones."""
-    monkeypatch.setattr(mixed, "LEAST_COST", 0)
-    monkeypatch.setattr(mixed, "SETUP_COST", 0)
+    monkeypatch.setitem(vars(PROPOSALS), "least_cost", 0)
+    monkeypatch.setitem(vars(PROPOSALS), "setup_cost", 0)
 
 
 @cache
@@ -161,7 +162,7 @@ def test_proposals_are_not_used_for_fewer_effective_draws(any_cost, reasons, mon
     """Beside the time to compile a cheap model, no saving of gradients makes up for that."""
     model = beside_normals(pm.Gamma, 8, 1)
     assert fit(model, 20).posterior.attrs["kernel"] == MIXED
-    monkeypatch.setattr(mixed, "SETUP_COST", 1e12)
+    monkeypatch.setitem(vars(PROPOSALS), "setup_cost", 1e12)
     monkeypatch.setattr(coverage.Trial, "tail_time", lambda *_: 2)
     assert fit(model, 20).posterior.attrs["kernel"] == "nuts"
     assert "fewer effective draws" in reasons.text

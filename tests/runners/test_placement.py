@@ -13,6 +13,7 @@ from leapjet.api import sampling
 from leapjet.backend.precision import Precision
 from leapjet.config import SampleConfig
 from leapjet.model.graphs import ModelGraphs
+from leapjet.options.running import PLACEMENT
 from leapjet.runners import placement
 
 CUDA = Precision("float64", "gpu")
@@ -57,11 +58,11 @@ def test_a_long_scan_stays_on_the_cpu():
         pm.Potential("fit", -states.sum())
     platform, reason = placed(model, chain_method="vectorized")
     work = int(reason.split()[3].replace(",", ""))
-    assert platform == "cpu" and work > placement.LEAST_COST
+    assert platform == "cpu" and work > PLACEMENT.least_cost
 
 
 def test_effects_that_the_block_update_could_take_stay_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(placement, "LEAST_COST", 1)
+    monkeypatch.setitem(vars(PLACEMENT), "least_cost", 1)
     with pm.Model() as model:
         level = pm.Normal("step", 0, pm.HalfNormal("scale"), shape=200).cumsum()
         pm.Poisson("y", pt.exp(level), observed=np.arange(200) % 5)
@@ -71,7 +72,7 @@ def test_effects_that_the_block_update_could_take_stay_on_the_cpu(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_density_that_calls_python_stays_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(placement, "LEAST_COST", 1)
+    monkeypatch.setitem(vars(PLACEMENT), "least_cost", 1)
     with pm.Model() as model:
         twice = wrap_py([pt.lscalar], [pt.dscalar])(lambda k: np.asarray(2.0 * k))
         pm.Normal("y", twice(pm.Poisson("k", 3)), observed=5.0)
@@ -103,7 +104,7 @@ def test_the_choice_is_recorded_and_gives_the_draws_of_that_device(with_gpu):
 def test_a_store_goes_on_where_it_was_begun(with_gpu, monkeypatch, tmp_path):
     options = {"model": robust(100), "random_seed": 1, "quiet": True, "store": tmp_path / "fit"}
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "LEAST_COST", 1)
+        patch.setitem(vars(PLACEMENT), "least_cost", 1)
         first = lj.sample(20, **options).posterior["centre"].values
     more = lj.sample(30, **options).posterior
     assert more.attrs["device_reason"] == "the store was begun there"

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from leapjet.runners import mixed
+from leapjet.options.proposals import PROPOSALS
 from tests.models.treacherous import KINDS, SIZES, fitted, posterior
 from tests.oracle import target_of
 
@@ -23,7 +23,7 @@ def test_the_defaults_are_as_often_right_as_plain_nuts(kind):
         case = posterior(kind, size, seed)
         defaults.append(fitted(case, seed))
         plain.append(fitted(case, seed, kernel="nuts", optimize=False))
-        assert target_of(case.model).cost >= mixed.LEAST_COST
+        assert target_of(case.model).cost >= PROPOSALS.least_cost
     ours, theirs = (np.array([fit.is_silently_wrong for fit in fits]) for fits in (defaults, plain))
     with_proposals = [fit for fit in defaults if fit.kernel != "nuts"]
     print(

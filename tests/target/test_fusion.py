@@ -15,7 +15,7 @@ import leapjet as lj
 from leapjet.backend.upstream import xla_ffi
 from leapjet.config import SampleConfig
 from leapjet.lowering.fused import functions, native, sharing
-from leapjet.target import fusion
+from leapjet.options.fused_loop import FUSED_LOOP
 from leapjet.target.build import build_target
 from tests.fitting import assert_mean
 from tests.lowering.fused.helpers import always_fuse, always_share
@@ -31,8 +31,8 @@ ROWS, GROUPS = 20_003, 9
 @pytest.fixture
 def always(monkeypatch):
     always_fuse(monkeypatch)
-    monkeypatch.setattr(fusion, "LEAST_COST", 0)
-    monkeypatch.setattr(fusion, "LEAST_BYTES_IN_SINGLE", 0)
+    monkeypatch.setitem(vars(FUSED_LOOP), "least_cost", 0)
+    monkeypatch.setitem(vars(FUSED_LOOP), "least_bytes_in_single", 0)
 
 
 def shops(seed, rows=ROWS):

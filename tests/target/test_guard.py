@@ -10,7 +10,7 @@ import xarray as xr
 import leapjet as lj
 from leapjet.lowering.fused import functions
 from leapjet.model.passes import least_squares
-from leapjet.target import fusion
+from leapjet.options.fused_loop import FUSED_LOOP
 from tests.fitting import QUIET, assert_normal, fit
 from tests.lowering.fused.helpers import always_fuse
 
@@ -104,7 +104,7 @@ def test_smc_is_guarded_at_its_particles(faulty, reasons):
 
 def test_the_fused_loop_is_guarded_too(reasons, monkeypatch):
     always_fuse(monkeypatch)
-    monkeypatch.setattr(fusion, "LEAST_COST", 0)
+    monkeypatch.setitem(vars(FUSED_LOOP), "least_cost", 0)
     # At a start every row lies above the centre, so there this makes no difference.
     monkeypatch.setitem(functions.OF_REALS, "abs", lambda x: x)
     with pm.Model() as model:

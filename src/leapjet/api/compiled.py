@@ -339,7 +339,7 @@ class CompiledModel:
         except op.NoUsableStart as failure:
             raise diagnose(Starts(graphs, given), otherwise=failure) from None
         values = dict(zip(names, results[: len(names)], strict=True))
-        if self._precision.name == "float32" and not any(map(is_tracer, results)):
+        if self._precision.is_single and not any(map(is_tracer, results)):
             warn_of_lost_digits(values, leading_axes=2)
         return values, SampleStats(*results[len(names) :])._asdict()
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,18 @@ from leapjet.errors import ArgumentError, PrecisionError, quoted
 NAMES = ("auto", "float64", "float32", "mixed")
 # PyTensor's ERFC_LIMIT, moved to just before erfc underflows in float32.
 _ERFC_LIMIT_32 = 9.0
+
+
+class Tolerances(NamedTuple):
+    """These are relative errors by which two computations of one log density may differ."""
+
+    programs: float
+    """Between two programs, in the density or its largest slope."""
+    versions: float
+    """Between two versions of PyMC, of which one may round a constant to float32."""
+
+
+DOUBLE_TOLERANCES, SINGLE_TOLERANCES = Tolerances(1e-7, 1e-6), Tolerances(1e-3, 1e-4)
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,39 @@ class Precision:
         """Tell whether every real is held in float64."""
         return self.name == "float64"
 
+    @property
+    def is_single(self) -> bool:
+        """Tell whether no number at all has 64 bits, so that large data lose digits."""
+        return self.name == "float32"
+
+    @property
+    def is_mixed(self) -> bool:
+        """Tell whether the work on many rows, and that alone, is done in float32."""
+        return self.name == "mixed"
+
+    @property
+    def on_cpu(self) -> bool:
+        """Tell whether programs are written for a CPU, where loops and branches cost little."""
+        return self.platform == "cpu"
+
+    @property
+    def compensates(self) -> bool:
+        """Tell whether a log density is a compensated sum, with a second term for its rounding."""
+        return not self.is_full
+
+    @property
+    def allows_shortcuts(self) -> bool:
+        """Tell whether padded rows, independence proposals and the block update may be used.
+
+        Their checks compare log densities more closely than float32 can.
+        """
+        return self.is_full
+
+    @property
+    def tolerances(self) -> Tolerances:
+        """Give the differences that rounding may explain."""
+        return DOUBLE_TOLERANCES if self.is_full else SINGLE_TOLERANCES
+
     def dtype(self, declared: DTypeLike) -> np.dtype:
         """Return the dtype on the device of a value that the graph declares as `declared`."""
         dtype = widened(declared)
@@ -59,7 +104,7 @@ class Precision:
     def scope(self) -> Iterator[None]:
         """Set JAX's switches for this precision. They are per thread, so each must enter this."""
         with (
-            jax.enable_x64(self.name != "float32"),
+            jax.enable_x64(not self.is_single),
             # Left alone, NVIDIA cards round the factors of a float32 product to 10 bits.
             jax.default_matmul_precision("highest"),
             # Programs that are compiled ahead of time cannot run in any other way.

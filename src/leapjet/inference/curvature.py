@@ -9,11 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A Hessian stands if it stretches none of the axes along which it was measured by more than this.
-SETTLED_STRETCH = 2.0
-LARGEST_STRETCH = 1e4
-MOST_RESCALINGS = 20
-MOST_RETREATS = 8
+from leapjet.options.optimizer import OPTIMIZER
 
 type Evaluate[Y] = Callable[[np.ndarray], Generator[Y, None, tuple[np.ndarray, np.ndarray]]]
 """Gives the log densities and the gradients at rows of positions."""
@@ -65,7 +61,7 @@ def diagonal_scales[Y](
         # Newton's step along a straight slope must not promise more than the whole log density.
         widest = 2 * np.sqrt(max(abs(point.logp), 1)) / np.abs(point.gradient)
     found = scales = np.minimum(scales, widest)
-    for _ in range(MOST_RESCALINGS):
+    for _ in range(OPTIMIZER.most_rescalings):
         shape = (2, len(scales))
         noise = generator.uniform(0.5, 1.5, shape) * generator.choice([-1, 1], shape)
         probes = point.reach * scales * np.vstack([noise, -noise])
@@ -94,14 +90,16 @@ def hessian[Y](
     """
     size, axes = len(axes), axes.copy()
     changes, pending = np.zeros((2, size, size)), np.arange(size)
-    for _ in range(MOST_RETREATS):
+    for _ in range(OPTIMIZER.most_retreats):
         probes = point.reach * np.vstack([axes[pending], -axes[pending]])
         logp, gradients = yield from evaluate(point.position + probes)
         with np.errstate(all="ignore"):
             found = gradients - point.gradient
             bends = np.abs((found * probes).sum(axis=1)) / point.reach**2
         # A probe that has left the support, or run up an exponential wall, is shortened.
-        usable = (np.isfinite(logp) & (bends < LARGEST_STRETCH**2)).reshape(2, -1).all(axis=0)
+        usable = (
+            (np.isfinite(logp) & (bends < OPTIMIZER.largest_stretch**2)).reshape(2, -1).all(axis=0)
+        )
         changes[:, pending[usable]] = found.reshape(2, -1, size)[:, usable] / point.reach
         pending = pending[~usable]
         if not pending.size:
@@ -111,8 +109,8 @@ def hessian[Y](
     slopes = (behind - ahead) / 2
     slopes[pending, pending] = 1
     precisions, vectors = np.linalg.eigh((slopes + slopes.T) / 2)
-    stretches = np.maximum(np.abs(precisions), LARGEST_STRETCH**-2) ** -0.5
+    stretches = np.maximum(np.abs(precisions), OPTIMIZER.largest_stretch**-2) ** -0.5
     whitening = (vectors * stretches).T
-    is_close = np.abs(np.log(stretches)).max() < np.log(SETTLED_STRETCH)
+    is_close = np.abs(np.log(stretches)).max() < np.log(OPTIMIZER.settled_stretch)
     is_settled = bool(is_close and precisions[0] > 0 and not pending.size)
     return Hessian(whitening @ axes, is_settled, whitening @ (ahead + behind).sum(axis=0) / 2)

@@ -14,16 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.inference.arrays import AnyArray
+from leapjet.options.discrete import DISCRETE
 
 type Entries = Callable[[Array], Array]
 """This maps the sites' values to numbers that add up to their log density, up to a constant."""
 
-# About the best rate for a Cauchy step in one dimension.
-TARGET_ACCEPTANCE = 0.35
-# A sixth of the steps then still exceed 1, which crosses gaps in the support.
-SMALLEST_SCALE = 0.25
-# The share of exchanges whose two steps are unrelated, for equations such as a + 2 b = n.
-UNEVEN_SHARE = 0.125
 
 METROPOLIS_NOISE, EXCHANGE_NOISE = 2, 6
 """The two updates take this many uniform numbers for each attempt and unit."""
@@ -117,7 +112,7 @@ def metropolis(
     """Move each site by a random walk with its own scale, and return values and new log scales.
 
     `noise` holds uniform numbers by attempt, use and site. Each attempt changes a log scale by
-    `gain * (acceptance probability - TARGET_ACCEPTANCE)`.
+    `gain * (acceptance probability - DISCRETE.target_acceptance)`.
     """
 
     def propose(x: Array, scale: Array, noise: Array) -> _Move:
@@ -148,7 +143,7 @@ def exchange(
         narrower = jnp.where(scale[first] <= scale[second], first, second)
         step, unrelated = _step(noise[2:4], scale[narrower], x.dtype)
         opposite = -step * (groups.side[first] * groups.side[second]).astype(x.dtype)
-        answer = jnp.where(noise[4] < UNEVEN_SHARE, unrelated, opposite)
+        answer = jnp.where(noise[4] < DISCRETE.uneven_share, unrelated, opposite)
 
         def at(site: Array, value: Array) -> Array:
             is_site = site[groups.of_site] == jnp.arange(len(x), dtype=site.dtype)
@@ -193,7 +188,7 @@ def _attempts(
     by_site: Callable[[Array], Array],
 ) -> tuple[Array, Array]:
     """Take Metropolis steps with a symmetric proposal, colour by colour."""
-    limits = math.log(SMALLEST_SCALE), math.log(largest_value(x.dtype))
+    limits = math.log(DISCRETE.smallest_scale), math.log(largest_value(x.dtype))
 
     def attempt(count: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, current, log_scale = carry
@@ -208,7 +203,7 @@ def _attempts(
         local = _local(entries(moved), sites, colour)
         chance = jnp.where(tried & (local > -np.inf), jnp.exp(jnp.minimum(local - current, 0)), 0)
         accepted = row[0] < chance
-        error = by_site(jnp.where(due, chance - TARGET_ACCEPTANCE, 0))
+        error = by_site(jnp.where(due, chance - DISCRETE.target_acceptance, 0))
         return (
             jnp.where(by_site(accepted), moved, x),
             jnp.where(accepted | (turn == 0), local, current),

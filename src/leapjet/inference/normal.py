@@ -6,9 +6,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import gammaln
 
-# Some proposals are from a Student t. That bounds the weights of every posterior with lighter
-# tails, and so the time for which a chain can be stuck (Mengersen and Tweedie 1996).
-WIDE_DEGREES = 4
+from leapjet.options.proposals import PROPOSALS
 
 
 class Normal(NamedTuple):
@@ -38,7 +36,9 @@ class Normal(NamedTuple):
 
 def draw_wide(generator: np.random.Generator, count: int, size: int) -> np.ndarray:
     """Draw whitened rows from the Student t."""
-    spread = np.sqrt(WIDE_DEGREES / generator.chisquare(WIDE_DEGREES, (count, 1)))
+    spread = np.sqrt(
+        PROPOSALS.wide_degrees / generator.chisquare(PROPOSALS.wide_degrees, (count, 1))
+    )
     return spread * generator.standard_normal((count, size))
 
 
@@ -52,9 +52,13 @@ def draw_proposals(generator: np.random.Generator, count: int, size: int) -> np.
 def log_wide(whitened: np.ndarray) -> np.ndarray:
     """Compute the log density of `draw_wide`."""
     size, squares = whitened.shape[-1], (whitened**2).sum(axis=-1)
-    power = (WIDE_DEGREES + size) / 2
-    constant = gammaln(power) - gammaln(WIDE_DEGREES / 2) - size / 2 * np.log(WIDE_DEGREES * np.pi)
-    return constant - power * np.log1p(squares / WIDE_DEGREES)
+    power = (PROPOSALS.wide_degrees + size) / 2
+    constant = (
+        gammaln(power)
+        - gammaln(PROPOSALS.wide_degrees / 2)
+        - size / 2 * np.log(PROPOSALS.wide_degrees * np.pi)
+    )
+    return constant - power * np.log1p(squares / PROPOSALS.wide_degrees)
 
 
 def log_proposal(whitened: np.ndarray) -> np.ndarray:

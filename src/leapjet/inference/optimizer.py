@@ -14,20 +14,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.curvature import Evaluate, Point, diagonal_scales, hessian
-
-# The constants of Wolfe's conditions: the least rise, and the most slope that may be left.
-RISE = 1e-4
-FLATTENING = 0.9
-LENGTHENING = 4
-MEMORY = 30
-# A search is lost when a step has been cut to this share of its length.
-SHORTEST = 1e-12
-# Rounds double in length from the first to the second.
-FIRST_ROUND, LONGEST_ROUND = 20, 1280
-# A curvature that has not settled gets this many rounds to find a way up.
-MOST_IDLE_ROUNDS = 3
-# A search that cannot leave its start tries once more from this far beside it.
-NUDGE = 1e-10
+from leapjet.options.optimizer import OPTIMIZER
 
 
 class Limits(NamedTuple):
@@ -74,7 +61,7 @@ class Search(NamedTuple):
     @property
     def is_lost(self) -> bool:
         """Whether no step along the present direction leads higher."""
-        return self.length < SHORTEST or not np.isfinite(self.step).all()
+        return self.length < OPTIMIZER.shortest_step or not np.isfinite(self.step).all()
 
     @np.errstate(all="ignore")
     def observe(self, logp: float, gradient: np.ndarray) -> Self:
@@ -84,8 +71,8 @@ class Search(NamedTuple):
         step = new.position - old.position
         promised, left, rise = old.gradient @ step, gradient @ step, logp - old.logp
         # Where rounding hides the rise, the slope tells (Hager and Zhang 2005).
-        is_flatter = rise > -old.rounding and abs(left) < FLATTENING * promised
-        if not (new.is_finite and (rise > max(RISE * promised, 0) or is_flatter)):
+        is_flatter = rise > -old.rounding and abs(left) < OPTIMIZER.flattening * promised
+        if not (new.is_finite and (rise > max(OPTIMIZER.rise * promised, 0) or is_flatter)):
             if self.is_bold:
                 return search._replace(step=_newton_step(old.gradient, self.axes, self.pairs))
             # The top of the parabola through both values with the first slope.
@@ -93,12 +80,14 @@ class Search(NamedTuple):
             return search._replace(length=self.length * float(np.clip(top, 0.1, 0.5)))
         pairs = self.pairs
         if promised > left:
-            pairs = (*pairs[1 - MEMORY :], (step, old.gradient - gradient))
+            pairs = (*pairs[1 - OPTIMIZER.memory :], (step, old.gradient - gradient))
         search = search._replace(point=new, pairs=pairs, length=1.0)
         # An exponential wall may be 1e300 high, and Newton's steps cut it by a constant factor.
         if left > 0 and rise > max(-old.logp / 2, 100):
             return search._replace(step=2 * step, is_bold=True)
-        length = self.length * LENGTHENING if left > FLATTENING * promised else 1.0
+        length = (
+            self.length * OPTIMIZER.lengthening if left > OPTIMIZER.flattening * promised else 1.0
+        )
         return search._replace(step=_newton_step(gradient, self.axes, pairs), length=length)
 
 
@@ -114,14 +103,16 @@ def maximize[Y](evaluate: Evaluate[Y], start: Point, limits: Limits) -> Generato
     """Climb to a mode, from a point whose density and gradient are finite."""
     size, generator = len(start.position), np.random.default_rng(0)
     search = Search.at(start, np.ones(size))
-    best, steps, idle = start, FIRST_ROUND, 0
+    best, steps, idle = start, OPTIMIZER.first_round, 0
     is_resting = is_nudged = False
 
     def is_done(search: Search) -> bool:
         return search.point.logp > limits.height or search.tried >= limits.steps
 
     while size and not is_done(search):
-        if 20 * size <= limits.steps and (is_resting or steps > 2 * size + 4 * FIRST_ROUND):
+        if 20 * size <= limits.steps and (
+            is_resting or steps > 2 * size + 4 * OPTIMIZER.first_round
+        ):
             square = np.diag(search.axes) if search.axes.ndim == 1 else search.axes
             axes, is_settled, _ = yield from hessian(evaluate, search.point, square)
         else:
@@ -130,14 +121,19 @@ def maximize[Y](evaluate: Evaluate[Y], start: Point, limits: Limits) -> Generato
             is_settled = False
         begun = Search.at(search.point, axes, search.tried)
         (search,) = yield from climb(evaluate, [begun], steps, 1e-6 * limits.rise, is_done)
-        is_resting, steps = search.tried - begun.tried < steps, min(2 * steps, LONGEST_ROUND)
+        is_resting, steps = (
+            search.tried - begun.tried < steps,
+            min(2 * steps, OPTIMIZER.longest_round),
+        )
         if search.point.logp - best.logp > max(limits.rise, best.rounding):
             best, idle = search.point, 0
-        elif not is_done(search) and (is_settled or (idle := idle + 1) == MOST_IDLE_ROUNDS):
+        elif not is_done(search) and (
+            is_settled or (idle := idle + 1) == OPTIMIZER.most_idle_rounds
+        ):
             if best is start and search.expected_rise > 1 and not is_nudged:
                 # A gradient can mislead at a round number: PyMC's of a Beta's shape does at 1.
                 is_nudged, idle = True, 0
-                beside = start.position + NUDGE * generator.normal(size=size) * (
+                beside = start.position + OPTIMIZER.nudge * generator.normal(size=size) * (
                     1 + abs(start.position)
                 )
                 (logp,), (gradient,) = yield from evaluate(beside[None])

@@ -19,13 +19,7 @@ from leapjet.inference.arrays import AnyArray, Namespace, once, select
 from leapjet.inference.draws import SampleStats
 from leapjet.inference.integrators import IntegratorState, energy_change
 from leapjet.inference.nuts import LARGEST_ENERGY_ERROR
-
-# On a posterior without narrow parts few steps exceed this, so that refinement costs it little.
-TOLERANCE = 3.0
-HALVINGS = 8
-# Refinement is given up if it multiplies the gradients by more than this, as it does where the
-# density jumps or ends.
-LARGEST_COST = 4
+from leapjet.options.warmup import REFINEMENT
 
 # The first trial of a step, the finer ones, those in reverse, and the return to the far end.
 _WHOLE, _FORWARD, _BACKWARD, _CLOSING = map(np.int32, range(4))
@@ -69,7 +63,9 @@ class Refinement(NamedTuple):
 
     def is_complete(self, front: IntegratorState, halvings: Array) -> Array:
         """Tell whether `front`, which the integrator has just reached, ends the step."""
-        suffices = (halvings == 0) | (jnp.abs(energy_change(self.origin, front)) <= TOLERANCE)
+        suffices = (halvings == 0) | (
+            jnp.abs(energy_change(self.origin, front)) <= REFINEMENT.tolerance
+        )
         return (self.trial.is_whole & suffices) | (self.trial.stage == _CLOSING)
 
     def advanced(self, front: IntegratorState, halvings: Array) -> tuple[Self, IntegratorState]:
@@ -78,7 +74,7 @@ class Refinement(NamedTuple):
         checking = trial.stage == _BACKWARD
         changes = energy_change(self.end, front), energy_change(self.origin, front)
         error = once(jnp.abs(jnp.where(checking, *changes)))
-        is_calm, is_finite = error <= TOLERANCE, jnp.isfinite(error)
+        is_calm, is_finite = error <= REFINEMENT.tolerance, jnp.isfinite(error)
         is_over = (trial.taken + 1 == 1 << trial.level) | ~is_finite
         # A path that is smooth until the density ends has met a wall, which no finer one avoids.
         is_picked = is_calm | (~is_finite & trial.is_calm & (trial.taken >= 2))
@@ -101,11 +97,13 @@ class Refinement(NamedTuple):
 
 def most_halvings(depth_limit: int) -> int:
     """Say how often a step may be halved. A lowered depth limit is meant to bound the work."""
-    return HALVINGS if depth_limit >= MAX_TREEDEPTH else 0
+    return REFINEMENT.halvings if depth_limit >= MAX_TREEDEPTH else 0
 
 
 def is_affordable(stats: SampleStats, length: AnyArray, xp: Namespace) -> AnyArray:
     """Judge the cost of refinement from each chain's first `length` draws."""
     made = xp.arange(stats.n_steps.shape[1]) < length
     unrefined = xp.minimum(stats.n_steps, 2**stats.tree_depth)
-    return xp.sum(stats.n_steps, where=made) <= LARGEST_COST * xp.sum(unrefined, where=made)
+    return xp.sum(stats.n_steps, where=made) <= REFINEMENT.largest_cost * xp.sum(
+        unrefined, where=made
+    )

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor
+from cachetools import LRUCache
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.fg import FunctionGraph
@@ -84,7 +85,12 @@ class _Listing(NamedTuple):
     size: int
 
 
-_remembered: dict[tuple[Hashable, _Listing], _Listing] = {}
+def _new_cache() -> LRUCache[tuple[Hashable, _Listing], tuple[_Listing, int]]:
+    """Each entry has its bytes beside it, and counts as a share of the room at least."""
+    return LRUCache(KEPT_BYTES, lambda entry: max(entry[1], KEPT_BYTES // KEPT_LISTINGS))
+
+
+_remembered = _new_cache()
 
 
 def remembered(
@@ -104,24 +110,15 @@ def remembered(
         if source is None:
             return build()
         key = (purpose, pytensor.config.floatX, pytensor.config.cast_policy), source
-        listing = _remembered.pop(key, None)
+        listing, _ = _remembered.pop(key, (None, 0))
         graph = _rebuilt(listing, reader.leaves) if listing else None
         # An inner graph's constants may be a user's own arrays, which can change in place.
         if graph is None or _result(graph, reader.leaves) != listing:
             graph = build()
             listing = _result(graph, reader.leaves)
         if listing:
-            _remembered[key] = listing
-            _trim()
+            _remembered[key] = listing, source.size + listing.size
         return graph
-
-
-def _trim() -> None:
-    total = 0
-    for count, (key, listing) in enumerate([*reversed(_remembered.items())]):
-        total += key[1].size + listing.size
-        if count >= KEPT_LISTINGS or total > KEPT_BYTES:
-            del _remembered[key]
 
 
 def _result(graph: FunctionGraph, leaves: Sequence[Variable]) -> _Listing | None:

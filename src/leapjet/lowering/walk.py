@@ -55,7 +55,7 @@ class Walk:
         self._derived: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
         self._constants: dict[Constant, Value] = {}
         self._orders: dict[int, tuple[FunctionGraph, list[Apply], set[Any], set[Apply]]] = {}
-        self._mixing = precision.name == "mixed"
+        self._mixing = precision.is_mixed
 
     def run(self, graph: FunctionGraph, values: Sequence[Value]) -> list[Value]:
         """Compute the graph's outputs from the `values` of its inputs, node by node."""

@@ -48,7 +48,7 @@ class Total(Op):
 
 def with_compensation(logp: Variable, unknowns: Collection[Variable]) -> list[Variable]:
     """Give the log density, and what its sum has lost to rounding."""
-    parts = _parts(logp, pt.constant(1.0, dtype="float64"), varying_in(logp, unknowns))
+    parts = _parts(logp, pt.constant(1.0, dtype="float64"), varying_in([logp], unknowns))
     return Total()(*(variable for part in parts for variable in part))
 
 

@@ -20,6 +20,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.scan.op import Scan
 
+from leapjet.backend.precision import DOUBLE_TOLERANCES
 from leapjet.errors import LeapjetError, quoted
 from leapjet.lowering.hoisting import split_by_inputs
 from leapjet.model import pipeline
@@ -32,7 +33,7 @@ _log = logging.getLogger("leapjet")
 
 POINTS = 2
 # Relative to the density, or to the largest entry of the gradient. Rounding is far below it.
-TOLERANCE = 1e-7
+TOLERANCE = DOUBLE_TOLERANCES.programs
 # A factor that changes nothing of a point but how the work on it is rounded.
 NUDGE = 1 + 1e-14
 

@@ -5,7 +5,7 @@ PyMC's. So it follows that formula from one version of PyMC to the next.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -64,10 +64,10 @@ def is_single(variable: Variable) -> bool:
     return all(variable.type.broadcastable)
 
 
-def varying_in(output: Variable, unknowns: Collection[Variable]) -> set[Variable]:
-    """Find the unknowns, and every variable behind `output` that depends on them."""
+def varying_in(outputs: Sequence[Variable], unknowns: Collection[Variable]) -> set[Variable]:
+    """Find the unknowns, and every variable behind `outputs` that depends on them."""
     varying = set(unknowns)
-    for node in toposort([output]):
+    for node in toposort(outputs):
         if not varying.isdisjoint(node.inputs):
             varying.update(node.outputs)
     return varying

@@ -24,7 +24,7 @@ from leapjet.errors import DataError
 from leapjet.lowering.copying import rebuild
 from leapjet.lowering.rowwise import Operands, counts_in_index, has_rows, row_operands
 from leapjet.model.numbers import as_data
-from leapjet.model.patterns import is_data, is_elementwise, number, operation
+from leapjet.model.patterns import is_data, is_elementwise, number, operation, varying_in
 
 # With more data than this, the mask costs a first fit more than most edits would gain.
 MOST_ENTRIES = 2**18
@@ -105,10 +105,7 @@ def _with_group(
     terms: list[Variable], first: _Rows, unknowns: Collection[Variable]
 ) -> list[Variable]:
     """Pad one term together with the other terms and the checks that share its rows."""
-    nodes, varying = list(toposort(terms)), set(unknowns)
-    for node in nodes:
-        if not varying.isdisjoint(node.inputs):
-            varying.update(node.outputs)
+    nodes, varying = list(toposort(terms)), varying_in(terms, unknowns)
     if first.variable not in varying or not (found := _traced(first, varying)):
         return terms
     checks = [n.inputs[0] for n in nodes if isinstance(n.op, All) and not n.outputs[0].ndim]

@@ -20,18 +20,14 @@ from pymc.stats.convergence import SamplerWarning, WarningType
 
 from leapjet.errors import quoted
 from leapjet.model.graphs import ModelGraphs
+from leapjet.options.diagnostics import CONVERGENCE
 from leapjet.results.diagnostics import BATCHES, nested_rhat, rhat_and_ess, suspicion, tail_ess
 from leapjet.results.divergences import explain_divergences
-from leapjet.results.energy import LEAST_BFMI, bfmi, explain_energy
+from leapjet.results.energy import bfmi, explain_energy
 from leapjet.results.hyperparameters import explain_slow
 from leapjet.results.modes import in_separate_modes
 from leapjet.results.ridges import explain_ridge, find_ridges
 from leapjet.results.unknowns import Unknowns
-
-LARGEST_RHAT = 1.01
-LEAST_ESS_PER_CHAIN = 100
-FEWEST_DRAWS = 100
-MOST_AT_MAXIMUM_DEPTH = 0.05
 
 
 class Finding(NamedTuple):
@@ -85,7 +81,7 @@ def _superchains(fit: xr.DataTree) -> int:
 
 def _has_enough_draws(fit: xr.DataTree) -> bool:
     chains, draws = (fit["sample_stats"].sizes[dim] for dim in ("chain", "draw"))
-    return draws >= 2 * BATCHES and chains // _superchains(fit) * draws >= FEWEST_DRAWS
+    return draws >= 2 * BATCHES and chains // _superchains(fit) * draws >= CONVERGENCE.fewest_draws
 
 
 def _frozen(unknowns: Unknowns, graphs: ModelGraphs) -> list[str]:
@@ -96,7 +92,7 @@ def _frozen(unknowns: Unknowns, graphs: ModelGraphs) -> list[str]:
     found = []
     for rv in (graphs.model.values_to_rvs[value] for value in graphs.discrete):
         variable = unknowns.variables.get(rv.name)
-        if variable is None or variable.shape[1] < FEWEST_DRAWS:
+        if variable is None or variable.shape[1] < CONVERGENCE.fewest_draws:
             continue
         blocks = unknowns.blocks(rv.name)
         ranges = [(block.min(axis=(1, 2)), block.max(axis=(1, 2))) for block in blocks]
@@ -130,19 +126,19 @@ def _findings(fit: xr.DataTree, unknowns: Unknowns, reparameterize: bool) -> Ite
     if diverging.any():
         yield Finding("divergences", explain_divergences(unknowns, diverging, reparameterize))
     at_limit = statistics["reached_max_treedepth"].values
-    if deep := int((at_limit.sum(axis=1) > MOST_AT_MAXIMUM_DEPTH * draws).sum()):
+    if deep := int((at_limit.sum(axis=1) > CONVERGENCE.most_at_maximum_depth * draws).sum()):
         message = (
             f"{deep} of {chains} chains reached the maximum tree depth in over "
-            f"{MOST_AT_MAXIMUM_DEPTH:.0%} of their draws, which slows them but causes no bias. "
-            "Raise `max_treedepth`, or tighten vague priors."
+            f"{CONVERGENCE.most_at_maximum_depth:.0%} of their draws, which slows them but "
+            "causes no bias. Raise `max_treedepth`, or tighten vague priors."
         )
         yield Finding("trajectories at the maximum tree depth", message, "warn")
     if not _has_enough_draws(fit):
         return
-    has_energy = "energy" in statistics and draws >= FEWEST_DRAWS
-    if has_energy and (bfmi(energy := statistics["energy"].values) < LEAST_BFMI).any():
+    has_energy = "energy" in statistics and draws >= CONVERGENCE.fewest_draws
+    if has_energy and (bfmi(energy := statistics["energy"].values) < CONVERGENCE.least_bfmi).any():
         message = explain_energy(unknowns, energy, reparameterize)
-        yield Finding(f"an E-BFMI under {LEAST_BFMI}", message, "warn")
+        yield Finding(f"an E-BFMI under {CONVERGENCE.least_bfmi}", message, "warn")
     if unknowns.variables and (chains > 1 or deep):
         yield from _mixing(unknowns, _superchains(fit), bool(deep), reparameterize)
 
@@ -158,14 +154,14 @@ def _mixing(
     nested, chain = ("nested ", "superchain") if superchains < chains else ("", "chain")
     rhat = nested_rhat(values, superchains) if nested else split
     ess = np.minimum(bulk, tail) / superchains
-    poor = (rhat > LARGEST_RHAT) | (ess < LEAST_ESS_PER_CHAIN)
+    poor = (rhat > CONVERGENCE.largest_rhat) | (ess < CONVERGENCE.least_ess_per_chain)
     if not (deep or poor.any()):
         return
     apart = [
         name
         for (name, _, draws), own, is_poor in zip(entries, split, poor, strict=True)
         if is_poor
-        and own > LARGEST_RHAT
+        and own > CONVERGENCE.largest_rhat
         and in_separate_modes(draws, own, name in unknowns.continuous)
     ]
     slow = [entries[i] for i in bulk.argsort() if deep or poor[i]]
@@ -192,19 +188,21 @@ def _mixing(
             return f"{unknowns.label(entry)}, which lies on the ridge."
         return f"{unknowns.label(entry)}. {explain_slow(unknowns, entry.name)}"
 
-    if rhat.max() > LARGEST_RHAT:
+    if rhat.max() > CONVERGENCE.largest_rhat:
         message = (
-            f"The {nested}rhat statistic is larger than {LARGEST_RHAT} for some parameters, and "
-            f"reaches {rhat.max():.3f} in {located(rhat.argmax())}"
+            f"The {nested}rhat statistic is larger than {CONVERGENCE.largest_rhat} for some "
+            f"parameters, and reaches {rhat.max():.3f} in {located(rhat.argmax())}"
         )
-        yield Finding(f"an R-hat above {LARGEST_RHAT}", message, "warn")
-    if ess.min() < LEAST_ESS_PER_CHAIN:
+        yield Finding(f"an R-hat above {CONVERGENCE.largest_rhat}", message, "warn")
+    if ess.min() < CONVERGENCE.least_ess_per_chain:
         # Poor tails are news only where the bulk is sound.
-        tails = bool(bulk.min() >= LEAST_ESS_PER_CHAIN * superchains)
+        tails = bool(bulk.min() >= CONVERGENCE.least_ess_per_chain * superchains)
         sizes, where = (tail, " in the tails") if tails else (bulk, "")
         message = (
-            f"The effective sample size per {chain} is smaller than {LEAST_ESS_PER_CHAIN}{where} "
-            f"for some parameters, and is {sizes.min() // superchains:.0f} in "
-            f"{located(sizes.argmin())}"
+            f"The effective sample size per {chain} is smaller than "
+            f"{CONVERGENCE.least_ess_per_chain}{where} for some parameters, and is "
+            f"{sizes.min() // superchains:.0f} in {located(sizes.argmin())}"
         )
-        yield Finding(f"under {LEAST_ESS_PER_CHAIN} effective draws a {chain}{where}", message)
+        yield Finding(
+            f"under {CONVERGENCE.least_ess_per_chain} effective draws a {chain}{where}", message
+        )

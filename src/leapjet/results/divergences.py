@@ -6,19 +6,12 @@ import numpy as np
 from scipy.special import betainc
 
 from leapjet.errors import quoted
+from leapjet.options.diagnostics import DIVERGENCES
 from leapjet.results.diagnostics import correlations, rhat_and_ess
 from leapjet.results.unknowns import Entry, Unknowns
 
-FALSE_ALARMS = 0.01
 """The most that the chance may be of naming a region when the divergences are scattered."""
-SHARES = (0.5, 0.75, 0.9, 1.0)
 """The regions that are tried hold these shares of the divergences."""
-MOST_NAMED = 3
-FEWEST_TO_PLACE = 5
-# The outermost 1% of the draws span a third as much as the next 3% at a hard edge, and over twice
-# as much in a normal tail.
-ABRUPT = 0.55
-FEWEST_AT_EDGE = 20
 HIGHER_TARGET = "raise `target_accept` to 0.95 or more"
 
 
@@ -48,7 +41,7 @@ def explain_divergences(unknowns: Unknowns, diverging: np.ndarray, reparameteriz
     regions = _regions(unknowns, diverging)
     if not regions:
         where = "They gather nowhere in particular."
-        if count < FEWEST_TO_PLACE:
+        if count < DIVERGENCES.fewest_to_place:
             where = "That is too few to tell a cause."
         elif len(diverging) > 2 and (most := diverging.sum(axis=1).max()) > 0.8 * count:
             where = f"They gather nowhere in particular, though {most} are in one chain."
@@ -77,7 +70,8 @@ def _way_out(unknowns: Unknowns, region: Region) -> str:
         )
     cause = "The posterior curves more sharply there than elsewhere"
     if children := unknowns.children(name):
-        cause += f", as in a funnel: '{name}' sets the prior of {quoted(children[:MOST_NAMED])}"
+        named = quoted(children[: DIVERGENCES.most_named])
+        cause += f", as in a funnel: '{name}' sets the prior of {named}"
     return f"{cause}. If such values are implausible, give '{name}' a prior that excludes them"
 
 
@@ -104,18 +98,18 @@ def _regions(unknowns: Unknowns, diverging: np.ndarray) -> list[Region]:
 
     # The budget of false alarms is split between the variables first, so that a long vector does
     # not hide the one scale beside it.
-    tries = 2 * len(SHARES) * len(unknowns.continuous)
+    tries = 2 * len(DIVERGENCES.shares) * len(unknowns.continuous)
     found = [
         region
         for entry in unknowns.search(unknowns.continuous, score)
         if np.isfinite(entry.draws).all() and diverging.shape[1] >= 4
         for region in _tried(entry, diverging, tries * unknowns.size(entry.name))
-        if region.chance < FALSE_ALARMS
+        if region.chance < DIVERGENCES.false_alarms
     ]
     clearest: dict[str, Region] = {}
     for region in sorted(found, key=lambda r: (not _nears_zero(unknowns, r), r.chance)):
         clearest.setdefault(region.entry.name, region)
-    return list(clearest.values())[:MOST_NAMED]
+    return list(clearest.values())[: DIVERGENCES.most_named]
 
 
 def _tried(entry: Entry, diverging: np.ndarray, tries: int) -> list[Region]:
@@ -124,7 +118,7 @@ def _tried(entry: Entry, diverging: np.ndarray, tries: int) -> list[Region]:
     count = _independent(entry, np.flatnonzero(diverging)[first])
     regions = []
     for side in (1, -1):
-        for share in SHARES:
+        for share in DIVERGENCES.shares:
             inside = int(np.ceil(share * len(values)))
             threshold = values[::side][inside - 1]
             expected = (side * entry.draws <= side * threshold).mean()
@@ -168,7 +162,7 @@ def _hard_edge(unknowns: Unknowns, diverging: np.ndarray) -> Region | None:
         n for n in unknowns.continuous if unknowns.model.potentials or not unknowns.children(n)
     ]
     # Among many entries, some tail looks abrupt by chance unless more of its draws are judged.
-    fewest = FEWEST_AT_EDGE + int(3 * np.log1p(sum(map(unknowns.size, names))))
+    fewest = DIVERGENCES.fewest_at_edge + int(3 * np.log1p(sum(map(unknowns.size, names))))
     edges = {}
     for entry in unknowns.search(names, score):
         for side, bound in zip((1, -1), unknowns.bounds(entry.name), strict=True):
@@ -182,4 +176,4 @@ def _hard_edge(unknowns: Unknowns, diverging: np.ndarray) -> Region | None:
             visited = (near[:, 1:] > near[:, :-1]).sum() > count / 2
             if visited and end - side * bound > inner - end:
                 edges[(outer - end) / (inner - outer)] = Region(entry, side, side * end)
-    return edges[min(edges)] if edges and min(edges) < ABRUPT else None
+    return edges[min(edges)] if edges and min(edges) < DIVERGENCES.abrupt else None

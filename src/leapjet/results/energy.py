@@ -2,12 +2,10 @@
 
 import numpy as np
 
+from leapjet.options.diagnostics import CONVERGENCE
 from leapjet.results.diagnostics import correlations
 from leapjet.results.hyperparameters import FEWEST_SCALED
 from leapjet.results.unknowns import Unknowns
-
-LEAST_BFMI = 0.3
-LEAST_CORRELATION = 0.5
 
 
 def bfmi(energy: np.ndarray) -> np.ndarray:
@@ -18,7 +16,7 @@ def bfmi(energy: np.ndarray) -> np.ndarray:
 def explain_energy(unknowns: Unknowns, energy: np.ndarray, reparameterize: bool) -> str:
     """Report a low E-BFMI, with the entry that the energy follows most in the chains concerned."""
     fractions = bfmi(energy)
-    low = fractions < LEAST_BFMI
+    low = fractions < CONVERGENCE.least_bfmi
 
     def score(name: str, block: np.ndarray) -> np.ndarray:
         # The energy is linear in the logarithm of a scale.
@@ -31,7 +29,7 @@ def explain_energy(unknowns: Unknowns, energy: np.ndarray, reparameterize: bool)
     cause = (
         "The energy follows no single variable. Tighten the priors that have heavy tails, or take"
     )
-    if max(strengths, default=0) > LEAST_CORRELATION:
+    if max(strengths, default=0) > CONVERGENCE.least_energy_correlation:
         entry = entries[np.argmax(strengths)]
         # An offset's prior, for one, is part of the model.
         advice = f"Give '{entry.name}' a more informative prior, or take"
@@ -41,7 +39,6 @@ def explain_energy(unknowns: Unknowns, energy: np.ndarray, reparameterize: bool)
         )
     learn = "" if reparameterize else " Leaving `reparameterize=True` on may cure this by itself."
     return (
-        f"The E-BFMI is under {LEAST_BFMI} in {low.sum()} of {len(low)} chains, and as low as "
-        f"{fractions[low].min():.2f}, so the tails may be missed. {cause} more draws."
-        f"{learn}"
+        f"The E-BFMI is under {CONVERGENCE.least_bfmi} in {low.sum()} of {len(low)} chains, and as "
+        f"low as {fractions[low].min():.2f}, so the tails may be missed. {cause} more draws.{learn}"
     )

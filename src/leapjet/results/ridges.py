@@ -11,19 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from leapjet.errors import quoted
+from leapjet.options.diagnostics import RIDGES
 from leapjet.results.diagnostics import correlations, rhat_and_ess
 from leapjet.results.unknowns import Entry, Unknowns
 
-NARROW = 0.2
 """The most that a ridge's width may be, as a share of its length."""
-CURVED = 0.2
 """Beside separate modes, a factor whose logarithm varies less than this is the lesser trouble."""
-SETTLED_RHAT = 1.05
-MOST_STARTS = 6
-MOST_PARTNERS = 3
-SHORT = 16
 """Every entry of a vector up to this size is tried as a partner."""
-MOST_TERMS = 256
 
 
 class Term(NamedTuple):
@@ -65,14 +59,15 @@ def find_ridges(
     """
     poor = [entry for entry in poor if entry.name in unknowns.continuous]
     worst = {entry.name: entry for entry in reversed(poor)}
-    starts = [worst[name] for name in dict.fromkeys(entry.name for entry in poor)][:MOST_STARTS]
+    names = [*dict.fromkeys(entry.name for entry in poor)]
+    starts = [worst[name] for name in names[: RIDGES.most_starts]]
     search, ridges = _Search(unknowns, poor, deep), list[Ridge]()
     # The entries of a vector that shifts against an intercept also follow each other.
     for start in sorted(starts, key=lambda entry: unknowns.size(entry.name) > 1):
         if not any(start.name in ridge.names for ridge in ridges):
             kinds = [False, True]
             if start.name in separate:
-                kinds = [True] if _length(np.log(np.abs(start.draws))) > CURVED else []
+                kinds = [True] if _length(np.log(np.abs(start.draws))) > RIDGES.curved else []
             found = [ridge for product in kinds if (ridge := search.through(start, product))]
             ridges += sorted(found, key=_cost)[:1]
     return ridges
@@ -114,7 +109,7 @@ class _Search:
     def __init__(self, unknowns: Unknowns, poor: list[Entry], deep: bool) -> None:
         self.unknowns, self.deep = unknowns, deep
         listed = [entry.name for entry in poor] + sorted(unknowns.continuous, key=unknowns.size)
-        self.names = list(dict.fromkeys(listed))[:MOST_TERMS]
+        self.names = list(dict.fromkeys(listed))[: RIDGES.most_terms]
 
     @cached_property
     def wholes(self) -> dict[str, tuple[Term, Term]]:
@@ -125,8 +120,10 @@ class _Search:
     def entries(self) -> list[Term]:
         """The entries of scalars and short vectors."""
         sizes = {name: self.unknowns.size(name) for name in self.names}
-        places = [(name, i) for name, size in sizes.items() if size <= SHORT for i in range(size)]
-        return [self._term(self.unknowns.entry(*place)) for place in places[:MOST_TERMS]]
+        places = [
+            (name, i) for name, size in sizes.items() if size <= RIDGES.short for i in range(size)
+        ]
+        return [self._term(self.unknowns.entry(*place)) for place in places[: RIDGES.most_terms]]
 
     def through(self, start: Entry, product: bool) -> Ridge | None:
         """Find the simplest ridge: between whole variables, entry by entry, or between entries."""
@@ -138,7 +135,7 @@ class _Search:
             return ridge
         if ridge := self._fitted(whole, wholes, product, plain=True):
             return ridge
-        if self.unknowns.size(start.name) > SHORT:
+        if self.unknowns.size(start.name) > RIDGES.short:
             return None
         if not self._tied(start.name, start.name):
             others.append(start.name)
@@ -154,7 +151,7 @@ class _Search:
             own, *rest = (self._term(self.unknowns.entry(name, position)) for name in names)
             return self._fitted(own, rest, product, plain=True)
 
-        ridge = at(start.position, [start.name, *twins[:SHORT]]) if twins else None
+        ridge = at(start.position, [start.name, *twins[: RIDGES.short]]) if twins else None
         if not ridge:
             return None
         positions = {0, size // 2, size - 1} - {start.position}
@@ -179,10 +176,10 @@ class _Search:
             across = (weights @ rows[chosen]).reshape(draws.shape)
             # Several free weights would also fit a stretch of a curved ridge, and explain nothing.
             simple = (np.abs(weights) == 1).all() or (not plain and len(weights) == 2)
-            if not simple or across.std() > NARROW * length:
+            if not simple or across.std() > RIDGES.narrow * length:
                 continue
             rhat, ess = rhat_and_ess(np.array([across, own.draws]))
-            if rhat[0] < SETTLED_RHAT and (self.deep or ess[0] > 2 * ess[1]):
+            if rhat[0] < RIDGES.settled_rhat and (self.deep or ess[0] > 2 * ess[1]):
                 terms = [(own, *pool)[i] for i in chosen]
                 return Ridge(terms, weights, product, across.std() / length)
         return None
@@ -214,7 +211,7 @@ def _length(draws: np.ndarray) -> float:
 def _regressions(rows: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
     """Yield ever more of the centred rows, with the weights that best cancel the first of them."""
     left, chosen = rows.copy(), [0]
-    for _ in range(MOST_PARTNERS):
+    for _ in range(RIDGES.most_partners):
         gains = np.abs(correlations(left, left[0]))
         gains[chosen] = 0
         if not gains.any():

@@ -14,7 +14,7 @@ from rich.text import Text
 from leapjet.errors import quoted
 from leapjet.inference.smc.tempering import Stage
 from leapjet.model.graphs import ModelGraphs
-from leapjet.results.convergence import FEWEST_DRAWS, LARGEST_RHAT
+from leapjet.options.diagnostics import CONVERGENCE
 from leapjet.results.diagnostics import rhat_and_ess, suspicion
 from leapjet.results.progress import LOG_SECONDS, surface
 from leapjet.results.tree import library_attrs
@@ -117,12 +117,12 @@ def doubts(fit: xr.DataTree, graphs: ModelGraphs) -> Iterator[str]:
         )
     unknowns = Unknowns(fit, graphs)
     draws = fit["posterior"].sizes["draw"]
-    if unknowns.variables and draws >= FEWEST_DRAWS:
+    if unknowns.variables and draws >= CONVERGENCE.fewest_draws:
         with np.errstate(all="ignore"):
             entries = unknowns.search(unknowns.variables, lambda _, block: suspicion(block))
             rhat, _ = rhat_and_ess(np.array([entry.draws for entry in entries]))
         # Even independent draws give the worst of many entries a few times 1 / draws.
-        if rhat.max() > max(LARGEST_RHAT, 1 + 10 / draws):
+        if rhat.max() > max(CONVERGENCE.largest_rhat, 1 + 10 / draws):
             where = unknowns.label(entries[rhat.argmax()])
             found.append(f"the rhat statistic reaches {rhat.max():.3f} in {where}")
     if found:

@@ -18,21 +18,10 @@ import xarray as xr
 
 from leapjet.config import KEPT_DRAWS
 from leapjet.inference.blocks import DrawBlock, Status
-from leapjet.results.convergence import FEWEST_DRAWS, LARGEST_RHAT
+from leapjet.options.diagnostics import CONVERGENCE, STOPPING
 from leapjet.results.diagnostics import BATCHES, rhat_and_ess, suspicion, tail_ess, variance_error
 from leapjet.results.storage import Storage
 from leapjet.results.unknowns import Entry, Unknowns
-
-# From one judgement to the next, the chains grow by the factor that should reach the target, times
-# a margin, but within these limits.
-MARGIN = 1.05
-LEAST_GROWTH = 1.1
-MOST_GROWTH = 2.0
-# The tails are judged at the 5% and 95% quantiles, as in the literature, and at these, as in ArviZ.
-ARVIZ_TAILS = (0.11, 0.89)
-# A short run knows a variance if its relative error is at most this many times that of
-# `target_ess` independent draws of a normal.
-SPREAD_ERROR = 1.5
 
 
 class Mixing(NamedTuple):
@@ -45,11 +34,11 @@ class Mixing(NamedTuple):
 
     def reaches(self, target_ess: float) -> bool:
         """Tell whether the run may end."""
-        return self.ess >= target_ess and self.rhat < LARGEST_RHAT
+        return self.ess >= target_ess and self.rhat < CONVERGENCE.largest_rhat
 
     def growth(self, target_ess: float) -> float:
         """Estimate the factor by which the chains must grow, since R-hat - 1 falls as ESS rises."""
-        return max(target_ess / self.ess, (self.rhat - 1) / (LARGEST_RHAT - 1))
+        return max(target_ess / self.ess, (self.rhat - 1) / (CONVERGENCE.largest_rhat - 1))
 
 
 class Stopping:
@@ -67,7 +56,7 @@ class Stopping:
         self.has_ended = False
         """Whether the run is to stop now, although it has more draws to give."""
         if self._config.target_ess:
-            storage.extend(min(FEWEST_DRAWS, self._config.draws))
+            storage.extend(min(CONVERGENCE.fewest_draws, self._config.draws))
 
     def take(self, block: DrawBlock) -> Status:
         """Store as much of a block as is needed, and return the progress to show."""
@@ -113,8 +102,10 @@ class Stopping:
                 "its cap", "Raise the cap with draws=, unless the chains disagree or diverge."
             )
         else:
-            growth = MARGIN * mixing.growth(target_ess) if mixing else MOST_GROWTH
-            length = math.ceil(storage.length * np.clip(growth, LEAST_GROWTH, MOST_GROWTH))
+            growth = STOPPING.margin * mixing.growth(target_ess) if mixing else STOPPING.most_growth
+            length = math.ceil(
+                storage.length * np.clip(growth, STOPPING.least_growth, STOPPING.most_growth)
+            )
             self._extend(min(length, cap))
 
     def _confirm(self, target_ess: float) -> None:
@@ -144,8 +135,8 @@ class Stopping:
             )
         self._storage.shortfall = (
             f"Sampling reached {limit}, at {self._storage.length} draws of each chain, before "
-            f"target_ess={self._config.target_ess:.10g} with an R-hat under {LARGEST_RHAT}. "
-            f"{facts} {way_out}"
+            f"target_ess={self._config.target_ess:.10g} with an R-hat under "
+            f"{CONVERGENCE.largest_rhat}. {facts} {way_out}"
         )
         self.has_ended = True
 
@@ -168,7 +159,7 @@ def _knows_spread(storage: Storage, target_ess: float) -> bool:
     """Tell whether no entry's variance rests on a few excursions, as with a tail just glimpsed."""
     unknowns = _unknowns(storage)
     blocks = (block for name in unknowns.variables for block in unknowns.blocks(name))
-    largest = SPREAD_ERROR * math.sqrt(2 / target_ess)
+    largest = STOPPING.spread_error * math.sqrt(2 / target_ess)
     return all(variance_error(block).max() <= largest for block in blocks)
 
 
@@ -188,7 +179,7 @@ def _mixing(storage: Storage, target_ess: float) -> Mixing | None:
 def _scores(entries: np.ndarray) -> np.ndarray:
     """Give each entry's R-hat and its ESS in the bulk and the tails, so that higher is worse."""
     rhat, bulk = rhat_and_ess(entries)
-    low, high = np.quantile(entries.astype(float), ARVIZ_TAILS, axis=(1, 2), keepdims=True)
+    low, high = np.quantile(entries.astype(float), STOPPING.arviz_tails, axis=(1, 2), keepdims=True)
     # The lower tail of each truth value is where it is false, and its upper tail is empty.
     inner = np.minimum(tail_ess(entries > low), tail_ess(entries <= high))
     return np.array([rhat, -bulk, -tail_ess(entries), -inner])
@@ -210,7 +201,10 @@ def _worst(unknowns: Unknowns, entries: list[Entry]) -> Mixing | None:
     with np.errstate(all="ignore"):
         rhat, *negated = _scores(values)
         bulk = az.ess(values, method="bulk", **axes)
-        tails = [az.ess(values, method="tail", prob=p, **axes) for p in ((0.05, 0.95), ARVIZ_TAILS)]
+        tails = [
+            az.ess(values, method="tail", prob=p, **axes)
+            for p in ((0.05, 0.95), STOPPING.arviz_tails)
+        ]
         if values.shape[1] > 1:
             rhat = np.fmax(rhat, az.rhat(values, **axes))
     ess = np.fmin.reduce([*np.negative(negated), bulk, *tails])

@@ -22,16 +22,8 @@ from leapjet.inference.arrays import AnyArray
 from leapjet.inference.chain import STEPS_PER_ROUND
 from leapjet.inference.draws import Draws
 from leapjet.inference.kernel import SETTINGS_AXES, Kernel, KernelSettings, KernelState
+from leapjet.options.running import CHUNKS
 from leapjet.target.target import Target, TargetArguments
-
-# Long enough to hide the cost of a call, short enough for progress and Ctrl-C.
-CHUNK_SECONDS = 0.2
-# On a CPU each call also maps fresh memory for the chain's state, which is some sixty vectors. So a
-# chunk lasts at least this long for each unknown, and has room for several draws however large.
-CHUNK_SECONDS_PER_UNKNOWN = 5e-6
-RECORD_ENTRIES = 2**17
-LEAST_RECORDED_DRAWS = 8
-MOST_RECORDED_DRAWS = 1000
 
 
 class Segment(NamedTuple):
@@ -50,7 +42,7 @@ class Pace:
     """The number of steps that should fill a chunk, learnt from the chunks so far."""
 
     def __init__(self, cost: int, unknowns: int = 0) -> None:
-        self._seconds = max(CHUNK_SECONDS, CHUNK_SECONDS_PER_UNKNOWN * unknowns)
+        self._seconds = max(CHUNKS.seconds, CHUNKS.seconds_per_unknown * unknowns)
         self.steps = int(np.clip(self._seconds * 1e8 / (cost + 1000), 1, 10_000))
 
     def observe(self, seconds: float) -> None:
@@ -65,8 +57,8 @@ class Driver(ABC):
     def __init__(self, kernel: Kernel[Any], target: Target, config: SampleConfig) -> None:
         self._kernel, self._target, self._config = kernel, target, config
         self._unknowns = sum(math.prod(form.shape) for form in target.coordinates.forms)
-        fitting = RECORD_ENTRIES // max(self._unknowns, 1)
-        self._capacity = min(max(fitting, LEAST_RECORDED_DRAWS), MOST_RECORDED_DRAWS)
+        fitting = CHUNKS.record_entries // max(self._unknowns, 1)
+        self._capacity = min(max(fitting, CHUNKS.least_recorded_draws), CHUNKS.most_recorded_draws)
         self._program: Compiled | None = None
 
     @abstractmethod
@@ -151,7 +143,7 @@ class Threaded(Driver):
             try:
                 running = {pool.submit(lambda: list(chunks())) for _ in range(threads)}
                 while running:
-                    done, running = wait(running, CHUNK_SECONDS / 2, FIRST_EXCEPTION)
+                    done, running = wait(running, CHUNKS.seconds / 2, FIRST_EXCEPTION)
                     for future in done:
                         future.result()
                     yield

@@ -16,9 +16,11 @@ from leapjet.inference.draws import Draws
 from leapjet.inference.effects import learning
 from leapjet.inference.effects.conditional import Effects
 from leapjet.inference.effects.parameters import BlockParameters
-from leapjet.inference.effects.update import LOCAL_EVERY, Walker
+from leapjet.inference.effects.update import Walker
 from leapjet.inference.warmup.adaptation import WarmupState
-from leapjet.inference.warmup.schedule import SHORTEST, TRIAL_WINDOW, Schedule, Window
+from leapjet.inference.warmup.schedule import Schedule, Window
+from leapjet.options.block_update import BLOCK_UPDATE
+from leapjet.options.warmup import SCHEDULE
 from leapjet.runners.run import Plan, Run
 from leapjet.target.effects import bind_effects
 from leapjet.target.guard import LARGEST_COST_ON_HOST
@@ -26,20 +28,6 @@ from leapjet.target.target import Target
 
 _log = logging.getLogger("leapjet")
 
-LEAST_SIZE = 50
-# NUTS is slow if its draws take this many gradients, or the second number once it may have settled.
-EARLY_STEPS, LATE_STEPS = 150, 12
-# A fused loop saves about this share of the time that `Target.cost` stands for.
-FUSED_SAVING = 0.75
-# A draw costs this much in the interpreter, and each product of a factorisation this much, in the
-# units of `Target.cost`.
-DRAW_COST, PRODUCT_COST = 3e6, 3
-# A draw runs the programs of a factorisation about this often, with its Hamiltonian steps.
-EVALUATIONS = 2.5
-# Before the graph is read, a draw is taken to cost this many gradients without a fused loop.
-LEAST_GRADIENTS = 6
-# The density of the rows must be the sampler's to within this, and rounding.
-LARGEST_ERROR = 1e-4
 DRAWS_BETWEEN_REPORTS = 25
 # The pilot's draws have numbers that no other draw of a chain has.
 FIRST_PILOT_DRAW = 2**32
@@ -50,13 +38,15 @@ class BlockUpdate:
 
     def __init__(self, target: Target, config: SampleConfig, step_cost: float) -> None:
         self._target, self._config = target, config
-        self._step_cost = step_cost - (FUSED_SAVING * target.cost if target.code.loops else 0)
+        self._step_cost = step_cost - (
+            BLOCK_UPDATE.fused_saving * target.cost if target.code.loops else 0
+        )
         self._is_possible = (
             config.kernel == "auto"
             and config.reparameterize
-            and target.precision.is_full
-            and target.precision.platform == "cpu"
-            and target.coordinates.size >= LEAST_SIZE
+            and target.precision.allows_shortcuts
+            and target.precision.on_cpu
+            and target.coordinates.size >= BLOCK_UPDATE.least_size
             and target.cost <= LARGEST_COST_ON_HOST
             and not (target.graphs.discrete or target.bound.trace.callbacks)
         )
@@ -80,22 +70,33 @@ class BlockUpdate:
     ) -> Plan[WarmupState]:
         """Go over to the block update after a window of NUTS, if that is cheaper and sound."""
         steps = float(window.stats.n_steps.mean())
-        least = LATE_STEPS if state.progress.draws >= SHORTEST else EARLY_STEPS
+        least = (
+            BLOCK_UPDATE.late_steps
+            if state.progress.draws >= SCHEDULE.shortest
+            else BLOCK_UPDATE.early_steps
+        )
         spent = steps * (self._step_cost + state.parameters.low_rank.directions.size)
-        is_slow = steps >= least and spent > DRAW_COST + LEAST_GRADIENTS * self._target.cost
+        is_slow = (
+            steps >= least
+            and spent > BLOCK_UPDATE.draw_cost + BLOCK_UPDATE.least_gradients * self._target.cost
+        )
         if not (self._is_possible and is_slow) or state.has_tried_blocks:
             return state
         try:
             effects, cost = self._bound
-            work = (1 + 1 / LOCAL_EVERY) * PRODUCT_COST * effects.precisions.work
-            if spent < DRAW_COST + work + EVALUATIONS * cost:
+            work = (
+                (1 + 1 / BLOCK_UPDATE.local_every)
+                * BLOCK_UPDATE.product_cost
+                * effects.precisions.work
+            )
+            if spent < BLOCK_UPDATE.draw_cost + work + BLOCK_UPDATE.evaluations * cost:
                 return state
             keys = np.concatenate([chain.key for chain in run.chains])
             generator, pilot = np.random.default_rng(keys), partial(self._pilot, run)
             block, positions = learning.learn(effects, window.position[:, -1], pilot, generator)
             last = self._walk(run, block, positions, self._pilot_numbers(1))
             expected, _ = yield from run.evaluate(last.position[:, 0])
-            if not np.allclose(last.stats.lp[:, 0], expected, 1e-10, LARGEST_ERROR):
+            if not np.allclose(last.stats.lp[:, 0], expected, 1e-10, BLOCK_UPDATE.largest_error):
                 raise UnsupportedError("the density of its rows differs from the sampler's")
         # NUTS has no need of any of this, so no failure of it may cost the fit.
         except Exception as error:
@@ -104,7 +105,7 @@ class BlockUpdate:
         _place(run, last, state.progress.draws)
         sites = {n: s._replace(used=np.False_) for n, s in state.parameters.sites.items()}
         unit = state.parameters.unit(*positions.shape)
-        last_window = Window(TRIAL_WINDOW, 0, True) if schedule.tune is None else None
+        last_window = Window(SCHEDULE.trial_window, 0, True) if schedule.tune is None else None
         return state._replace(
             parameters=unit._replace(sites=sites, block=block),
             window=schedule.remainder(state.progress) or last_window,

@@ -21,7 +21,8 @@ from leapjet.inference.warmup import coverage, laplace
 from leapjet.inference.warmup.adaptation import WarmupState
 from leapjet.inference.warmup.coverage import Trial
 from leapjet.inference.warmup.parameters import AdaptedParameters
-from leapjet.inference.warmup.schedule import TRIAL_WINDOW
+from leapjet.options.proposals import COVERAGE, PROPOSALS
+from leapjet.options.warmup import SCHEDULE
 from leapjet.runners.nuts import Nuts
 from leapjet.runners.run import Plan, Run
 from leapjet.target import guard
@@ -30,20 +31,6 @@ from leapjet.target.parts import PartGradients
 from leapjet.target.target import Target
 
 _log = logging.getLogger("leapjet")
-
-# Below this `Target.cost`, a whole run of NUTS takes no longer than the checks and their programs.
-LEAST_COST = 150_000
-# With more coordinates, small departures from a normal add up until few proposals are accepted.
-LARGEST_SIZE = 256
-# These counts weigh the two transitions. A draw of NUTS gives about this many effective draws, by
-# the lesser of the bulk's and the tails',
-NUTS_EFFICIENCY = 0.65
-# a draw of a round this many, if every proposal is accepted,
-MIXED_EFFICIENCY = 0.85
-# a log density in a batch costs this share of a gradient,
-DENSITY_SHARE = 1 / 3
-# and a first fit spends as long on graphs and compiling as on this much of `Target.cost`.
-SETUP_COST = 2e10
 
 
 class Distrust(Exception):
@@ -54,11 +41,11 @@ def may_mix(target: Target, config: SampleConfig) -> bool:
     """Tell whether a run should try for independence proposals."""
     return (
         config.kernel == "auto"
-        and target.cost >= LEAST_COST
-        and 0 < target.coordinates.size <= LARGEST_SIZE
-        and target.precision.is_full
+        and target.cost >= PROPOSALS.least_cost
+        and 0 < target.coordinates.size <= PROPOSALS.largest_size
+        and target.precision.allows_shortcuts
         and not target.graphs.discrete
-        and (config.tune is None or config.tune >= TRIAL_WINDOW)
+        and (config.tune is None or config.tune >= SCHEDULE.trial_window)
     )
 
 
@@ -69,7 +56,7 @@ class Mixed:
         self.kernel, self.largest_rank = nuts.kernel, nuts.largest_rank
         self._nuts, self._target = nuts, target
         self._log_densities = LogDensities(target, config.threads)
-        self._needs_rows = target.coordinates.size > coverage.MOST_WITHOUT_ROWS
+        self._needs_rows = target.coordinates.size > COVERAGE.most_without_rows
         self._part_gradients = PartGradients(target)
 
     def begin(self, run: Run) -> Plan[None]:
@@ -143,7 +130,7 @@ class Mixed:
         batched = self._log_densities(positions[-CANDIDATES:])
         if not guard.is_close(logp[-CANDIDATES:], batched, len(normal.mean)):
             raise Distrust("their program gives another log density than the sampler's")
-        if not trial.weights_at(positions, logp).max() < coverage.HIGHEST_WEIGHT:
+        if not trial.weights_at(positions, logp).max() < COVERAGE.highest_weight:
             raise Distrust("NUTS has been where they seldom go")
         self._weigh(state.gradients, steps, trial.tail_time(positions, logp))
         yield from self._check(run, trial)
@@ -154,15 +141,17 @@ class Mixed:
 
         The length that was asked for does not count, since it must not change the first draws.
         """
-        fixed = (SETUP_COST / max(self._target.cost, 1) + tuning_gradients) / KEPT_DRAWS
-        work = (steps + DENSITY_SHARE * CANDIDATES) / ROUND
-        if MIXED_EFFICIENCY / tail_time / (fixed + work) < NUTS_EFFICIENCY / (fixed + steps):
+        fixed = (PROPOSALS.setup_cost / max(self._target.cost, 1) + tuning_gradients) / KEPT_DRAWS
+        work = (steps + PROPOSALS.density_share * CANDIDATES) / ROUND
+        if PROPOSALS.mixed_efficiency / tail_time / (fixed + work) < PROPOSALS.nuts_efficiency / (
+            fixed + steps
+        ):
             raise Distrust("they would give fewer effective draws in the tails for their work")
 
     def _trial(self, run: Run, normal: Normal) -> Trial:
         _compile(self._log_densities.compiled)
         trial = Trial.made(normal, self._log_densities, _generator(run, 0))
-        if not trial.acceptance >= coverage.LEAST_ACCEPTANCE:
+        if not trial.acceptance >= COVERAGE.least_acceptance:
             raise Distrust(f"only {trial.acceptance:.0%} of them would be accepted")
         return trial
 

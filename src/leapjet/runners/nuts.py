@@ -16,16 +16,11 @@ from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.parameters import BLOCK_WIDTH, AdaptedParameters, WarmStart
 from leapjet.inference.warmup.schedule import Schedule, Window
+from leapjet.options.warmup import MASS_MATRIX
 from leapjet.runners.effects import BlockUpdate
 from leapjet.runners.run import Plan, Run
 from leapjet.target.target import Target
 from leapjet.target.transport import Transport
-
-LARGEST_RANK = 128
-LARGEST_MATRIX_ENTRIES = 2**22
-# The sampler's own work in one step, on each coordinate and besides, in units of `Target.cost`.
-COORDINATE_COST = 25
-STEP_COST = 1000
 
 type Conclusion = Callable[[WarmupState, Draws], Plan[WarmupState]]
 """Adds to the final state of a warm-up, given the draws of its last window."""
@@ -124,8 +119,7 @@ class Nuts:
         run.chains = checkpoint.chains(self.kernel)
         yield run.evaluation(checkpoint.warmup.parameters)
         logps = np.array([chain.point.logp for chain in run.chains], float)
-        # Another version of PyMC may round a constant of the density to float32.
-        tolerance = 1e-6 if run.target.precision.is_full else 1e-4
+        tolerance = run.target.precision.tolerances.versions
         if not np.allclose(logps, checkpoint.lp, tolerance, tolerance):
             raise StoreError(
                 f"The store holds a run of another model: the log density of its last draw was "
@@ -148,14 +142,20 @@ def _restart(run: Run, parameters: AdaptedParameters) -> None:
 
 
 def _step_cost(target: Target) -> float:
-    return target.cost + COORDINATE_COST * target.coordinates.size + STEP_COST
+    return (
+        target.cost + MASS_MATRIX.coordinate_cost * target.coordinates.size + MASS_MATRIX.step_cost
+    )
 
 
 def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
     size = target.coordinates.size
     largest_rank = 0
     if config.metric != "diag" and size >= 2:
-        largest_rank = min(size, LARGEST_RANK, max(LARGEST_MATRIX_ENTRIES // size, BLOCK_WIDTH))
+        largest_rank = min(
+            size,
+            MASS_MATRIX.largest_rank,
+            max(MASS_MATRIX.largest_matrix_entries // size, BLOCK_WIDTH),
+        )
     # Under masks every direction is paid for, used or not.
     takes_all = config.metric == "low_rank" or config.vectorised
     # With discrete variables, no bound on the mass of a region holds.

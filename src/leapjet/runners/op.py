@@ -61,7 +61,7 @@ class Sample(RNGConsumerOp):
         self.jittered = start_graph(graphs, jitter=True)
         self.centre = start_graph(graphs, jitter=False)
         logp = portable_logp(graphs, plain_logp(graphs)).logp
-        self.density = density_graph(graphs, logp, compensated=not config.precision.is_full)
+        self.density = density_graph(graphs, logp, compensated=config.precision.compensates)
         self.constrained = graphs.constrained(self.names)
         self.members = _members(graphs, config) if config.reparameterize else []
         self.checks = DataChecks.of(graphs)

@@ -10,12 +10,11 @@ from dataclasses import replace
 from leapjet.config import CPU_CHAINS, SampleConfig
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
-from leapjet.runners.effects import FUSED_SAVING, BlockUpdate
+from leapjet.options.block_update import BLOCK_UPDATE
+from leapjet.options.running import PLACEMENT
+from leapjet.runners.effects import BlockUpdate
 from leapjet.target import fusion
 from leapjet.target.build import build_target
-
-# A GPU is faster from this `Target.cost` on, and this much more for each turn of a loop.
-LEAST_COST, COST_FOR_A_TURN = 1_000_000, 3_000
 
 
 def faster(graphs: ModelGraphs, on_cpu: SampleConfig, on_gpu: SampleConfig) -> SampleConfig:
@@ -27,9 +26,13 @@ def faster(graphs: ModelGraphs, on_cpu: SampleConfig, on_gpu: SampleConfig) -> S
         return replace(on_cpu, device_reason="the density calls Python, which runs on the CPU")
     # The CPU is taken to run four chains at once, so that no choice depends on its cores.
     work = target.cost * math.ceil(on_cpu.chains / CPU_CHAINS)
-    least = LEAST_COST + COST_FOR_A_TURN * trace.turns
+    least = PLACEMENT.least_cost + PLACEMENT.cost_for_a_turn * trace.turns
     may_fuse = on_cpu.optimize and not on_cpu.vectorised
-    if may_fuse and least <= work < least / (1 - FUSED_SAVING) and fusion.loops_for(target):
+    if (
+        may_fuse
+        and least <= work < least / (1 - BLOCK_UPDATE.fused_saving)
+        and fusion.loops_for(target)
+    ):
         return replace(on_cpu, device_reason="a fused loop runs only on the CPU")
     counts = f"a step computes {work:,} entries, and a GPU pays from {least:,}"
     if work < least:

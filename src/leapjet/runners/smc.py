@@ -15,14 +15,11 @@ from leapjet.inference.smc.tempering import Population, Settings, Stage
 from leapjet.inference.smc.trajectory import Particles
 from leapjet.model.diagnosis import diagnose
 from leapjet.model.forward.population import PriorDraws
+from leapjet.options.smc import TEMPERING
 from leapjet.runners.blas import blas_threads
 from leapjet.target.target import Target
 from leapjet.target.tempered import Tempered
 
-# The prior is drawn from until enough draws have a density, but for no more populations than this.
-MOST_ROUNDS = 200
-# After that, the draws are repeated to fill a population, if they make up this share of it.
-LEAST_SHARE = 0.1
 REPORT_SECONDS = 0.2
 
 
@@ -94,7 +91,7 @@ def _rounds(
     prior: PriorDraws | None, count: int, seed: np.random.SeedSequence, stopping: threading.Event
 ) -> Iterator[list[np.ndarray]]:
     assert prior is not None
-    for number in range(MOST_ROUNDS):
+    for number in range(TEMPERING.most_prior_rounds):
         if stopping.is_set():
             raise CancelledError
         values, error = prior(count, seed.generate_state(4), number * count)
@@ -125,7 +122,7 @@ def _first_particles(
         if usable >= count:
             break
     shares = dict(zip(names, (outside / drawn).tolist(), strict=True))
-    if usable < max(LEAST_SHARE * count, 2):
+    if usable < max(TEMPERING.least_prior_share * count, 2):
         raise _too_few(tempered.prior, usable, drawn, shares)
     particles = Particles(*map(np.concatenate, zip(*found, strict=True)))
     # Repeats lie side by side, as they do after resampling.

@@ -25,9 +25,8 @@ from leapjet.inference.warmup import mass_matrix, step_size
 from leapjet.inference.warmup.mass_matrix import WindowDraws
 from leapjet.inference.warmup.schedule import Schedule
 from leapjet.inference.warmup.sites import Evidence, Learner, Sites
+from leapjet.options.warmup import MASS_MATRIX
 
-# Beyond this many coordinates, a full matrix in each step costs more than most gradients.
-LARGEST_DENSE = 64
 # Masked steps between two tests of whether all chains have finished.
 MASKED_STEPS = 16
 # A chain that ends below this log density has never left a remote start: rounding held it there.
@@ -103,7 +102,9 @@ class _TracedRun:
     def finish(self) -> tuple[Draws, Array]:
         _, chains, size = self._starts.shape
         real, draws = self._starts.dtype, self._config.draws
-        blocks = int(self._config.metric == "auto" and 2 <= size <= LARGEST_DENSE)
+        blocks = int(
+            self._config.metric == "auto" and 2 <= size <= MASS_MATRIX.largest_traced_dense
+        )
         matrix = InverseMassMatrix(
             scale=jnp.ones((chains, size), real),
             directions=jnp.zeros((blocks, size * blocks, size), real),

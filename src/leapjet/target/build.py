@@ -67,7 +67,7 @@ def build_target(
         plain=density.plain,
         optimizations=density.optimizations,
     )
-    if optimize and precision.platform == "cpu" and not config.vectorised:
+    if optimize and precision.on_cpu and not config.vectorised:
         target = with_loops(target, density.graph)
     general = for_reuse(graphs, precision) if optimize else graphs
     if graphs.discrete:

@@ -56,7 +56,7 @@ def build_density(
     """
 
     def traced(form: Optimised, plain: Variable) -> Density:
-        graph = density_graph(graphs, form.logp, gradient, compensated=not precision.is_full)
+        graph = density_graph(graphs, form.logp, gradient, compensated=precision.compensates)
         bound = data.bind(graphs.program(graph, precision), forms)
         return Density(graph, bound, plain, form.names)
 
@@ -94,7 +94,7 @@ def for_reuse(graphs: ModelGraphs, precision: Precision) -> ModelGraphs:
 
     In less than float64 a constant is folded before it is rounded, which keeps more of its digits.
     """
-    return graphs.general if precision.is_full else graphs
+    return graphs.general if precision.allows_shortcuts else graphs
 
 
 def portable_logp(graphs: ModelGraphs, plain: Variable) -> Optimised:

@@ -21,13 +21,10 @@ from leapjet.model.discrete.colouring import Folding
 from leapjet.model.discrete.plan import Block, plan
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.starts import Point
+from leapjet.options.discrete import DISCRETE
 from leapjet.target.coordinates import Coordinates
 from leapjet.target.density import rejecting
 
-# A support is enumerated if it is this narrow, or if that takes no more than this much work.
-NARROW_SUPPORT = 32
-CHEAP_ENUMERATION = 2**19
-LARGEST_BATCH = 2**22
 ATTEMPTS = 4
 
 
@@ -77,7 +74,7 @@ class Sweep:
             uniforms = partial(noise.uniforms, key, number, position.dtype)
             units = len(sites.colour)
             if move.width:
-                at_once = move.width * move.trace.cost <= LARGEST_BATCH
+                at_once = move.width * move.trace.cost <= DISCRETE.largest_batch
                 x = discrete.gibbs(entries, x, sites, uniforms((units,)), move.width, at_once)
             elif groups is None:
                 chance = uniforms((move.attempts, discrete.METROPOLIS_NOISE, units))
@@ -135,7 +132,9 @@ def discrete_updates(
         cost = trace.cost * len(sites.colour if sites.owner is None else sites.owner)
         width = max(int(sites.upper[0]) - int(sites.lower[0]) + 1, 1)
         attempts = 0
-        if groups or (width > NARROW_SUPPORT and width * (cost + 1) > CHEAP_ENUMERATION):
+        if groups or (
+            width > DISCRETE.narrow_support and width * (cost + 1) > DISCRETE.cheap_enumeration
+        ):
             width = 0
             attempts = ATTEMPTS + (int(groups.size.max()) if groups else 0)
             tuning.append(np.zeros(len(sites.lower), precision.real))

@@ -16,17 +16,10 @@ from leapjet.lowering.fused import plan
 from leapjet.lowering.fused.translation import Facts
 from leapjet.model import guard
 from leapjet.model.starts import Point
+from leapjet.options.fused_loop import FUSED_LOOP
 from leapjet.target.guard import LARGEST_COST_ON_HOST
 from leapjet.target.target import DensityData, Target, TargetArguments
 
-# A density of a lower `Target.cost` cannot pay for a loop, and no time goes into planning one.
-# Benchmarks turn the loops off by making this infinite.
-LEAST_COST: float = 100_000
-# Loops compute in float64. So they serve less precision only for data that outgrows every cache,
-# and otherwise a CPU goes on rounding as other devices would.
-LEAST_BYTES_IN_SINGLE = 32 * 2**20
-# What rounding in float32 may change, relative to the density or its largest slope.
-SINGLE_TOLERANCE = 1e-3
 KEPT_PLANS = 16
 NAME = "fused_loop"
 
@@ -34,8 +27,8 @@ NAME = "fused_loop"
 def loops_for(plain: Target) -> plan.Plan | None:
     """Plan the loops of a target, unless they would not pay."""
     arrays = plain.arguments.density.arrays
-    is_large = sum(array.nbytes for array in arrays) >= LEAST_BYTES_IN_SINGLE
-    if plain.code.trace.cost < LEAST_COST or not (plain.precision.is_full or is_large):
+    is_large = sum(array.nbytes for array in arrays) >= FUSED_LOOP.least_bytes_in_single
+    if plain.code.trace.cost < FUSED_LOOP.least_cost or not (plain.precision.is_full or is_large):
         return None
     with plain.precision.scope():
         return _planned(plain, [*map(np.asarray, arrays)])
@@ -84,7 +77,7 @@ def _agrees(fused: Target, plain: Target, graph: FunctionGraph, point: Point) ->
     """
     start = plain.coordinates.from_model(point)
     found = fused.logdensity_and_grad(*start)
-    tolerance = guard.TOLERANCE if plain.precision.is_full else SINGLE_TOLERANCE
+    tolerance = plain.precision.tolerances.programs
     if plain.precision.is_full and plain.cost <= LARGEST_COST_ON_HOST:
         with contextlib.suppress(LeapjetError):
             on_host = plain.data.evaluate(graph, plain.coordinates.to_model(*start))

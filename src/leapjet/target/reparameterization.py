@@ -23,12 +23,9 @@ from leapjet.model import guard
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.model.reparameterization.candidates import CandidateGraphs, candidates, graphs_of
-from leapjet.model.reparameterization.choice import LARGEST_BLOCK, chosen
+from leapjet.model.reparameterization.choice import chosen
+from leapjet.options.reparameterization import REPARAMETERIZATION
 from leapjet.target.coordinates import Coordinates
-
-# Each entry's dependence on each companion is estimated, and the errors of all of them add up.
-MOST_COMPANION_ENTRIES = 16
-MOST_ACCOMPANIED = 512
 
 type Evaluate = Callable[[FunctionGraph, Sequence[Array]], Sequence[Array]]
 """Gives a graph's outputs, inside a program, from the values of its inputs other than data."""
@@ -78,7 +75,7 @@ class Latents:
         return Reparameterization(
             [member.functions(evaluate) for member in self.members],
             partial(self.coordinates.to_model, discrete=()),
-            parallel=precision.platform != "cpu",
+            parallel=not precision.on_cpu,
         )
 
     @cached_property
@@ -135,20 +132,27 @@ def traceable_members(
 
 
 def _fits(latent: Latent) -> bool:
-    is_too_wide = latent.form == "rows" and latent.arranged_shape[-1] > LARGEST_BLOCK
+    is_too_wide = (
+        latent.form == "rows" and latent.arranged_shape[-1] > REPARAMETERIZATION.largest_block
+    )
     return math.prod(latent.shape) > 0 and not is_too_wide
 
 
 def _sized(member: Member, coordinates: Coordinates) -> Member:
     latent = member.latent._replace(shape=coordinates.forms[member.latent.number].shape)
-    if latent.form == "dense" and not 1 < math.prod(latent.shape) <= LARGEST_BLOCK:
+    if (
+        latent.form == "dense"
+        and not 1 < math.prod(latent.shape) <= REPARAMETERIZATION.largest_block
+    ):
         latent = latent._replace(form="independent")
     if any(coordinates.forms[place].shape != latent.shape for place in latent.siblings):
         latent = latent._replace(siblings=())
     companions, entries = list[int](), list[int]()
-    for place in latent.companions if math.prod(latent.shape) <= MOST_ACCOMPANIED else ():
+    for place in (
+        latent.companions if math.prod(latent.shape) <= REPARAMETERIZATION.most_accompanied else ()
+    ):
         own = range(coordinates.size)[coordinates.entries(place)]
-        if 0 < len(own) <= MOST_COMPANION_ENTRIES - len(entries):
+        if 0 < len(own) <= REPARAMETERIZATION.most_companion_entries - len(entries):
             companions.append(place)
             entries += own
     latent = latent._replace(companions=tuple(companions), companion_entries=tuple(entries))

@@ -49,7 +49,7 @@ def check_before_run(target: Target) -> None:
         raise error
     tried = []
     for point in target.starts[0].candidates(np.random.default_rng(0)):
-        if target.precision.name == "float32":
+        if target.precision.is_single:
             values = [point[value.name] for value in target.graphs.discrete]
             refuse_wide_integers(target.coordinates, values)
         start = Place(*target.coordinates.from_model(point))
@@ -69,7 +69,7 @@ def check_at_draws(target: Target, draws: Draws) -> None:
     """Raise a `PrecisionError` for rounding that shows at these draws, or just beyond them."""
     if target.precision.is_full:
         return
-    if target.precision.name == "float32":
+    if target.precision.is_single:
         refuse_wide_integers(target.coordinates, draws.discrete)
     rng = np.random.default_rng(0)
     count = len(draws.position) * draws.length

@@ -5,19 +5,20 @@ import numpy as np
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.lowering.fused import costs, plan, sharing
+from leapjet.options.fused_loop import FUSED_LOOP, SHARING
 
 
 def always_fuse(monkeypatch):
     """Make loops cost next to nothing, and take as few as 5 rows."""
     monkeypatch.setattr(costs, "of_loop", lambda totals: 1e-6)
     monkeypatch.setattr(costs, "least_of_loop", lambda: 0)
-    monkeypatch.setattr(plan, "FEWEST_ROWS", 5)
+    monkeypatch.setitem(vars(FUSED_LOOP), "fewest_rows", 5)
 
 
 def always_share(monkeypatch):
     """Cut every pass into parts that threads share, even if most parts are then empty."""
-    monkeypatch.setattr(sharing, "LEAST_SHARED_BYTES", 0)
-    monkeypatch.setattr(sharing, "count_parts", lambda *_: sharing.MOST_PARTS)
+    monkeypatch.setitem(vars(SHARING), "least_shared_bytes", 0)
+    monkeypatch.setattr(sharing, "count_parts", lambda *_: SHARING.most_parts)
 
 
 def in_loops(function, data, *others):

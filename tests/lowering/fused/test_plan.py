@@ -12,8 +12,9 @@ from scipy import special
 
 from leapjet.backend.precision import FLOAT64
 from leapjet.backend.upstream import xla_ffi
-from leapjet.lowering.fused import linking, native, plan, rules, sharing
+from leapjet.lowering.fused import linking, native, plan, rules
 from leapjet.numerics.special.gamma import gammaln
+from leapjet.options.fused_loop import SHARING
 from tests.lowering.fused.helpers import always_fuse, always_share, in_loops
 
 CHECKED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -191,7 +192,7 @@ def test_rows_that_fill_up_the_last_block_add_nothing(rows):
 
 @pytest.mark.parametrize("distinct", [1, 7, 5000])
 def test_work_on_repeated_counts_is_reused_at_each_position(distinct, monkeypatch):
-    monkeypatch.setattr(sharing, "CHUNK_BYTES", 2**10)
+    monkeypatch.setitem(vars(SHARING), "chunk_bytes", 2**10)
     rng = np.random.default_rng(distinct)
     y, x = rng.integers(distinct, size=2003).astype(float), rng.normal(size=2003)
     shapes = np.array([0.5, 3.0, 40.0])

@@ -14,6 +14,7 @@ import pytest
 from leapjet.backend.precision import FLOAT64
 from leapjet.lowering.fused import native, sharing
 from leapjet.lowering.fused.helpers import RECRUIT, helping
+from leapjet.options.fused_loop import SHARING
 from tests.lowering.fused.helpers import always_fuse, always_share, in_loops
 
 
@@ -36,8 +37,8 @@ def exact(data, w):
 def test_no_bit_depends_on_the_other_threads(rows, requests, least, monkeypatch):
     always_fuse(monkeypatch)
     always_share(monkeypatch)
-    monkeypatch.setattr(sharing, "MOST_REQUESTS", requests)
-    monkeypatch.setattr(sharing, "LEAST_SHARED_BYTES", least)
+    monkeypatch.setitem(vars(SHARING), "most_requests", requests)
+    monkeypatch.setitem(vars(SHARING), "least_shared_bytes", least)
     rng = np.random.default_rng(0)
     datasets = [[rng.normal(size=rows), rng.integers(3, size=rows)] for _ in range(2)]
     loops, _ = in_loops(totals, datasets[0], np.zeros(3))
@@ -61,7 +62,7 @@ def test_no_bit_depends_on_the_other_threads(rows, requests, least, monkeypatch)
 
 
 def test_only_much_work_with_few_totals_is_cut_into_parts():
-    assert sharing.count_parts(1e6, 100) == sharing.MOST_PARTS
+    assert sharing.count_parts(1e6, 100) == SHARING.most_parts
     assert sharing.count_parts(1e5, 100) == 8
     assert sharing.count_parts(1e6, 100_000) == 1
     assert sharing.count_parts(1e3, 1) == 1

@@ -16,8 +16,6 @@ import scipy.sparse
 from jax import Array
 
 from leapjet.inference.arrays import AnyArray
-
-from leapjet.inference.arrays import AnyArray
 from leapjet.inference.effects.parameters import Anchors
 
 

@@ -12,18 +12,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from leapjet.errors import UnsupportedError
 from leapjet.inference.effects.assembly import Pairs, Pattern
-
-# A row with more entries than this would fill the factor in.
-HEAVY_ROW = 64
-# So many heavy rows, such as a sum that is held near zero, are an update of low rank.
-MOST_HEAVY_ROWS = 8
-LARGEST_DENSE = 2100
-MOST_PAIRS = 2**23
-# A sparse factorisation is not even tried if that of a band around the matrix takes more products.
-MOST_WORK_IN_A_BAND = 2e10
-# LAPACK does this many products in the time of one by QDLDL.
-DENSE_SPEED = 12
-
+from leapjet.options.block_update import FACTORS
 
 type Sparse = scipy.sparse.csr_array | scipy.sparse.csc_array
 
@@ -132,13 +121,13 @@ class Precisions:
     def __init__(self, pattern: Pattern, partners: np.ndarray) -> None:
         starts, (height, size) = pattern.ones.indptr, pattern.ones.shape
         rows, columns = pattern.rows, pattern.ones.indices.astype(int)
-        is_heavy = (np.diff(starts) > HEAVY_ROW) & (partners == np.arange(height))
+        is_heavy = (np.diff(starts) > FACTORS.heavy_row) & (partners == np.arange(height))
         heavy_rows, is_heavy = np.flatnonzero(is_heavy), is_heavy[rows]
-        self._is_dense = len(heavy_rows) > MOST_HEAVY_ROWS
+        self._is_dense = len(heavy_rows) > FACTORS.most_heavy_rows
         # Each entry of a light row pairs with those of its partner, from its own column on.
         begins = np.searchsorted(rows * size + columns, partners[rows] * size + columns)
         counts = np.where(is_heavy, 0, starts[partners[rows] + 1] - begins)
-        if counts.sum() > MOST_PAIRS or (self._is_dense and size > LARGEST_DENSE):
+        if counts.sum() > FACTORS.most_pairs or (self._is_dense and size > FACTORS.largest_dense):
             raise UnsupportedError("the effects are coupled too densely")
         heavy = np.full((len(heavy_rows), size), len(rows))
         places = np.searchsorted(heavy_rows, rows[is_heavy]), columns[is_heavy]
@@ -152,13 +141,13 @@ class Precisions:
         self.work = 2.0 * len(first) + heavy.size
         """This is about the time of one factorisation, in products of a sparse one."""
         if self._is_dense:
-            self.work += (len(heavy) / 2 + size / 6) * size**2 / DENSE_SPEED
+            self.work += (len(heavy) / 2 + size / 6) * size**2 / FACTORS.dense_speed
             return
         # Any values will do that make it positive definite.
         values = np.where(np.isin(used, diagonal), size + 1.0, 1.0)
         starts = np.searchsorted(used, np.arange(size + 1) * size)
         self._upper = scipy.sparse.csc_matrix((values, used % size, starts))
-        if _work_in_a_band(self._upper) > MOST_WORK_IN_A_BAND:
+        if _work_in_a_band(self._upper) > FACTORS.most_work_in_a_band:
             raise UnsupportedError("the factor of the effects' precision would fill in")
         heights = np.diff(qdldl.Solver(self._upper, upper=True).factors()[0].indptr).astype(float)
         self.work += float((heights**2).sum() / 2 + 8 * heights.sum())

@@ -13,27 +13,10 @@ from leapjet.inference.effects.marginal import Marginal
 from leapjet.inference.effects.mixture import Mixture
 from leapjet.inference.effects.parameters import Anchors, BlockParameters
 from leapjet.inference.normal import Normal
+from leapjet.options.block_update import BLOCK_LEARNING
 
-# A chain that is this many standard deviations from every mode looks for one of its own.
-FAR, SAME_MODE = 5, 1.5
-MOST_COMPONENTS = 6
-IMPORTANCE_DRAWS = 100
-EM_STEPS = 3
-PROBES = (2.5, 4, 6, 9, 13, 19, 28)
-# A part of the posterior that is this far below its mode, in the log density, counts for nothing.
-NEGLIGIBLE = 9
-# No other part may be proposed this much too seldom.
-HIGHEST_WEIGHT = np.log(6)
 # A row's curvature is measured between these multiples of its width, in units of its own precision.
 REACHES = np.array([-12, -9, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 9, 12])
-# The log density may be convex in a row by rounding alone. It may be so by the second number if the
-# row's own term gives it less than the third, since the other terms then hold its tails in.
-ROUNDING, LARGEST_CONVEXITY, LARGEST_LEVERAGE = 0.002, 0.15, 0.6
-SHORT_PILOT, LONG_PILOT = 10, 40
-MOST_STEPS = 16
-LEAST_ACCEPTANCE = 0.25
-# Hamiltonian steps are halved below the first of these acceptance rates, and fail below the second.
-WANTED_REFRESH, LEAST_REFRESH = 0.75, 0.5
 
 type Pilot = Callable[[BlockParameters, np.ndarray, int], tuple[np.ndarray, np.ndarray, float]]
 """Runs all chains from their positions for some draws. It gives where they end, and the acceptance
@@ -55,13 +38,13 @@ def learn(
     pairs = zip(map(marginal.given, starts), noise, strict=True)
     positions = np.array([there.position(there.at(u)) for there, u in pairs])
     parameters = BlockParameters(marginal.anchors, proposal, 1)
-    while parameters.steps < MOST_STEPS:
-        positions, _, refreshed = pilot(parameters, positions, SHORT_PILOT)
-        if refreshed >= WANTED_REFRESH:
+    while parameters.steps < BLOCK_LEARNING.most_steps:
+        positions, _, refreshed = pilot(parameters, positions, BLOCK_LEARNING.short_pilot)
+        if refreshed >= BLOCK_LEARNING.wanted_refresh:
             break
         parameters = parameters._replace(steps=2 * parameters.steps)
-    positions, accepted, refreshed = pilot(parameters, positions, LONG_PILOT)
-    if refreshed < LEAST_REFRESH or accepted.min() < LEAST_ACCEPTANCE:
+    positions, accepted, refreshed = pilot(parameters, positions, BLOCK_LEARNING.long_pilot)
+    if refreshed < BLOCK_LEARNING.least_refresh or accepted.min() < BLOCK_LEARNING.least_acceptance:
         raise UnsupportedError("the effects or their hyperparameters are far from normal")
     return parameters, positions
 
@@ -71,8 +54,12 @@ def _refuse_heavy_tails(effects: Effects, anchors: Anchors, theta: np.ndarray) -
     slopes = [effects.density(theta, anchors.centres + at * anchors.widths)[1] for at in REACHES]
     curvatures = -np.diff(slopes, axis=0) * anchors.widths / np.diff(REACHES)[:, None]
     least, most = curvatures.min(axis=0), curvatures.max(axis=0)
-    is_concave = least > -np.where(most < LARGEST_LEVERAGE, LARGEST_CONVEXITY, ROUNDING)
-    is_quadratic = most - least < ROUNDING
+    is_concave = least > -np.where(
+        most < BLOCK_LEARNING.largest_leverage,
+        BLOCK_LEARNING.largest_convexity,
+        BLOCK_LEARNING.rounding,
+    )
+    is_quadratic = most - least < BLOCK_LEARNING.rounding
     if not np.where(effects.partners == np.arange(len(least)), is_concave, is_quadratic).all():
         raise UnsupportedError("the density of the effects has a heavy tail, or an edge")
 
@@ -85,7 +72,10 @@ def _at_modes(marginal: Marginal, first: np.ndarray, starts: np.ndarray) -> Mixt
         return float(np.linalg.norm(proposal.whitened(theta[None]), axis=-1).min())
 
     for start in starts:
-        if distance(start) > FAR and distance(mode := marginal.mode(start)) > SAME_MODE:
+        if (
+            distance(start) > BLOCK_LEARNING.far
+            and distance(mode := marginal.mode(start)) > BLOCK_LEARNING.same_mode
+        ):
             proposal = proposal.beside(marginal.normal(mode))
     return proposal
 
@@ -96,8 +86,8 @@ def _covering(marginal: Marginal, proposal: Mixture, generator: np.random.Genera
     probed = [_probed(marginal, mode) for mode in modes]
     probes, heights = map(np.concatenate, zip(*probed, strict=True))
     used, points, values = list[Mixture](), np.empty((0, probes.shape[1])), np.empty(0)
-    while len(proposal.shares) <= MOST_COMPONENTS:
-        new = [proposal.draw(generator) for _ in range(IMPORTANCE_DRAWS)]
+    while len(proposal.shares) <= BLOCK_LEARNING.most_components:
+        new = [proposal.draw(generator) for _ in range(BLOCK_LEARNING.importance_draws)]
         used, points = [*used, proposal], np.concatenate([points, new])
         values = np.append(
             values, np.nan_to_num([*map(marginal, new)], nan=-np.inf, neginf=-np.inf)
@@ -105,12 +95,12 @@ def _covering(marginal: Marginal, proposal: Mixture, generator: np.random.Genera
         densities = np.logaddexp.reduce([each.log_density(points) for each in used])
         weights = values - densities + np.log(len(used))
         mass = np.logaddexp.reduce(weights) - np.log(len(weights))
-        for _ in range(EM_STEPS):
+        for _ in range(BLOCK_LEARNING.em_steps):
             proposal = proposal.refitted(points, np.exp(weights - mass))
         seen, levels = np.concatenate([probes, points]), np.concatenate([heights, values])
         excess = levels - mass - proposal.log_density(seen)
-        excess[levels < levels.max() - NEGLIGIBLE] = -np.inf
-        if excess.max() < HIGHEST_WEIGHT:
+        excess[levels < levels.max() - BLOCK_LEARNING.negligible] = -np.inf
+        if excess.max() < BLOCK_LEARNING.highest_weight:
             return proposal
         thin = seen[excess.argmax()]
         nearest = min(modes, key=lambda mode: np.linalg.norm(mode.whitened(thin)))
@@ -128,11 +118,11 @@ def _probed(marginal: Marginal, mode: Normal) -> tuple[np.ndarray, np.ndarray]:
     points, values = [mode.mean], [top]
     for direction in np.concatenate([directions, -directions]):
         last = top
-        for distance in PROBES:
+        for distance in BLOCK_LEARNING.probes:
             value = marginal(theta := mode.mean + distance * direction)
-            if np.isnan(value) and last > top - NEGLIGIBLE:
+            if np.isnan(value) and last > top - BLOCK_LEARNING.negligible:
                 raise np.linalg.LinAlgError
-            if not value > top - 2 * NEGLIGIBLE:
+            if not value > top - 2 * BLOCK_LEARNING.negligible:
                 break
             points.append(theta)
             values.append(last := value)

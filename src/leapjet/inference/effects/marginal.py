@@ -6,11 +6,9 @@ from leapjet.inference.effects.conditional import Conditional, Effects
 from leapjet.inference.effects.parameters import Anchors
 from leapjet.inference.normal import Normal
 from leapjet.inference.optimizer import Limits, maximize_directly
+from leapjet.options.block_update import BLOCK_LEARNING
 
-ANCHOR_ROUNDS = 3
-ANCHOR_DRAWS = 16
 CLIMB = Limits(steps=60, rise=0.02)
-DIFFERENCE = 1e-3
 
 
 class Marginal:
@@ -37,10 +35,10 @@ class Marginal:
 
     def move_anchors(self, theta: np.ndarray, generator: np.random.Generator) -> None:
         """Put each anchor at its row's mean, with its spread as the width, by Newton's method."""
-        for _ in range(ANCHOR_ROUNDS):
+        for _ in range(BLOCK_LEARNING.anchor_rounds):
             there = self.given(theta)
             centres = there.rows(there.at(self._zero).x)
-            noise = generator.standard_normal((ANCHOR_DRAWS, len(self._zero)))
+            noise = generator.standard_normal((BLOCK_LEARNING.anchor_draws, len(self._zero)))
             squares = [(there.rows(there.at(u).x) - centres) ** 2 for u in noise]
             widths = np.sqrt(np.mean(squares, axis=0)) + 1e-8 * (1 + np.abs(centres))
             self.anchors = Anchors(centres, widths)
@@ -49,8 +47,10 @@ class Marginal:
         """Climb from a start."""
 
         def with_gradient(x: np.ndarray) -> tuple[float, np.ndarray]:
-            value, steps = self(x), DIFFERENCE * np.eye(len(x))
-            return value, np.array([self(x + h) - self(x - h) for h in steps]) / (2 * DIFFERENCE)
+            value, steps = self(x), BLOCK_LEARNING.difference * np.eye(len(x))
+            return value, np.array([self(x + h) - self(x - h) for h in steps]) / (
+                2 * BLOCK_LEARNING.difference
+            )
 
         if not np.isfinite(np.append(*with_gradient(theta))).all():
             raise np.linalg.LinAlgError
@@ -58,7 +58,7 @@ class Marginal:
 
     def normal(self, mode: np.ndarray) -> Normal:
         """Measure the curvature at a mode, the second time over a standard deviation."""
-        factor, top = 10 * DIFFERENCE * np.eye(len(mode)), self(mode)
+        factor, top = 10 * BLOCK_LEARNING.difference * np.eye(len(mode)), self(mode)
 
         def fall(step: np.ndarray) -> float:
             return 2 * top - self(mode + step) - self(mode - step)

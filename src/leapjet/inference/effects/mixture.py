@@ -5,10 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.normal import Normal, draw_proposals, log_proposal
-
-# In a fit, a component's earlier form counts as this many draws for each dimension.
-PRIOR_DRAWS = 3
-LEAST_SHARE = 0.04
+from leapjet.options.block_update import BLOCK_LEARNING
 
 
 class Mixture(NamedTuple):
@@ -48,8 +45,8 @@ class Mixture(NamedTuple):
     def refitted(self, points: np.ndarray, weights: np.ndarray) -> Self:
         """Take a step of EM on weighted points (Cappé, Douc, Guillin, Marin and Robert 2008)."""
         owned = np.exp(self._log_parts(points) - self.log_density(points)[:, None]).T * weights
-        shares = np.maximum(owned.sum(axis=1) / weights.sum(), LEAST_SHARE)
-        means, factors, prior = [], [], PRIOR_DRAWS * points.shape[1]
+        shares = np.maximum(owned.sum(axis=1) / weights.sum(), BLOCK_LEARNING.least_share)
+        means, factors, prior = [], [], BLOCK_LEARNING.prior_draws * points.shape[1]
         for own, mean, factor in zip(owned + 1e-300, self.means, self.factors, strict=True):
             own /= own.sum()
             trust = 1 / (1 + prior * own @ own)

@@ -10,11 +10,7 @@ import numpy as np
 from leapjet.inference.draws import SampleStats
 from leapjet.inference.effects.conditional import Conditional, Effects, Point
 from leapjet.inference.effects.parameters import BlockParameters
-
-# Every so many draws, the hyperparameters also take a local step, which frees a chain in a tail.
-LOCAL_EVERY = 4
-# Within this many standard deviations, a precision that has no root counts as a divergence.
-NEAR = 4
+from leapjet.options.block_update import BLOCK_UPDATE
 
 
 class Walker:
@@ -42,7 +38,7 @@ class Walker:
             generator = np.random.default_rng([*self._key, number])
             point = here.of(position)
             here, point, chance, failed = self._moved(parameters, here, point, generator, False)
-            if number % LOCAL_EVERY == 0:
+            if number % BLOCK_UPDATE.local_every == 0:
                 here, point, _, also = self._moved(parameters, here, point, generator, True)
                 failed |= also
             point = self._refreshed(here, point, parameters.steps, generator)
@@ -84,7 +80,7 @@ class Walker:
         except np.linalg.LinAlgError:
             is_possible = np.isfinite(self._effects.density(theta, here.rows(point.x))[0])
             distance = np.linalg.norm(proposal.whitened(theta[None]), axis=-1).min()
-            return here, point, 0.0, bool(is_possible and distance < NEAR)
+            return here, point, 0.0, bool(is_possible and distance < BLOCK_UPDATE.near)
         moved = there.at(point.u)
         gain = moved.logp + there.log_jacobian - point.logp - here.log_jacobian
         chance = _chance(gain + correction)

@@ -8,19 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from leapjet.inference.smc.trajectory import Particles
-
-TARGET_ACCEPT = 0.8
-MOST_STEPS = 32
-# In a standard normal, a trajectory of duration t has the elasticity t / tan(t / 2). At this one
-# it ends independent of its start, and so does the likelihood, which a longer one would restore.
-QUARTER_TURN = math.pi / 2
-# Trajectories shorten if more than this share of them end where there is no density.
-MOST_LOST = 0.3
-# This share of the particles takes much shorter steps, so that those in a funnel's neck move too.
-CAUTIOUS_SHARE = 0.05
-MOST_CAUTION = 30
-# With fewer particles than this for each coordinate, a metric has scales alone.
-PARTICLES_FOR_CORRELATIONS = 8
+from leapjet.options.smc import MOVES
 
 type Integrator = Callable[
     [float, np.ndarray, int, Particles, np.ndarray, np.ndarray], tuple[Particles, np.ndarray]
@@ -32,7 +20,7 @@ class Tuning(NamedTuple):
     """The length of a step and of a trajectory, in the coordinates that the metric whitens."""
 
     step_size: float = 0.5
-    duration: float = QUARTER_TURN
+    duration: float = MOVES.quarter_turn
 
 
 class Move(NamedTuple):
@@ -50,7 +38,7 @@ def halves(count: int) -> tuple[slice, slice]:
 
 
 def _is_dense(count: int, size: int) -> bool:
-    return count // 2 >= PARTICLES_FOR_CORRELATIONS * size
+    return count // 2 >= MOVES.particles_for_correlations * size
 
 
 def evaluated(integrate: Integrator, positions: np.ndarray, count: int) -> Particles:
@@ -109,11 +97,11 @@ def move(
 ) -> Move:
     """Make one transition that leaves the tempered density as it is. `weights` sum to 1."""
     count = len(weights)
-    steps = min(max(round(tuning.duration / tuning.step_size + 0.3), 1), MOST_STEPS)
+    steps = min(max(round(tuning.duration / tuning.step_size + 0.3), 1), MOVES.most_steps)
     step_size = min(tuning.step_size, tuning.duration / steps)
-    cautious = generator.random(count) < CAUTIOUS_SHARE
+    cautious = generator.random(count) < MOVES.cautious_share
     jitter = generator.uniform(0.8, 1.2, count)
-    sizes = step_size * np.where(cautious, MOST_CAUTION ** -generator.random(count), jitter)
+    sizes = step_size * np.where(cautious, MOVES.most_caution ** -generator.random(count), jitter)
     momenta = generator.standard_normal(particles.position.shape)
     parts = [
         integrate(beta, factor, steps, particles.rows(own), momenta[own], sizes[own])
@@ -140,12 +128,14 @@ def move(
     # The elasticity is the slope of the log of the squared jump in the log of the duration.
     growth = usual @ (2 * steps * sizes * _dots(whitened, final))
     elasticity = growth / (usual @ _dots(whitened, whitened) + tiny)
-    change = min(np.clip(elasticity - QUARTER_TURN, -1, 1) / 2, MOST_LOST - usual @ lost)
+    change = min(
+        np.clip(elasticity - MOVES.quarter_turn, -1, 1) / 2, MOVES.most_lost - usual @ lost
+    )
     # Steps that are too long, and seldom accepted, say nothing of the duration.
     duration = steps * step_size * math.exp(change if accept_rate > 0.3 else min(change, 0) / 4)
-    limit = step_size * math.exp(1.5 * (accept_rate - TARGET_ACCEPT))
+    limit = step_size * math.exp(1.5 * (accept_rate - MOVES.target_accept))
     # A step that the duration has cut short, and that does well, is no reason to lower the limit.
-    limit = max(limit, tuning.step_size) if accept_rate > TARGET_ACCEPT else limit
+    limit = max(limit, tuning.step_size) if accept_rate > MOVES.target_accept else limit
     return Move(ends, Tuning(limit, duration), float(weights @ chance), steps)
 
 

@@ -14,17 +14,8 @@ import numpy as np
 from leapjet.errors import ModelError
 from leapjet.inference.smc.moves import Integrator, Tuning, metrics, move
 from leapjet.inference.smc.trajectory import Particles
+from leapjet.options.smc import TEMPERING
 
-# A stage has this many moves for each that the likelihood takes to forget its value.
-MOVES_PER_MEMORY = 6
-FEWEST_MOVES = 6
-MOST_MOVES = 40
-MOVES_BETWEEN_METRICS = 6
-# In d dimensions a stage raises `beta` by about sqrt(2 / d) of itself. Far less than that, in
-# several stages running, means that the run would never end.
-LEAST_RISE = 1e-3
-MOST_STALLS = 5
-RESAMPLING_ESS = 0.7
 """The particles are resampled when a smaller share of them is effective."""
 
 
@@ -70,9 +61,11 @@ class Population:
 
     def run(self, settings: Settings) -> Iterator[Stage | None]:
         """Yield None after each move, and a `Stage` after each stage. The weights end equal."""
-        moves, stalls = FEWEST_MOVES, 0
+        moves, stalls = TEMPERING.fewest_moves, 0
         while self.beta < 1:
-            least = self.beta * (1 + LEAST_RISE * math.sqrt(-math.log(settings.threshold)))
+            least = self.beta * (
+                1 + TEMPERING.least_rise * math.sqrt(-math.log(settings.threshold))
+            )
             self._record, self._luck, variances = [], np.zeros_like(self._luck), 0.0
             while len(self._record) < moves and self.beta < 1:
                 variances += self._reweight(-math.log(settings.threshold) / moves**2)
@@ -81,9 +74,12 @@ class Population:
             # If each move forgot the likelihood before it, the variances would just add up.
             weights = np.exp(self._log_weights)
             memory = weights @ (self._luck - weights @ self._luck) ** 2 / (variances or 1)
-            moves = min(max(round(MOVES_PER_MEMORY * memory), FEWEST_MOVES), MOST_MOVES)
+            moves = min(
+                max(round(TEMPERING.moves_per_memory * memory), TEMPERING.fewest_moves),
+                TEMPERING.most_moves,
+            )
             stalls = stalls + 1 if self.beta <= least and self.beta < 1 else 0
-            if stalls == MOST_STALLS:
+            if stalls == TEMPERING.most_stalls:
                 raise ModelError(
                     f"SMC cannot raise the likelihood's power beyond {self.beta:.3g}, where the "
                     "particles run off to ever higher likelihoods. The posterior is probably "
@@ -107,7 +103,10 @@ class Population:
         self._log_weights += rise * below - log_mean
         gains = np.expm1(rise * below - log_mean)
         self._luck += gains
-        if np.exp(2 * self._log_weights).sum() * RESAMPLING_ESS * len(weights) > 1 or beta == 1:
+        if (
+            np.exp(2 * self._log_weights).sum() * TEMPERING.resampling_ess * len(weights) > 1
+            or beta == 1
+        ):
             self._resample()
         return float(weights @ gains**2)
 
@@ -117,7 +116,7 @@ class Population:
         self._log_weights = np.full(len(chosen), -math.log(len(chosen)))
 
     def _move(self) -> None:
-        if self._moves % MOVES_BETWEEN_METRICS == 0:
+        if self._moves % TEMPERING.moves_between_metrics == 0:
             self._factors = metrics(self.particles, self._log_weights, self.beta)
         self._moves += 1
         self.particles, self._tuning, rate, steps = move(
@@ -135,7 +134,7 @@ class Population:
         """Move the copies that resampling has made apart, for as long as that gains anything."""
         first = self.particles.position
         correlations = np.ones(first.shape[1])
-        for _ in range(MOST_MOVES):
+        for _ in range(TEMPERING.most_moves):
             self._move()
             yield None
             earlier = correlations

@@ -13,12 +13,8 @@ from leapjet.inference.warmup.coordinates import CoordinateAdaptation
 from leapjet.inference.warmup.length import short_depth
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
-from leapjet.inference.warmup.schedule import SHORTEST, Progress, Schedule, Window
-
-# A posterior is rough if this share of the draws after the first few diverge, or a third of it
-# under a low-rank update.
-ROUGH_SHARE = 0.02
-ROUGH_AFTER = 30
+from leapjet.inference.warmup.schedule import Progress, Schedule, Window
+from leapjet.options.warmup import SCHEDULE
 
 
 class WarmupState(NamedTuple):
@@ -176,7 +172,7 @@ class WindowAdaptation:
             state = state._replace(divergences=0, progress=state.progress._replace(rough=False))
         recent = self.coordinates.transported(recent, learnt.sites)
         parameters = self._estimate(recent, state._replace(parameters=learnt))
-        moves = self._moves(recent, parameters) if state.progress.draws >= SHORTEST else {}
+        moves = self._moves(recent, parameters) if state.progress.draws >= SCHEDULE.shortest else {}
         settled = not (moves or is_changed) and agreement.has_settled(recent, before, parameters)
         sources = [moves.get(chain, chain) for chain in range(len(parameters.scales))]
         state = state._replace(
@@ -220,7 +216,7 @@ def _count_divergences(
     still on their way to it. So the verdict waits for a later window that has them too.
     """
     chains, length = diverging.shape
-    if state.progress.rough or state.progress.draws < ROUGH_AFTER:
+    if state.progress.rough or state.progress.draws < SCHEDULE.rough_after:
         return state, False
     latest = int(diverging[state.parameters.pooled].sum())
     state = state._replace(divergences=state.divergences + latest)
@@ -229,6 +225,6 @@ def _count_divergences(
     if state.previous and not agreement.had_arrived(state.previous.lp, lp[:, length // 2 :]):
         return state, False
     updated = len(state.parameters.low_rank.variances) > 0
-    share = ROUGH_SHARE / (3 if updated else 1)
-    watched = chains * (state.progress.draws + length - ROUGH_AFTER)
+    share = SCHEDULE.rough_share / (3 if updated else 1)
+    watched = chains * (state.progress.draws + length - SCHEDULE.rough_after)
     return state, state.divergences >= max(share * watched, 4 if updated else 6)

@@ -5,17 +5,7 @@ import numpy as np
 from leapjet.inference.warmup import mass_matrix
 from leapjet.inference.warmup.mass_matrix import LowRankUpdate, WindowDraws
 from leapjet.inference.warmup.parameters import AdaptedParameters
-
-# The mass matrix has settled below this split R-hat, and this root mean square change of the log
-# scales between two windows.
-SETTLED_RHAT = 1.15
-SETTLED_CHANGE = 0.15
-# An inherited matrix serves while, under it, the scales are this near 1: typically, and at worst.
-TYPICAL_MISFIT = np.log(1.4)
-WORST_MISFIT = np.log(3.0)
-# In log mass: one part in a thousand, and a margin for the error of each coordinate's estimate.
-NEGLIGIBLE = 7
-MARGIN_FOR_EACH_COORDINATE = 0.25
+from leapjet.options.warmup import SCHEDULE
 
 
 def had_arrived(earlier: np.ndarray, later: np.ndarray) -> bool:
@@ -36,7 +26,9 @@ def has_settled(draws: WindowDraws, before: AdaptedParameters, after: AdaptedPar
     logs = np.log(after.scales / before.scales)
     change = np.sqrt(np.mean(logs**2)) if logs.size else 0
     return bool(
-        after.pooled.all() and change < SETTLED_CHANGE and _largest_rhat(draws) < SETTLED_RHAT
+        after.pooled.all()
+        and change < SCHEDULE.settled_change
+        and _largest_rhat(draws) < SCHEDULE.settled_rhat
     )
 
 
@@ -54,7 +46,10 @@ def still_serves(draws: WindowDraws, parameters: AdaptedParameters) -> bool:
     x, g = _whitened(later, parameters.scales, parameters.low_rank, parameters.pooled)
     x, g = np.concatenate(x), np.concatenate(g)
     misfit = np.abs(np.log(mass_matrix.diagonal(x, g, len(x), np.inf, np)))
-    return bool(np.sqrt(np.mean(misfit**2)) < TYPICAL_MISFIT and misfit.max() < WORST_MISFIT)
+    return bool(
+        np.sqrt(np.mean(misfit**2)) < SCHEDULE.typical_misfit
+        and misfit.max() < SCHEDULE.worst_misfit
+    )
 
 
 def negligible(draws: WindowDraws, parameters: AdaptedParameters) -> np.ndarray:
@@ -77,8 +72,8 @@ def negligible(draws: WindowDraws, parameters: AdaptedParameters) -> np.ndarray:
     most = level + np.log(widths).sum(axis=1)
     # Where a gradient is constant the region has an edge, of which the bound knows nothing.
     least = level - np.log(np.maximum(g.std(axis=1), 1)).sum(axis=1)
-    margin = NEGLIGIBLE + MARGIN_FOR_EACH_COORDINATE * scales.shape[1]
-    is_lower = level < level[pooled].min() - NEGLIGIBLE
+    margin = SCHEDULE.negligible + SCHEDULE.margin_for_each_coordinate * scales.shape[1]
+    is_lower = level < level[pooled].min() - SCHEDULE.negligible
     return ~pooled & is_lower & (most < least[pooled].min() - margin)
 
 

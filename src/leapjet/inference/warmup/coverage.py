@@ -14,27 +14,10 @@ import numpy as np
 from scipy.special import chdtri, logsumexp
 
 from leapjet.inference.normal import Normal, draw_proposals, draw_wide, log_proposal, log_wide
+from leapjet.options.proposals import COVERAGE
 
-# Draws of the t cover the space of so few coordinates, which therefore need no rows.
-MOST_WITHOUT_ROWS = 6
-# Scaled up to all rows, each part's curvature must be within this factor of the posterior's.
-LARGEST_CURVATURE_RATIO = 2.0
-TRIAL_DRAWS = 156
-LEAST_ACCEPTANCE = 0.7
-# A point is poorly covered if its weight is this many times the mean,
-HIGH_WEIGHT = 10
-# and such points may hold this share of the mass, and of the variance along any one line.
-MOST_UNCOVERED = 0.01
-# No draw of NUTS may have a weight this many times the mean.
-HIGHEST_WEIGHT = 30
-# A chain has arrived if half its draws lie in the region that holds all but this much of the mass.
-OUTSIDE = 1e-3
 # The distances, in standard deviations, at which a line's tails are probed.
 DISTANCES = np.array([2, 3, 4, 5.5, 7, 8.5, 10, 13, 18, 30])
-# Further lines are tried at one distance, and those that fall least there are probed in full.
-SCREENING_DISTANCE = 5.5
-SCREENED_LINES = 8
-TAIL = 0.05
 
 type LogDensities = Callable[[np.ndarray], np.ndarray]
 
@@ -53,10 +36,10 @@ class Trial(NamedTuple):
         cls, normal: Normal, log_densities: LogDensities, generator: np.random.Generator
     ) -> Self:
         """Draw the proposals, and evaluate the posterior there."""
-        whitened = draw_proposals(generator, TRIAL_DRAWS, len(normal.mean))
+        whitened = draw_proposals(generator, COVERAGE.trial_draws, len(normal.mean))
         positions = normal.positions(whitened)
         weights = normal.log_weights(positions, log_densities(positions))
-        log_mean = logsumexp(weights) - np.log(TRIAL_DRAWS)
+        log_mean = logsumexp(weights) - np.log(COVERAGE.trial_draws)
         return cls(normal, whitened, np.exp(weights - log_mean), log_mean)
 
     @property
@@ -80,10 +63,10 @@ class Trial(NamedTuple):
         weights = weights[weights > 0]
         times = 2 / np.minimum(self.weights / weights[:, None], 1).mean(axis=1) - 1
         # Each point stands for this much of the posterior, as it may have come from either source.
-        masses = weights / (TRIAL_DRAWS + len(positions) * weights)
+        masses = weights / (COVERAGE.trial_draws + len(positions) * weights)
         order = np.hstack([np.argsort(points, axis=0), np.argsort(-points, axis=0)])
         inside = masses[order] * (
-            masses[order].cumsum(axis=0) - masses[order] < TAIL * masses.sum()
+            masses[order].cumsum(axis=0) - masses[order] < COVERAGE.tail * masses.sum()
         )
         return float(((inside * times[order]).sum(axis=0) / inside.sum(axis=0)).max())
 
@@ -91,7 +74,7 @@ class Trial(NamedTuple):
 def has_arrived(normal: Normal, positions: np.ndarray) -> bool:
     """Tell whether every chain's draws, given as (chain, draw, coordinate), lie in the normal."""
     squares = [(normal.whitened(own) ** 2).sum(axis=1) for own in positions]
-    return bool(np.median(squares, axis=1).max() < chdtri(len(normal.mean), OUTSIDE))
+    return bool(np.median(squares, axis=1).max() < chdtri(len(normal.mean), COVERAGE.outside))
 
 
 def is_informed_by_rows(normal: Normal, part_gradients: Callable[[np.ndarray], np.ndarray]) -> bool:
@@ -106,7 +89,8 @@ def is_informed_by_rows(normal: Normal, part_gradients: Callable[[np.ndarray], n
         return False
     ratios = len(curvatures) * np.linalg.eigvalsh((curvatures + curvatures.swapaxes(1, 2)) / 2)
     return bool(
-        ratios.min() > 1 / LARGEST_CURVATURE_RATIO and ratios.max() < LARGEST_CURVATURE_RATIO
+        ratios.min() > 1 / COVERAGE.largest_curvature_ratio
+        and ratios.max() < COVERAGE.largest_curvature_ratio
     )
 
 
@@ -119,14 +103,14 @@ def covers_tails(
     `suspects` are whitened directions of length 1, in which the posterior may be wider.
     """
     normal = trial.normal
-    wide = draw_wide(generator, TRIAL_DRAWS, len(normal.mean))
+    wide = draw_wide(generator, COVERAGE.trial_draws, len(normal.mean))
     logp = log_densities(normal.positions(wide))
-    is_high = trial.weights_at(normal.positions(wide), logp) > HIGH_WEIGHT
-    mass = np.exp(logp - trial.log_mean - log_wide(wide))[is_high].sum() / TRIAL_DRAWS
-    if not mass < MOST_UNCOVERED:
+    is_high = trial.weights_at(normal.positions(wide), logp) > COVERAGE.high_weight
+    mass = np.exp(logp - trial.log_mean - log_wide(wide))[is_high].sum() / COVERAGE.trial_draws
+    if not mass < COVERAGE.most_uncovered:
         return False
     lines = _lines(normal, suspects, log_densities)
-    return _uncovered_variance(normal, lines, log_densities) < MOST_UNCOVERED
+    return _uncovered_variance(normal, lines, log_densities) < COVERAGE.most_uncovered
 
 
 def _lines(normal: Normal, suspects: np.ndarray, log_densities: LogDensities) -> np.ndarray:
@@ -138,9 +122,11 @@ def _lines(normal: Normal, suspects: np.ndarray, log_densities: LogDensities) ->
     own = normal.factor / normal.deviations[:, None]
     others = np.vstack([np.linalg.inv(own).T, np.linalg.svd(own)[2], suspects])
     others /= np.linalg.norm(others, axis=1, keepdims=True)
-    logp = log_densities(normal.positions(SCREENING_DISTANCE * np.vstack([others, -others])))
+    logp = log_densities(
+        normal.positions(COVERAGE.screening_distance * np.vstack([others, -others]))
+    )
     highest = np.fmax(*np.split(logp, 2))
-    return np.vstack([own, others[np.argsort(-highest)[:SCREENED_LINES]]])
+    return np.vstack([own, others[np.argsort(-highest)[: COVERAGE.screened_lines]]])
 
 
 def _uncovered_variance(normal: Normal, lines: np.ndarray, log_densities: LogDensities) -> float:
@@ -157,6 +143,6 @@ def _uncovered_variance(normal: Normal, lines: np.ndarray, log_densities: LogDen
     typical = np.ones((len(DISTANCES), size))
     typical[:, 0] = DISTANCES
     normal_there = -0.5 * (size * np.log(2 * np.pi) + size - 1) - falls
-    is_high = normal_there - log_proposal(typical)[:, None] > np.log(HIGH_WEIGHT)
+    is_high = normal_there - log_proposal(typical)[:, None] > np.log(COVERAGE.high_weight)
     density = np.where(is_high, np.exp(-falls), 0) / np.sqrt(2 * np.pi)
     return float(np.einsum("j,ijk->k", DISTANCES**2 * np.gradient(DISTANCES), density).max())

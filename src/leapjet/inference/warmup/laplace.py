@@ -10,17 +10,7 @@ import numpy as np
 from leapjet.inference.curvature import Evaluate, Point, hessian
 from leapjet.inference.normal import Normal
 from leapjet.inference.optimizer import Search, climb
-
-# A climb is cut short here, since measuring the Hessian then costs less than BFGS's learning it.
-MOST_STEPS = 40
-MOST_HESSIANS = 6
-# A climb has arrived when the density is expected to rise by less than this.
-TOLERANCE = 1e-4
-# Searches from this many standard deviations away, in random directions, look for other modes.
-SCOUTS = 16
-SCOUTING_DISTANCE = 5.0
-# The directions that lead away from the normal are sharpened this many times.
-TURNS = 2
+from leapjet.options.proposals import LAPLACE
 
 
 def fit[Y](
@@ -35,13 +25,13 @@ def fit[Y](
     variances, vectors = np.linalg.eigh(covariance / np.outer(scales, scales))
     axes = (vectors * np.sqrt(np.abs(variances))).T * scales
     for search in (yield from _begun(evaluate, start[None], axes)):
-        (search,) = yield from climb(evaluate, [search], MOST_STEPS, TOLERANCE)
-        for _ in range(MOST_HESSIANS):
+        (search,) = yield from climb(evaluate, [search], LAPLACE.most_steps, LAPLACE.tolerance)
+        for _ in range(LAPLACE.most_hessians):
             axes, is_settled, skew = yield from hessian(evaluate, search.point, axes)
             search = Search.at(search.point, axes)
             is_near = search.expected_rise < 0.5
-            (search,) = yield from climb(evaluate, [search], MOST_STEPS, TOLERANCE)
-            if is_near and is_settled and search.expected_rise < TOLERANCE:
+            (search,) = yield from climb(evaluate, [search], LAPLACE.most_steps, LAPLACE.tolerance)
+            if is_near and is_settled and search.expected_rise < LAPLACE.tolerance:
                 mean = search.point.position + (axes @ search.point.gradient + skew) @ axes
                 return Normal(mean, np.linalg.qr(axes, mode="r").T)
     return None
@@ -53,13 +43,18 @@ def has_one_mode[Y](
     """Tell whether searches from far around the normal all lead to its mode."""
     starts = np.vstack([normal.mean, _scouts(normal, generator)])
     centre, *scouts = yield from _begun(evaluate, starts, normal.factor.T)
-    (mode,) = yield from climb(evaluate, [centre], MOST_STEPS, TOLERANCE)
+    (mode,) = yield from climb(evaluate, [centre], LAPLACE.most_steps, LAPLACE.tolerance)
     around = normal._replace(mean=mode.point.position)
 
     def is_home(search: Search) -> bool:
         return bool(np.linalg.norm(around.whitened(search.point.position)) < 1)
 
-    return all(map(is_home, (yield from climb(evaluate, scouts, MOST_STEPS, TOLERANCE, is_home))))
+    return all(
+        map(
+            is_home,
+            (yield from climb(evaluate, scouts, LAPLACE.most_steps, LAPLACE.tolerance, is_home)),
+        )
+    )
 
 
 def departures[Y](
@@ -72,7 +67,7 @@ def departures[Y](
     goes out along that difference, and takes the difference again.
     """
     points, found = normal.whitened(_scouts(normal, generator)), np.empty((0, len(normal.mean)))
-    for _ in range(1 + TURNS):
+    for _ in range(1 + LAPLACE.turns):
         _, gradients = yield from evaluate(normal.positions(points))
         with np.errstate(all="ignore"):
             excess = gradients @ normal.factor + points
@@ -80,12 +75,14 @@ def departures[Y](
         excess = excess[np.isfinite(excess).all(axis=1)]
         if not len(excess):
             break
-        points, found = SCOUTING_DISTANCE * excess, np.vstack([found, excess])
+        points, found = LAPLACE.scouting_distance * excess, np.vstack([found, excess])
     return found
 
 
 def _scouts(normal: Normal, generator: np.random.Generator) -> np.ndarray:
-    offsets = SCOUTING_DISTANCE * generator.standard_normal((SCOUTS // 2, len(normal.mean)))
+    offsets = LAPLACE.scouting_distance * generator.standard_normal(
+        (LAPLACE.scouts // 2, len(normal.mean))
+    )
     return normal.positions(np.vstack([offsets, -offsets]))
 
 

@@ -9,14 +9,7 @@ long a trajectory ends a quarter of a period away, where the distance is new.
 import numpy as np
 
 from leapjet.inference.draws import Draws
-
-# Draws are antithetic if their correlation with the next is below these: on average over the
-# coordinates, and in each.
-MEAN_CORRELATION = -0.25
-LARGEST_CORRELATION = 0.0
-# A tree of this depth has 3 steps. Half of it would be a single one.
-LEAST_DEPTH = 2
-FEWEST_DRAWS = 80
+from leapjet.options.warmup import SHORTENING
 
 
 def short_depth(draws: Draws) -> int:
@@ -24,10 +17,10 @@ def short_depth(draws: Draws) -> int:
     stats, position = draws.stats, np.asarray(draws.position, float)
     depth = int(np.median(stats.tree_depth)) - 1
     is_plain = position.size and not (draws.discrete or stats.diverging.any())
-    if not is_plain or depth < LEAST_DEPTH or stats.lp.size < FEWEST_DRAWS:
+    if not is_plain or depth < SHORTENING.least_depth or stats.lp.size < SHORTENING.fewest_draws:
         return 0
     centred = position - position.mean(axis=(0, 1))
     products = (centred[:, 1:] * centred[:, :-1]).mean(axis=(0, 1))
     correlations = products / (centred**2).mean(axis=(0, 1))
-    is_antithetic = correlations.mean() < MEAN_CORRELATION
-    return depth if is_antithetic and correlations.max() < LARGEST_CORRELATION else 0
+    is_antithetic = correlations.mean() < SHORTENING.mean_correlation
+    return depth if is_antithetic and correlations.max() < SHORTENING.largest_correlation else 0

@@ -13,18 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from leapjet.inference.arrays import AnyArray, Namespace, median
-
-# Within this factor of 1, an eigenvalue is mostly noise, and correcting it gains little.
-CUTOFF = 2.0
-RIDGE = 1e-10
-# More rows than this sharpen the directions little, and cost their number cubed.
-MOST_ROWS = 512
-# A direction is a ridge if its variance is this large, and the ridges are few for the dimension.
-LONG_RIDGE = 20
-ENTRIES_FOR_EACH_RIDGE = 8
-ROUGH_POWER = 0.5
-# Along a direction in which the posterior is normal, position and gradient correlate by more.
-NORMAL = 0.9
+from leapjet.options.warmup import MASS_MATRIX
 
 
 class WindowDraws(NamedTuple):
@@ -133,19 +122,24 @@ def pooled_diagonal(
 def solve_covariance(x: AnyArray, g: AnyArray, xp: Namespace) -> tuple[AnyArray, AnyArray]:
     """Solve `S cov(g) S = cov(x)` for centred rows, and give the eigenvalues and vectors of `S`."""
     size = x.shape[1]
-    ridge = RIDGE * xp.sqrt(xp.vdot(x, x) * xp.vdot(g, g)) / size * xp.eye(size, dtype=x.dtype)
+    ridge = (
+        MASS_MATRIX.regularization
+        * xp.sqrt(xp.vdot(x, x) * xp.vdot(g, g))
+        / size
+        * xp.eye(size, dtype=x.dtype)
+    )
     gradient_squares = g.T @ g + ridge
     half = _power(gradient_squares, 0.5, xp)
     inverse_half = _power(gradient_squares, -0.5, xp)
     middle = _power(half @ (x.T @ x + ridge) @ half, 0.5, xp)
     variances, vectors = xp.linalg.eigh(inverse_half @ middle @ inverse_half)
-    least = xp.maximum(variances[-1] * np.finfo(x.dtype).eps, RIDGE)
+    least = xp.maximum(variances[-1] * np.finfo(x.dtype).eps, MASS_MATRIX.regularization)
     return xp.maximum(variances, least), vectors
 
 
 def matters(variances: AnyArray, xp: Namespace) -> AnyArray:
     """Tell which variances are far enough from 1 to be corrected."""
-    return xp.abs(xp.log(variances)) > float(np.log(CUTOFF))
+    return xp.abs(xp.log(variances)) > float(np.log(MASS_MATRIX.cutoff))
 
 
 def low_rank(positions: np.ndarray, gradients: np.ndarray, largest_rank: int) -> LowRankUpdate:
@@ -156,8 +150,8 @@ def low_rank(positions: np.ndarray, gradients: np.ndarray, largest_rank: int) ->
     are taken for the rows to determine it, which spares the choice of a ridge.
     """
     size = positions.shape[1]
-    if size > MOST_ROWS < len(positions):
-        rows = np.linspace(0, len(positions) - 1, MOST_ROWS).astype(int)
+    if size > MASS_MATRIX.most_rows < len(positions):
+        rows = np.linspace(0, len(positions) - 1, MASS_MATRIX.most_rows).astype(int)
         positions, gradients = positions[rows], gradients[rows]
     count = min(size, largest_rank, len(positions) // 3)
     if count == 0 or not np.isfinite(np.vdot(positions, positions) + np.vdot(gradients, gradients)):
@@ -165,7 +159,7 @@ def low_rank(positions: np.ndarray, gradients: np.ndarray, largest_rank: int) ->
     span = _leading_directions(positions + gradients, count)
     x = positions @ span.T
     g = gradients @ span.T
-    if not RIDGE * np.sqrt(np.vdot(x, x) * np.vdot(g, g)) > 0:
+    if not MASS_MATRIX.regularization * np.sqrt(np.vdot(x, x) * np.vdot(g, g)) > 0:
         return LowRankUpdate.none(size)
     variances, vectors = solve_covariance(x, g, np)
     kept = np.argsort(-np.abs(np.log(variances)))[: np.count_nonzero(matters(variances, np))]
@@ -181,8 +175,8 @@ def beside_ridges(
     widens each one's scale. All other directions then look narrow, and would each need a
     correction of their own. The result is None if there is no such ridge.
     """
-    is_long = update.variances > LONG_RIDGE
-    if not 0 < is_long.sum() < positions.shape[1] / ENTRIES_FOR_EACH_RIDGE:
+    is_long = update.variances > MASS_MATRIX.long_ridge
+    if not 0 < is_long.sum() < positions.shape[1] / MASS_MATRIX.entries_for_each_ridge:
         return None
     directions, variances = update.directions[is_long], update.variances[is_long]
     x, g = (
@@ -199,8 +193,12 @@ def tempered(positions: np.ndarray, gradients: np.ndarray, update: LowRankUpdate
     direction along which the gradient follows the position, as a normal's does, has no such parts.
     """
     x, g = positions @ update.directions.T, gradients @ update.directions.T
-    is_normal = -(x * g).sum(axis=0) > NORMAL * np.sqrt((x * x).sum(axis=0) * (g * g).sum(axis=0))
-    return update._replace(variances=update.variances ** np.where(is_normal, 1, ROUGH_POWER))
+    is_normal = -(x * g).sum(axis=0) > MASS_MATRIX.normal_correlation * np.sqrt(
+        (x * x).sum(axis=0) * (g * g).sum(axis=0)
+    )
+    return update._replace(
+        variances=update.variances ** np.where(is_normal, 1, MASS_MATRIX.rough_power)
+    )
 
 
 def worthwhile(update: LowRankUpdate, step_cost: float) -> LowRankUpdate:

@@ -7,24 +7,7 @@ chain.
 import math
 from typing import NamedTuple
 
-FIRST_WINDOW = 10
-SHORT_WINDOWS = 3
-GROWTH = 1.5
-LONGEST_WINDOW = 200
-# With very many parameters, windows are cut to hold at most this many numbers.
-WINDOW_ENTRIES = 2**24
-# Long trajectories under a poor mass matrix teach little for their cost. Each window adds one.
-FIRST_DEPTH = 5
-# In the final window only the step size adapts. It is this share of a warm-up of given length,
-FINAL_SHARE = 0.15
-# and otherwise this long, or longer on a rough posterior.
-FINAL_WINDOW = 40
-ROUGH_FINAL_WINDOW = 100
-# This shows whether an earlier fit's mass matrix still serves. If so, it is the whole warm-up.
-TRIAL_WINDOW = 25
-# The limits of a warm-up that ends by itself, without its final window.
-SHORTEST = 100
-LONGEST = 800
+from leapjet.options.warmup import SCHEDULE
 
 
 class Window(NamedTuple):
@@ -57,18 +40,18 @@ class Schedule(NamedTuple):
 
     def next_window(self, progress: Progress, settled: bool = False) -> Window | None:
         """Return the window that follows one in which the mass matrix adapted."""
-        growths = min(max(progress.windows + 1 - SHORT_WINDOWS, 0), 100)
-        length = min(round(FIRST_WINDOW * GROWTH**growths), self._longest_window)
-        depth = min(FIRST_DEPTH + progress.windows, self.depth_limit)
+        growths = min(max(progress.windows + 1 - SCHEDULE.short_windows, 0), 100)
+        length = min(round(SCHEDULE.first_window * SCHEDULE.growth**growths), self._longest_window)
+        depth = min(SCHEDULE.first_depth + progress.windows, self.depth_limit)
         if progress.inherited:
-            length, depth = max(length, TRIAL_WINDOW), self.depth_limit
+            length, depth = max(length, SCHEDULE.trial_window), self.depth_limit
         if self.tune is None:
-            if progress.draws >= (SHORTEST if settled else LONGEST):
+            if progress.draws >= (SCHEDULE.shortest if settled else SCHEDULE.longest):
                 return self._final_window(_final_length(progress))
             return Window(length, depth)
-        final = max(math.ceil(FINAL_SHARE * self.tune), FIRST_WINDOW)
+        final = max(math.ceil(SCHEDULE.final_share * self.tune), SCHEDULE.first_window)
         room = self.tune - final - progress.draws
-        if room < FIRST_WINDOW:
+        if room < SCHEDULE.first_window:
             return self.remainder(progress)
         return Window(room if room < 2 * length else length, depth)
 
@@ -83,7 +66,7 @@ class Schedule(NamedTuple):
         end = progress.draws + window.length
         if window.final or progress.inherited:
             return end
-        return max(end, SHORTEST) + _final_length(progress)
+        return max(end, SCHEDULE.shortest) + _final_length(progress)
 
     def windows(self) -> list[Window]:
         """List all windows of a warm-up of given length, which do not depend on its draws."""
@@ -98,8 +81,8 @@ class Schedule(NamedTuple):
 
     @property
     def _longest_window(self) -> int:
-        room = max(WINDOW_ENTRIES // max(self.entries, 1), 2 * FIRST_WINDOW)
-        return min(LONGEST_WINDOW, room)
+        room = max(SCHEDULE.window_entries // max(self.entries, 1), 2 * SCHEDULE.first_window)
+        return min(SCHEDULE.longest_window, room)
 
     def _final_window(self, length: int) -> Window | None:
         if length >= 2 * self._longest_window:
@@ -108,4 +91,4 @@ class Schedule(NamedTuple):
 
 
 def _final_length(progress: Progress) -> int:
-    return ROUGH_FINAL_WINDOW if progress.rough else FINAL_WINDOW
+    return SCHEDULE.rough_final_window if progress.rough else SCHEDULE.final_window

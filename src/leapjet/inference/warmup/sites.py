@@ -16,6 +16,7 @@ from leapjet.inference.arrays import AnyArray, Namespace, median
 from leapjet.inference.reparameterization.composition import Transported
 from leapjet.inference.reparameterization.latent import GaussianSite, Latent
 from leapjet.inference.warmup.mass_matrix import centred
+from leapjet.options.reparameterization import REPARAMETERIZATION
 
 # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
 # More is asked of one that adds more work to each step.
@@ -27,13 +28,7 @@ LEAST_GAIN = {
     "rows": 0.5,
     "dense": 1.0,
 }
-# The downstream terms count for nothing in an entry over whose spread they change by less.
-LEAST_INFLUENCE = 0.03
-RIDGE = 1e-6
 TINY = 1e-30
-# An entry that only ever moves with the others must keep a little of that, to have a slope at all.
-REMOVED_SHARE = 0.99
-INTERCEPT_ROUNDS = 40
 
 type Sites = tuple[GaussianSite, ...]
 
@@ -185,7 +180,9 @@ def _fitted(
     rows = evidence.length * evidence.chains.sum()
     x_norm, g_norm = (xp.sqrt((part * part).sum(axis=0)) for part in (x, g))
     influence = x_norm * g_norm / rows.astype(x.dtype)
-    counts = xp.isfinite(influence) & (influence > latent.has_blocks * LEAST_INFLUENCE)
+    counts = xp.isfinite(influence) & (
+        influence > latent.has_blocks * REPARAMETERIZATION.least_influence
+    )
     x_mean, g_mean = (xp.where(counts, part, 0) for part in (x_mean, g_mean))
     x_norm = xp.where(counts, x_norm, np.inf)
     x, g = xp.where(counts, x / x_norm, 0), xp.where(counts, g, 0)
@@ -241,7 +238,7 @@ def _fitted_intercept(
     typical = median(v, counts, xp)[:, None]
     spread = xp.abs(x - median(x, counts, xp)) * counts
     weights = spread.sum(axis=0) / xp.abs(g).sum(axis=0) / typical / len(typical)
-    weights = _loop(INTERCEPT_ROUNDS, improved, weights, xp)
+    weights = _loop(REPARAMETERIZATION.intercept_rounds, improved, weights, xp)
     a = 1 / weights[0]
     parts = a, a * centre(v @ weights), (a * weights[1:]).T
     is_known = xp.stack([xp.isfinite(part).all() for part in parts]).all()
@@ -270,7 +267,7 @@ def _without_common_shift(x: AnyArray) -> AnyArray:
         return x
     common = x.sum(axis=1, keepdims=True) - x
     weight = (common * x).sum(axis=0) / ((common * common).sum(axis=0) + TINY)
-    return x - REMOVED_SHARE * weight * common
+    return x - REPARAMETERIZATION.removed_share * weight * common
 
 
 def _least_squares(c: AnyArray, xp: Namespace) -> AnyArray:
@@ -280,7 +277,12 @@ def _least_squares(c: AnyArray, xp: Namespace) -> AnyArray:
     norm = xp.sqrt((c * c).sum(axis=-2, keepdims=True))
     norm = xp.where(norm > 0, norm, 1)
     variances, vectors = xp.linalg.eigh((c / norm).mT @ (c / norm))
-    return (c / norm) @ (vectors / (xp.abs(variances)[..., None, :] + RIDGE)) @ vectors.mT / norm
+    return (
+        (c / norm)
+        @ (vectors / (xp.abs(variances)[..., None, :] + REPARAMETERIZATION.regularization))
+        @ vectors.mT
+        / norm
+    )
 
 
 def _curvatures(x: AnyArray, g: AnyArray, xp: Namespace) -> AnyArray:
@@ -291,7 +293,7 @@ def _curvatures(x: AnyArray, g: AnyArray, xp: Namespace) -> AnyArray:
     x, g = xp.moveaxis(x, 0, -1), xp.moveaxis(g, 0, -1)
     variances, vectors = xp.linalg.eigh(x @ x.mT)
     variances = xp.maximum(variances, 0)[..., None, :]
-    whitening = vectors * xp.sqrt(variances) / (variances + RIDGE)
+    whitening = vectors * xp.sqrt(variances) / (variances + REPARAMETERIZATION.regularization)
     slopes = -((vectors * xp.sqrt(variances)).mT @ g) @ (x.mT @ whitening)
     values, axes = xp.linalg.eigh((slopes + slopes.mT) / 2)
     root = whitening @ (axes * xp.sqrt(xp.maximum(values, 0))[..., None, :])

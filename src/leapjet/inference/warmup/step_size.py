@@ -12,13 +12,7 @@ import numpy as np
 from jax import Array
 
 from leapjet.inference.arrays import AnyArray, Namespace, median
-
-# One minus the acceptance rate grows about as the square of the step, so Newton's gain is 1/2.
-GAIN = 0.7
-DECAY = 0.7
-LARGEST_FALL = 1.5
-# Beyond any posterior in whitened coordinates; an improper one must not overflow the step.
-LARGEST_STEP = 1e3
+from leapjet.options.warmup import STEP_SIZE
 
 
 class StepSize(NamedTuple):
@@ -40,9 +34,13 @@ def adapt(step: StepSize, acceptance: Array, target: Array) -> StepSize:
     """Move the step size towards the `target` acceptance rate, after one draw."""
     high = acceptance > target
     crossings = step.crossings + (high != step.was_high)
-    change = GAIN * (1 + crossings) ** -DECAY * (acceptance - target) / (1 - target)
-    value = step.value * jnp.exp(jnp.maximum(change, -LARGEST_FALL))
-    return StepSize(jnp.clip(value, jnp.finfo(value.dtype).tiny, LARGEST_STEP), crossings, high)
+    change = (
+        STEP_SIZE.gain * (1 + crossings) ** -STEP_SIZE.decay * (acceptance - target) / (1 - target)
+    )
+    value = step.value * jnp.exp(jnp.maximum(change, -STEP_SIZE.largest_fall))
+    return StepSize(
+        jnp.clip(value, jnp.finfo(value.dtype).tiny, STEP_SIZE.largest_step), crossings, high
+    )
 
 
 def restart(step: StepSize, value: AnyArray, xp: Namespace) -> StepSize:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-type Shape = tuple[int, ...]
+from leapjet.options.fused_loop import FUSED_LOOP
 
-# A block of wider rows outgrows the first cache, and then XLA's own products are faster.
-MOST_COLUMNS = 256
+type Shape = tuple[int, ...]
 
 
 class Unsupported(Exception):
@@ -33,7 +32,7 @@ def offsets(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
 def of_one_row(shape: Sequence[int], axes: Sequence[int]) -> Shape:
     """Shrink the axes along which the rows lie to length one."""
     kept = tuple(1 if axis in axes else length for axis, length in enumerate(shape))
-    if not 0 < math.prod(kept) <= MOST_COLUMNS:
+    if not 0 < math.prod(kept) <= FUSED_LOOP.most_columns:
         raise Unsupported
     return kept
 

@@ -13,9 +13,7 @@ from jax.lax import GatherScatterMode
 from leapjet.lowering.fused.arrays import Rows, Shape, Unsupported, of_one_row, strides_of
 from leapjet.lowering.fused.nodes import Node, where
 from leapjet.lowering.fused.translation import MOST_ENTRIES, Term, Translation, shaped_as
-
-# To index within a row is to compare with every entry of it.
-MOST_COMPARISONS = 1024
+from leapjet.options.fused_loop import FUSED_LOOP
 
 
 class _Access(NamedTuple):
@@ -153,7 +151,7 @@ def _own_axis(state: Translation, array: Any, places: Sequence[_Place], space: S
         if (
             (array.aval.shape[axis],) == space
             and (not isinstance(form, Rows) or form.axes == (axis,))
-            and array.aval.size // space[0] * len(places) <= MOST_COMPARISONS
+            and array.aval.size // space[0] * len(places) <= FUSED_LOOP.most_comparisons
             and all(state.counts_rows(p.indices[axis]) and not p.offsets[axis] for p in places)
         ):
             return axis

@@ -14,12 +14,7 @@ from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
 from leapjet.lowering.fused.translation import Term, Total
 from leapjet.lowering.fused.usual import UsualCase
-
-# In a total this small, neighbouring rows often add to one entry, and each would wait for the last.
-# So every lane has a copy of it.
-LARGEST_COPIED = 512
-# The usual case is compiled apart if it leaves at most this share of the work.
-LARGEST_SHARE_LEFT = 0.85
+from leapjet.options.fused_loop import FUSED_LOOP
 
 
 class Loop:
@@ -50,7 +45,7 @@ class Loop:
         variants = [assembly.Variant(self._sums(lambda total: total.terms), {})]
         usual = self._sums(self._usual.terms.__getitem__)
         left = needed(root for term, *_ in usual for root in term.roots)
-        if self._work(left) <= LARGEST_SHARE_LEFT * self._work(self._nodes):
+        if self._work(left) <= FUSED_LOOP.largest_share_left * self._work(self._nodes):
             guesses = self._usual.guesses
             entries = {x.operands[0].detail: guesses[x] for x in self._nodes if x in guesses}
             assumed = {places[table] + at: truth for (table, at), truth in entries.items()}
@@ -72,7 +67,7 @@ class Loop:
         ]
 
     def _copies(self, total: Total) -> int:
-        return 1 if _is_indexed(total) and total.size > LARGEST_COPIED else self._lanes
+        return 1 if _is_indexed(total) and total.size > FUSED_LOOP.largest_copied else self._lanes
 
 
 def _is_indexed(total: Total) -> bool:

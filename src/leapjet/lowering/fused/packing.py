@@ -8,12 +8,9 @@ import numpy as np
 
 from leapjet.lowering.fused.arrays import DataColumn, Shape
 from leapjet.lowering.fused.nodes import ON_HOST, Node, needed
+from leapjet.options.fused_loop import FUSED_LOOP
 
 LINE_BYTES = 64
-# Less work than this is done again sooner than it is kept.
-LEAST_REUSED = 48
-# Sorting pays if at most this share of the blocks then meets a new value.
-LARGEST_SHARE_NEW = 0.25
 # Blocks are filled this many at a time, so that they stay in the cache meanwhile.
 BLOCKS_AT_ONCE = 2**10
 
@@ -34,7 +31,7 @@ class Layout:
         alone = Counter(
             key for x in nodes if len(x.columns) == 1 and not x.is_known for key in x.columns
         )
-        keys = [key for key, work in alone.most_common() if work >= LEAST_REUSED]
+        keys = [key for key, work in alone.most_common() if work >= FUSED_LOOP.least_reused]
         self.key = next((key for key in keys if isinstance(key.detail, DataColumn)), None)
         self.dtypes = {node: _stored_as(node, dtypes) for node in nodes if node.is_data}
         self.offsets: dict[Node, int] = {}
@@ -77,7 +74,7 @@ class Layout:
         # Bits tell -0 from 0, and find a NaN equal to itself.
         bits = keys.view(f"u{keys.itemsize}")
         is_new = np.ones(self.blocks, bool)
-        if 2 * len(np.unique(bits)) > LARGEST_SHARE_NEW * self.blocks:
+        if 2 * len(np.unique(bits)) > FUSED_LOOP.largest_share_new * self.blocks:
             return None, is_new
         order = np.argsort(bits, kind="stable")
         blocks = self._in_blocks(bits[order])

@@ -11,18 +11,13 @@ from jax import Array
 from jax.extend.core import Literal
 
 from leapjet.lowering.fused import costs, equations, native, rules
-from leapjet.lowering.fused.arrays import MOST_COLUMNS, Shape
+from leapjet.lowering.fused.arrays import Shape
 from leapjet.lowering.fused.loop import Loop
 from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
 from leapjet.lowering.fused.translation import Facts, Step, Total, Translation
 from leapjet.lowering.fused.usual import usual_case
-
-FEWEST_ROWS = 128
-# So many shapes, those with the most work, are tried as that of the rows.
-SHAPES_TRIED = 4
-# A block has this many vectors, so that the processor always has one to work on.
-VECTORS = 3
+from leapjet.options.fused_loop import FUSED_LOOP
 
 
 class _Round(NamedTuple):
@@ -47,7 +42,8 @@ class Plan:
             roots[total.space] += [root for term in terms for root in term.roots]
         dtypes = [variable.aval.dtype for variable in closed.jaxpr.invars]
         self.layouts = [
-            Layout(space, own, dtypes, VECTORS * self._lanes) for space, own in roots.items()
+            Layout(space, own, dtypes, FUSED_LOOP.vectors * self._lanes)
+            for space, own in roots.items()
         ]
 
     def pack(self, data: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -127,9 +123,13 @@ def _spaces(eqns: Sequence[Any]) -> list[Shape]:
             shape = tuple(length for length in largest if length != 1)
             leading = [shape[:end] for end in range(1, len(shape) + 1)]
             for space in dict.fromkeys([(max(shape, default=1),), *leading]):
-                if FEWEST_ROWS <= math.prod(space) >= math.prod(shape) / MOST_COLUMNS:
+                if (
+                    FUSED_LOOP.fewest_rows
+                    <= math.prod(space)
+                    >= math.prod(shape) / FUSED_LOOP.most_columns
+                ):
                     work[space] += costs.in_xla([(equation.primitive.name, math.prod(shape))])
-    ranked = sorted(work, key=lambda space: -work[space])[:SHAPES_TRIED]
+    ranked = sorted(work, key=lambda space: -work[space])[: FUSED_LOOP.shapes_tried]
     return [space for space in ranked if work[space] > costs.least_of_loop()]
 
 

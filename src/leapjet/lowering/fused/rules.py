@@ -21,11 +21,8 @@ from leapjet.lowering.fused.arrays import Rows, Shape, Unsupported, View, stride
 from leapjet.lowering.fused.indexing import gather, scatter_add
 from leapjet.lowering.fused.nodes import Node, where
 from leapjet.lowering.fused.translation import Translation, each, shaped_as
+from leapjet.options.fused_loop import FUSED_LOOP
 
-# Beyond this, a loop would take LLVM many seconds.
-MOST_NODES = 12_000
-# A long sum is taken as this many, whose additions do not wait for one another.
-STRANDS = 4
 BARRIER = "optimization_barrier"
 
 type Rule = Callable[[Translation, JaxprEqn], None]
@@ -39,7 +36,7 @@ def translate(state: Translation, jaxpr: Any, for_xla: Collection[str] = ()) -> 
         # XLA broadcasts and slices for nothing, and drops what only a loop has a use for.
         is_free = only_moves(equation) and all(map(state.is_outside, equation.invars))
         is_taken = False
-        if rule and kinds <= set("fbiu") and len(state.graph) < MOST_NODES:
+        if rule and kinds <= set("fbiu") and len(state.graph) < FUSED_LOOP.most_nodes:
             with contextlib.suppress(Unsupported):
                 rule(state, equation)
                 is_taken = True
@@ -178,8 +175,11 @@ def _rearrange(state: Translation, equation: JaxprEqn) -> None:
 
 
 def _sum(nodes: Sequence[Node]) -> Node:
-    if len(nodes) > 2 * STRANDS:
-        nodes = [reduce(operator.add, nodes[strand::STRANDS]) for strand in range(STRANDS)]
+    if len(nodes) > 2 * FUSED_LOOP.strands:
+        nodes = [
+            reduce(operator.add, nodes[strand :: FUSED_LOOP.strands])
+            for strand in range(FUSED_LOOP.strands)
+        ]
     return reduce(operator.add, nodes)
 
 

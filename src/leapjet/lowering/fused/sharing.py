@@ -12,16 +12,7 @@ import os
 
 from leapjet.lowering.fused import helpers
 from leapjet.lowering.fused.packing import Layout
-
-# All positions go over this much data before any goes on, so the cache serves them.
-CHUNK_BYTES = 2**16
-# Less data stays in the cache that the cores have in common.
-LEAST_SHARED_BYTES: float = 24 * 2**20
-MOST_PARTS = 32
-# A part's work must outweigh handing it over, and clearing and adding up each of its totals.
-LEAST_NANOSECONDS, NANOSECONDS_FOR_A_TOTAL = 10_000.0, 12.0
-# Further calls wait for one of these to end.
-MOST_REQUESTS = 256
+from leapjet.options.fused_loop import SHARING
 
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 _START = """
@@ -41,8 +32,10 @@ _REQUEST = f"[{len(_FIELDS)} x i64]"
 
 def count_parts(nanoseconds: float, n_outputs: int) -> int:
     """Count the parts of a pass that is estimated to take so long. It is a power of two."""
-    most = int(nanoseconds / (LEAST_NANOSECONDS + NANOSECONDS_FOR_A_TOTAL * n_outputs))
-    return min(1 << max(most.bit_length() - 1, 0), MOST_PARTS)
+    most = int(
+        nanoseconds / (SHARING.least_nanoseconds + SHARING.nanoseconds_for_a_total * n_outputs)
+    )
+    return min(1 << max(most.bit_length() - 1, 0), SHARING.most_parts)
 
 
 def pass_text(layout: Layout, n_outputs: int, parts: int) -> str:
@@ -50,11 +43,11 @@ def pass_text(layout: Layout, n_outputs: int, parts: int) -> str:
 
     For each position, the outputs are `n_outputs` totals for each part.
     """
-    chunk = max(16, CHUNK_BYTES // max(1, layout.block_bytes))
+    chunk = max(16, SHARING.chunk_bytes // max(1, layout.block_bytes))
     start = _START.format(size=8 * n_outputs * parts)
     if parts == 1:
         return start + _whole(chunk)
-    is_shared = layout.blocks * layout.block_bytes >= LEAST_SHARED_BYTES
+    is_shared = layout.blocks * layout.block_bytes >= SHARING.least_shared_bytes
     next_part = _next_part(parts, chunk, layout.blocks, n_outputs)
     return start + _in_parts(parts) + _any_part() + next_part + _claim(is_shared)
 
@@ -89,7 +82,7 @@ def _in_parts(parts: int) -> str:
 search:
   %tried = phi i64 [0, %start], [%retried, %search]
   %retried = add i64 %tried, 1
-  %place = urem i64 %tried, {MOST_REQUESTS}
+  %place = urem i64 %tried, {SHARING.most_requests}
   %own = getelementptr {_REQUEST}, ptr @requests, i64 %place
   {_fields("own", *_FIELDS[:-1])}
   %was_taken = atomicrmw xchg ptr %own.is_taken, i64 1 acquire
@@ -121,7 +114,7 @@ leave:
 done:
   ret void
 }}
-@requests = internal global [{MOST_REQUESTS} x {_REQUEST}] zeroinitializer, align 64
+@requests = internal global [{SHARING.most_requests} x {_REQUEST}] zeroinitializer, align 64
 @cursor = internal global i64 0, align 64
 declare void @{helpers.RECRUIT}(ptr, ptr, i32)
 declare i32 @{_YIELD}()
@@ -143,7 +136,7 @@ look:
   br i1 %is_served, label %next, label %help
 next:
   %next_place = add i64 %place, 1
-  %has_requests = icmp ult i64 %next_place, {MOST_REQUESTS}
+  %has_requests = icmp ult i64 %next_place, {SHARING.most_requests}
   br i1 %has_requests, label %look, label %idle
 help:
   call i32 @next_part(ptr %each)
@@ -163,7 +156,7 @@ def _next_part(parts: int, chunk: int, blocks: int, n_outputs: int) -> str:
 declare i64 @llvm.cttz.i64(i64, i1)
 define internal i32 @next_part(ptr %lead) nounwind {{
 start:
-  %list = alloca [{MOST_REQUESTS} x ptr]
+  %list = alloca [{SHARING.most_requests} x ptr]
   {_fields("lead", "wanted")}
   %wanted = load atomic i64, ptr %lead.wanted monotonic, align 8
   %is_served = icmp eq i64 %wanted, 0
@@ -228,7 +221,7 @@ def _claim(is_shared: bool) -> str:
     It lists the requests that wanted it, and counts them. None can end before this thread reports
     the part.
     """
-    first, count = ("@requests", MOST_REQUESTS) if is_shared else ("%lead", 1)
+    first, count = ("@requests", SHARING.most_requests) if is_shared else ("%lead", 1)
     return f"""
 define internal i64 @claim(ptr %lead, i64 %part, ptr %list) nounwind {{
 start:

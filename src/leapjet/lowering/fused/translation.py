@@ -15,7 +15,6 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from leapjet.lowering.fused.arrays import (
-    MOST_COLUMNS,
     DataColumn,
     Present,
     Ramp,
@@ -29,6 +28,7 @@ from leapjet.lowering.fused.arrays import (
 )
 from leapjet.lowering.fused.equations import evaluate
 from leapjet.lowering.fused.nodes import Graph, Node, where
+from leapjet.options.fused_loop import FUSED_LOOP
 
 # An index in a loop has 32 bits.
 MOST_ENTRIES = 2**31
@@ -112,7 +112,7 @@ class Translation:
         self._constants = {
             variable: np.asarray(value).ravel()
             for variable, value in zip(closed.jaxpr.constvars, closed.consts, strict=True)
-            if np.size(value) <= MOST_COLUMNS
+            if np.size(value) <= FUSED_LOOP.most_columns
         }
         self._views: dict[Any, View] = {}
         self._inside: dict[Any, Rows] = {}

@@ -98,7 +98,7 @@ class ForwardEvaluator:
                 done = max(done - len(faults), 0)
         causes = [bound.trace.errors[code - 1] for code in sorted(codes)]
         results = _masked(results, recipe.names, len(draws.shape), causes, way_out)
-        if self.precision.name == "float32":
+        if self.precision.is_single:
             warn_of_lost_digits(results, len(draws.shape))
         return results
 
@@ -149,7 +149,7 @@ class ForwardEvaluator:
     ) -> None:
         """Compute the last draw again in float64, or if it is random look at the draws' digits."""
         if any(map(is_rng, recipe.graph.inputs)):
-            if self.precision.name == "float32":
+            if self.precision.is_single:
                 warn_of_lost_digits(results, leading_axes)
             return
         last: Any = (*[-1] * leading_axes, ...)

@@ -51,7 +51,7 @@ class Reader:
     """Read the vectors behind `output`: `terms(vector)` gives the terms that add up to one."""
 
     def __init__(self, output: Variable, unknowns: Collection[Variable]) -> None:
-        self.varying = varying_in(output, unknowns)
+        self.varying = varying_in([output], unknowns)
         self.terms = cache(self._terms)
 
     def _terms(self, vector: Variable) -> list[Term]:

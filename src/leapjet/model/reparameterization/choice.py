@@ -12,16 +12,7 @@ from leapjet.model.reparameterization.candidates import Candidate, candidates
 from leapjet.model.reparameterization.intercepts import intercepts
 from leapjet.model.reparameterization.nesting import with_nesting
 from leapjet.model.reparameterization.siblings import with_siblings
-
-# A block is factorised in every step, which beyond this size costs more than most funnels do.
-LARGEST_BLOCK = 128
-# Each map adds to the time of compiling.
-MOST_LATENTS = 24
-MOST_INTERCEPTS = 3
-MOST_SIBLINGS = 3
-# More groups than this tell their scale so well that their intercept's funnel is not worth a map.
-MOST_GROUPS = 6
-LARGEST_INTERCEPT = 16
+from leapjet.options.reparameterization import REPARAMETERIZATION
 
 type Shapes = Mapping[Variable, tuple[int, ...]]
 
@@ -32,11 +23,15 @@ def chosen(graphs: ModelGraphs, data: ModelData, shapes: Shapes) -> list[Candida
     def size(each: Candidate) -> int:
         return math.prod(shapes[each.value])
 
-    largest = sorted(candidates(graphs), key=size, reverse=True)[:MOST_LATENTS]
+    largest = sorted(candidates(graphs), key=size, reverse=True)[: REPARAMETERIZATION.most_latents]
     effects = [each for each in candidates(graphs) if each in largest]
     few = [each for each in effects if _has_few_groups(each, shapes[each.value])]
-    small = [each for each in intercepts(graphs, few) if size(each) <= LARGEST_INTERCEPT]
-    found = {each.value: each for each in [*small[:MOST_INTERCEPTS], *effects]}
+    small = [
+        each
+        for each in intercepts(graphs, few)
+        if size(each) <= REPARAMETERIZATION.largest_intercept
+    ]
+    found = {each.value: each for each in [*small[: REPARAMETERIZATION.most_intercepts], *effects]}
     own_maps = {each.value for each in candidates(graphs)}
     # No map of these depends on another, so any order of them will do.
     top = [e for e in effects if e.form == "independent" and own_maps.isdisjoint(e.parents)]
@@ -56,8 +51,14 @@ def _has_few_groups(effect: Candidate, shape: tuple[int, ...]) -> bool:
     """However many entries a block has, its first few may carry all of its mean."""
     if effect.form == "rows":
         length = shape[effect.axis]
-        return length <= LARGEST_BLOCK and math.prod(shape) <= MOST_GROUPS * length
-    limits = {"independent": MOST_GROUPS, "dense": LARGEST_BLOCK}
+        return (
+            length <= REPARAMETERIZATION.largest_block
+            and math.prod(shape) <= REPARAMETERIZATION.most_groups * length
+        )
+    limits = {
+        "independent": REPARAMETERIZATION.most_groups,
+        "dense": REPARAMETERIZATION.largest_block,
+    }
     return math.prod(shape) <= limits.get(effect.form, -1)
 
 
@@ -67,4 +68,6 @@ def _siblings(effect: Candidate, later: Sequence[Candidate], shapes: Shapes) -> 
     Intercepts are usually declared first and have the surest scale, so they follow the slopes.
     """
     alike = [each for each in later if shapes[each.value] == shapes[effect.value]]
-    return [each for each in alike if each.value in effect.beside][:MOST_SIBLINGS]
+    return [each for each in alike if each.value in effect.beside][
+        : REPARAMETERIZATION.most_siblings
+    ]
