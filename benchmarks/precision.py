@@ -1,6 +1,7 @@
 """Mixed precision beside float64, on many rows: `python -m benchmarks.precision`."""
 
 import argparse
+import json
 
 from benchmarks import pages, report
 from benchmarks.measure import measure
@@ -15,7 +16,13 @@ def main() -> None:
     runs: dict[tuple[str, str], list[dict]] = {}
     for seed in range(1, seeds + 1):
         for precision in PRECISIONS:
-            arguments = ["logistic_large", "leapjet", seed, "--precision", precision]
+            arguments = [
+                "logistic_large",
+                "leapjet",
+                seed,
+                "--arguments",
+                json.dumps({"precision": precision}),
+            ]
             for run in measure("benchmarks.worker", arguments, report.CALLS, 600):
                 runs.setdefault((run["call"], precision), []).append(run)
     rows = []

@@ -36,7 +36,7 @@ from leapjet.inference.integrators import (
 from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFunctions
 from leapjet.inference.noise import Choices
 from leapjet.inference.nuts import Trajectory, UTurnState
-from leapjet.inference.packing import Packing
+from leapjet.inference.packing import NoPacking, Packing
 from leapjet.inference.refinement import Refinement, Trial
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.step_size import StepSize
@@ -90,6 +90,8 @@ class NutsKernel:
     integrator: Integrator = leapfrog
     is_reparameterized: bool = False
     """Whether the target has one, so that its coordinates may be learnt."""
+    packs: bool = True
+    """Whether masked steps hold the state in few arrays, which spares a GPU many kernels."""
 
     def new_chain(
         self, key: AnyArray, position: AnyArray, discrete: DiscreteState, xp: Namespace = np
@@ -137,7 +139,7 @@ class NutsKernel:
         """
         settings = settings._replace(until=jnp.minimum(settings.until, chain.draws + capacity))
         phases = _Phases(target, settings, self.integrator, masked)
-        loop = _masked_loop if masked else _branching_loop
+        loop = partial(_masked_loop, self.packs) if masked else _branching_loop
         # Under masks the row of an unfinished draw is written too.
         draws = blank_draws(jax.eval_shape(_latest_draw, chain, settings), capacity + masked)
         return loop(phases, chain, draws, steps)
@@ -308,32 +310,32 @@ def _masked_step(phases: _Phases, chain: ChainState, starting: Array) -> tuple[C
 
 
 class _Packed(NamedTuple):
-    """This is a chain, with all that every step rewrites in a few stacks."""
+    """This is a chain, with all that every step rewrites in a few vectors."""
 
-    stacks: list[Array]
+    vectors: list[Array]
     u_turn: UTurnState
     discrete: DiscreteState
 
 
 def _masked_loop(
-    phases: _Phases, start: ChainState, draws: Draws, steps: AnyArray
+    packs: bool, phases: _Phases, start: ChainState, draws: Draws, steps: AnyArray
 ) -> tuple[ChainState, Draws]:
     """Take the same steps in a form for `vmap`: counted loops that compute every branch."""
 
-    def stacked_part(chain: ChainState) -> Any:
+    def packed_part(chain: ChainState) -> Any:
         # Many kernels ask whether a trajectory starts, so this spares the step one.
         starting = (chain.phase == BEGIN) & chain.has_work(phases.settings.until)
         tree: Any = chain.tree
         rest = chain._replace(key=None, discrete=DiscreteState(), tree=tree._replace(u_turn=None))
         return rest, starting
 
-    packing = Packing(stacked_part(start))
+    packing = Packing(packed_part(start)) if packs else NoPacking[Any]()
 
     def pack(chain: ChainState) -> _Packed:
-        return _Packed(packing.pack(stacked_part(chain)), chain.tree.u_turn, chain.discrete)
+        return _Packed(packing.pack(packed_part(chain)), chain.tree.u_turn, chain.discrete)
 
     def unpack(packed: _Packed) -> tuple[ChainState, Array]:
-        chain, starting = packing.unpack(packed.stacks)
+        chain, starting = packing.unpack(packed.vectors)
         tree = chain.tree._replace(u_turn=packed.u_turn)
         return chain._replace(key=start.key, discrete=packed.discrete, tree=tree), starting
 

@@ -34,7 +34,11 @@ class Nuts:
     ) -> None:
         # Room for the default depth at least, so that a lower limit compiles nothing.
         depth = max(config.max_treedepth, MAX_TREEDEPTH)
-        self.kernel = NutsKernel(depth, is_reparameterized=target.code.latents is not None)
+        self.kernel = NutsKernel(
+            depth,
+            is_reparameterized=target.code.latents is not None,
+            packs=not target.precision.on_cpu,
+        )
         self._adaptation = _adaptation(target, config)
         self._blocks = BlockUpdate(target, config, _step_cost(target))
         self.largest_rank = self._adaptation.largest_rank

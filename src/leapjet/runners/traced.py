@@ -95,7 +95,11 @@ class _TracedRun:
     ) -> None:
         self._target, self._keys, self._starts, self._config = target, keys, starts, config
         self._learner = learner
-        self._kernel = NutsKernel(config.max_treedepth, is_reparameterized=learner is not None)
+        self._kernel = NutsKernel(
+            config.max_treedepth,
+            is_reparameterized=learner is not None,
+            packs=not config.precision.on_cpu,
+        )
         self._stages = _stages(config, len(starts))
         self._capacity = max(stage.length for stage in self._stages)
 
