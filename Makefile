@@ -106,7 +106,8 @@ bench: setup test-ecosystem
 	$(BIN)/python -m benchmarks.gradients
 	$(BIN)/python -m benchmarks.cores
 	$(BIN)/python -m benchmarks.edits
-	$(BIN)/python -m benchmarks.structured
+	$(BIN)/python -m benchmarks.structured fits
+	$(BIN)/python -m benchmarks.structured growth
 	$(ECOSYSTEM)/bin/python -m benchmarks.approximations
 	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling

@@ -22,8 +22,8 @@ RELEASE = "d3df6fd"
 ARGUMENTS = {
     "leapjet": ["leapjet"],
     "release": ["leapjet"],
-    "No proposals": ["leapjet", "--kernel", "nuts"],
-    "No fused loop": ["leapjet", "--without", "loops"],
+    "No proposals": ["leapjet", "--arguments", '{"kernel": "nuts"}'],
+    "No fused loop": ["leapjet", "--option", "fused_loop.FUSED_LOOP.least_cost=1e99"],
     "nutpie": ["nutpie"],
     "numpyro": ["numpyro"],
 }

@@ -109,7 +109,11 @@ def show(runs: Runs, suites: Mapping[str, Sequence[str]], publish: bool) -> None
     for suite, names in suites.items():
         if models := [name for name in names if _of(runs, model=name)]:
             shown += models
-            tables = [comparison(runs, models, call) for call in CALLS]
+            tables = [
+                comparison(runs, models, call)
+                for call in CALLS
+                if _of(runs, model=models[0], call=call)
+            ]
             parts += [f"### The {suite} models", *tables, reasons(runs, models)]
     seeds = []
     for sampler in ["leapjet", *_peers(runs)]:

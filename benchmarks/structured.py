@@ -1,49 +1,102 @@
-"""First fits of models with coupled Gaussian effects: `python -m benchmarks.structured [NAME ...]`.
+"""First fits of models with coupled Gaussian effects: `python -m benchmarks.structured`.
 
-The models are those of `../shared/models/structured.py`.
+The first table has the models of `../shared/models/structured.py`. The second has a series and a
+map at two sizes.
 """
 
+import argparse
 import json
-import runpy
-import sys
+import resource
 import time
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from scipy import sparse
 
 from benchmarks import pages, worker
-from benchmarks.measure import ROOT, measure
+from benchmarks.measure import measure
 
-CASES = runpy.run_path(str(ROOT.parent / "shared" / "models" / "structured.py"))["CASES"]
-LIMIT = 180
+LIMIT = 1500
 
 
-def _work(name: str) -> None:
-    model = CASES[name]()
+def series(days: int) -> pm.Model:
+    """A level with a slope that drifts."""
+    rng = np.random.default_rng(0)
+    seen = rng.normal(
+        (rng.normal(0, 0.001, days).cumsum() + rng.normal(0, 0.05, days)).cumsum(), 0.4
+    )
+    with pm.Model() as model:
+        slope = (pm.HalfNormal("slope_sd", 0.01) * pm.Normal("turns", shape=days)).cumsum()
+        level = (slope + pm.HalfNormal("level_sd", 0.2) * pm.Normal("shocks", shape=days)).cumsum()
+        pm.Normal("y", pm.Normal("start", 0, 5) + level, pm.HalfNormal("noise"), observed=seen)
+    return model
+
+
+def areas(count: int) -> pm.Model:
+    """Counts on a square grid, with a spatial and an unstructured effect."""
+    rng, side = np.random.default_rng(0), round(count**0.5)
+    row, column = np.divmod(np.arange(side**2), side)
+    line = sparse.diags_array([1, 1], offsets=[-1, 1], shape=(side, side), dtype=np.int8)
+    expected = rng.lognormal(2, 0.8, side**2)
+    risk = 0.6 * np.sin(row / 9) * np.cos(column / 11) + rng.normal(0, 0.1, side**2)
+    with pm.Model() as model:
+        field = pm.ICAR("field", W=sparse.kronsum(line, line).toarray())
+        mean = pm.Normal("intercept") + pm.HalfNormal("field_sd") * field
+        mean += pm.HalfNormal("local_sd") * pm.Normal("local", shape=side**2)
+        pm.Poisson("y", expected * np.exp(mean), observed=rng.poisson(expected * np.exp(risk)))
+    return model
+
+
+GROWING = {"series": (series, 1000), "map": (areas, 625)}
+
+
+def _peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def _work(name: str, factor: int) -> None:
+    build, size = GROWING[name]
+    model = build(size * factor)
     call = worker.leapjet(model, "cpu", None)
     print("{}", flush=True)
     start = time.perf_counter()
     fit = call(1)
-    print(
-        json.dumps({"seconds": time.perf_counter() - start} | worker.score(fit, model)), flush=True
-    )
+    found = {"seconds": time.perf_counter() - start, "peak": _peak()}
+    print(json.dumps(found | worker.score(fit, model)), flush=True)
 
 
-def _row(name: str) -> list[object]:
-    (run,) = measure("benchmarks.structured", ["--work", name], ["cold"], LIMIT)
-    print(name, run, flush=True)
+def _cells(module: str, *arguments: object) -> tuple[list[object], dict[str, Any]]:
+    (run,) = measure(f"benchmarks.{module}", arguments, ["cold"], LIMIT)
+    print(*arguments, run, flush=True)
     if "failure" in run:
-        return [name, "", run["failure"], "", "", ""]
+        return ["", run["failure"], "", "", ""], run
     figures = f"{run['seconds']:.0f}", f"{run['ess']:,.0f}", f"{run['rhat']:.3f}"
-    return [name, run["kernel"], *figures, run["divergences"]]
+    return [run["kernel"], *figures, run["divergences"]], run
 
 
 def main() -> None:
-    header = ["Cold", "Kernel", "Seconds", "ESS", "R-hat", "Divergences"]
-    table = pages.table(header, map(_row, sys.argv[1:] or CASES))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", choices=["fits", "growth"], default="fits")
+    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.work:
+        return _work(args.work[0], int(args.work[1]))
+    header, rows = ["Cold", "Kernel", "Seconds", "ESS", "R-hat", "Divergences"], []
+    if args.table == "fits":
+        rows = [[n, *_cells("worker", n, "leapjet", 1)[0]] for n in worker.suites()["structured"]]
+    else:
+        header.append("Peak MB")
+        for name, (_, size) in GROWING.items():
+            for factor in (1, 10):
+                cells, run = _cells("structured", "--work", name, factor)
+                rows.append(
+                    [f"A {name} of {size * factor:,}", *cells, f"{run.get('peak', 0):,.0f}"]
+                )
+    table = pages.table(header, rows)
     print(table)
-    pages.publish("benchmarks.md", "structured", f"{table}\n\n{pages.conditions()}")
+    pages.publish("benchmarks.md", f"structured {args.table}", f"{table}\n\n{pages.conditions()}")
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--work"]:
-        _work(sys.argv[2])
-    else:
-        main()
+    main()
