@@ -38,7 +38,8 @@ def parse(thunks: str, hlo: str) -> Block:
     """Read XLA's dump. The lengths of loops are in the scheduled HLO, which has the same order."""
     lengths, program = _lengths(hlo), Block()
     stack, is_skipped = [(-1, program)], False
-    for line in thunks.splitlines():
+    # The first thunk of a sequence stands on the sequence's own line.
+    for line in re.sub(r"(kSequential +\[.*?\]) (?= +\d+: k)", "\\1\n", thunks).splitlines():
         if line.strip() in ("condition:", "body:"):
             # The condition of a loop of known length never runs.
             is_skipped = line.strip() == "condition:" and stack[-1][1].turns is not None
