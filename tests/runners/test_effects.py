@@ -7,8 +7,7 @@ import xarray as xr
 from scipy import stats
 from scipy.special import logsumexp
 
-from leapjet.options.block_update import BLOCK_LEARNING
-from leapjet.runners import effects
+from leapjet.options.block_update import BLOCK_LEARNING, BLOCK_UPDATE
 from tests.fitting import assert_mean, fit
 from tests.models import coupled
 
@@ -20,8 +19,8 @@ WALK = np.minimum.outer(TIME, TIME) + 1.0
 @pytest.fixture(autouse=True)
 def at_once(monkeypatch):
     """These models are so small that NUTS would keep them."""
-    for name in ("DRAW_COST", "PRODUCT_COST", "EVALUATIONS", "LATE_STEPS", "LEAST_GRADIENTS"):
-        monkeypatch.setattr(effects, name, 0)
+    for name in ("draw_cost", "product_cost", "evaluations", "late_steps", "least_gradients"):
+        monkeypatch.setitem(vars(BLOCK_UPDATE), name, 0)
 
 
 def assert_quantiles(draws, grid, log_density):
