@@ -161,7 +161,7 @@ def test_a_survival_that_is_a_sum_is_right():
 
 
 def test_every_log_cdf_of_pymc_is_replaced_or_documented():
-    page = (Path(__file__).parents[4] / "docs" / "tails.md").read_text()
+    page = (Path(__file__).parents[4] / "docs" / "differences.md").read_text()
     replaced = {builder for builder, _ in KNOWN}
     kinds = {name: kind for name, kind in vars(pm.distributions).items() if isinstance(kind, type)}
     logcdfs = {name: kind.logcdf for name, kind in kinds.items() if hasattr(kind, "logcdf")}
