@@ -1,4 +1,4 @@
-"""Measure the curvature of a log density from differences of its gradient.
+"""Measure the Hessian of a log density by finite differences of its gradient.
 
 The probes are about one standard deviation long under the latest estimate. So the measurement is
 repeated until it confirms that estimate, and is then the same in any units.

@@ -1,4 +1,4 @@
-"""Each update here moves a vector of integers, and keeps their conditional distribution.
+"""Gibbs and Metropolis updates, each of which moves a vector of integers.
 
 A *unit* is what one move changes: one site, or two sites of a group. Units of one colour share no
 entry of the density, so one evaluation judges a move of each, and each is accepted on its own.

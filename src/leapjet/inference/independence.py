@@ -1,4 +1,4 @@
-"""Metropolis transitions whose proposals are known in advance, and so are evaluated together.
+"""Independence Metropolis-Hastings, whose proposals are known in advance and evaluated together.
 
 A round is one draw of NUTS and 19 of these. A *jump* proposes a draw from a fixed distribution,
 whatever the chain's position (Tierney 1994). Every third draw is a *reflection*, which proposes the

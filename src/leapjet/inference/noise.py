@@ -1,4 +1,4 @@
-"""The sampler's random numbers, each a function of a chain's key and of where it is used.
+"""Counter-based random numbers: each is a function of a chain's key and of where it is used.
 
 Nothing is carried from one use to the next, so chunks, threads and drivers cannot change a draw.
 """

@@ -1,4 +1,4 @@
-"""A step that is refined where the posterior is too narrow for it, and only there.
+"""Adaptive step-size refinement: a leapfrog step is halved where its energy error is large.
 
 A step is taken as 1, 2, 4 ... shorter ones, the fewest that keep its change of energy within a
 tolerance. It counts only if the same rule picks the same number from its far end, which the

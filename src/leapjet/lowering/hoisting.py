@@ -1,4 +1,4 @@
-"""Take the work on data alone out of a graph that is evaluated at many points."""
+"""Hoisting: take the work on data alone out of a graph that is evaluated at many points."""
 
 from pytensor.graph.fg import FunctionGraph
 

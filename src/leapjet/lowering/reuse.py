@@ -1,4 +1,4 @@
-"""Remember what a graph was turned into, to spare an equal graph of another model that work.
+"""Memoise the rewriting of graphs, to spare an equal graph of another model that work.
 
 A graph is written down as a listing: its leaves, with the bytes of each constant, and then its
 nodes in order. Listings are compared whole and not by a digest. They hold no variable of a model

@@ -1,4 +1,4 @@
-"""Make threads take turns at PyTensor's graphs, and at a user's Python code."""
+"""Locks, by which threads take turns at PyTensor's graphs and at a user's Python code."""
 
 import threading
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Walk over a graph, evaluating on the host what is known and tracing the rest."""
+"""Partial evaluation of a graph: what is known is computed on the host, and the rest is traced."""
 
 import math
 import operator

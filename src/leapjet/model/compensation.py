@@ -1,4 +1,4 @@
-"""The log density is summed here in a way that keeps its digits when the rows are in float32.
+"""Compensated summation of the log density, which keeps its digits when rows are in float32.
 
 Near 1e6, float32 counts in steps of 0.06, and a term that every row shares, such as the log of a
 scale, repeats its rounding error a million times. So the density is taken apart into arrays with

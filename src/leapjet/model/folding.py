@@ -1,4 +1,4 @@
-"""Work on the model's numbers alone is done at once, and what it gives is data again.
+"""Constant folding of the model's numbers, whose results are data again.
 
 This is what PyTensor does with constants. It keeps the graph small for the rewrites that follow,
 which still cannot read a number.

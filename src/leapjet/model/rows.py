@@ -1,4 +1,4 @@
-"""The rows of a likelihood come in a few lengths, so that a few rows more need no new program.
+"""Padding: a likelihood's rows come in a few lengths, so a few rows more need no new program.
 
 A term is padded by repeating its last row, and a mask keeps the repeats out of its sum. Taking
 rows commutes with each operation of `lowering/rowwise.py`, so the padding moves back to the data,

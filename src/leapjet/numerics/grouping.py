@@ -1,4 +1,4 @@
-"""Write at repeated indices by reading, through tables that the host makes once from the indices.
+"""Segment sums without a scatter: repeated indices are read through tables made on the host.
 
 A GPU carries out the writes of a scatter in no fixed order. So a sum differs in its last digits
 from run to run, and of two values for one place either may stay. Reads have neither fault.

@@ -1,4 +1,4 @@
-"""Tell when the energy changes too slowly from draw to draw, and which variable it follows."""
+"""The E-BFMI: tell when the energy changes too slowly, and which variable it follows."""
 
 import numpy as np
 

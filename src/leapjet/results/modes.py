@@ -1,4 +1,4 @@
-"""Tell chains that sit in separate modes from chains that are only slow."""
+"""Multimodality: tell chains that sit in separate modes from chains that are only slow."""
 
 import numpy as np
 

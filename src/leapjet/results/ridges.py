@@ -1,4 +1,4 @@
-"""Find variables of which only a sum, difference, product or ratio is identified.
+"""Non-identifiability: find variables of which only a sum, product or the like is identified.
 
 An entry that mixes badly is regressed on other terms, as they are and as logarithms. It lies on a
 ridge if what is left is far narrower than the entry itself, and mixes well.

@@ -1,4 +1,4 @@
-"""Second derivatives of a target's log density. Like its gradient, they are PyTensor's."""
+"""The Hessian of a target's log density. Like its gradient, it is PyTensor's."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The effects given the hyperparameters, in the units of their normal approximation."""
+"""The conditional Gaussian approximation of the effects, and the effects whitened by it."""
 
 from collections.abc import Callable
 from functools import cached_property

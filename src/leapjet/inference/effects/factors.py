@@ -1,4 +1,4 @@
-"""Square roots `Q = R R'` of the effects' precision, for one sparse pattern of the rows."""
+"""Cholesky factors `Q = R R'` of the effects' precision, for one sparse pattern of the rows."""
 
 import copy
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The change of coordinates for a whole model: each latent variable's map, parents first."""
+"""The reparameterization of a whole model: each latent variable's map, parents first."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

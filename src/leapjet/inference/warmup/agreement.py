@@ -1,4 +1,4 @@
-"""Whether chains, and windows of the warm-up, are sampling the same region."""
+"""Convergence tests of the warm-up: whether chains, and windows, sample the same region."""
 
 import numpy as np
 

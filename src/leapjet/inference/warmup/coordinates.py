@@ -1,4 +1,4 @@
-"""The part of the host's warm-up that learns the coordinates."""
+"""Adaptation of the reparameterization: the part of the host's warm-up that learns its maps."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

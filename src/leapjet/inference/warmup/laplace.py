@@ -1,4 +1,4 @@
-"""Fit a normal distribution at a mode, and search by gradients for what it misses.
+"""The Laplace approximation: a normal at a mode, and searches by gradients for what it misses.
 
 The functions are generators that pass on whatever `evaluate` yields, so a run can do the work.
 """

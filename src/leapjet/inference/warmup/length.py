@@ -1,4 +1,4 @@
-"""Every other trajectory is cut short where NUTS would carry each draw to the far side.
+"""Trajectory length: every other one is halved where the draws of NUTS would be antithetic.
 
 On a posterior that the mass matrix has made round, NUTS goes on until it turns, and so picks a
 point about half a period away. Such antithetic draws tell the mean very well. But each is as far

@@ -1,4 +1,4 @@
-"""What a warm-up learns, and its form for the kernel."""
+"""The adapted parameters, such as the mass matrix and step sizes, and their form for the kernel."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Learn each latent variable's site from a window's draws, and decide whether it helps.
+"""Fit each latent variable's Gaussian site to a window's draws, and decide whether it helps.
 
 No density is evaluated: the draws and their gradients are all that is needed. The functions take
 `xp`, and so serve both the host and the traced sampler.

@@ -1,4 +1,4 @@
-"""Estimates of time from counts, so that the same model always takes the same route.
+"""The cost model: times are estimated from counts, so a model always takes the same route.
 
 Times are nanoseconds for one entry, rounded from measurements on a processor with AVX2.
 """

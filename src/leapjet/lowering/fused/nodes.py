@@ -1,4 +1,4 @@
-"""The arithmetic of one row, as a graph of float64 numbers and booleans without repeats."""
+"""The loop's intermediate representation: a row's arithmetic, without common subexpressions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is left of a loop's work when its switches are as they usually are.
+"""Specialise a loop for the likely value of each branch, with the general body as the fallback.
 
 PyMC chooses between formulas by conditions on parameters: a negative binomial is a Poisson if its
 shape is huge, and any density is -inf unless its checks hold. Vectors compute both formulas. So a

@@ -1,4 +1,4 @@
-"""Find the units that share no entry of the density, and so are independent given the rest.
+"""Graph colouring: units that share no entry of the density are independent given the rest.
 
 A *unit* is what one move changes: a site, or a group of tied sites.
 """

@@ -1,4 +1,4 @@
-"""Let a factor's site follow the coarser factors that it is nested in.
+"""Hierarchical centring: a factor's site follows the coarser factors that it is nested in.
 
 The data tell only the sum of a teacher's effect and their department's. So each teacher gets their
 department's effect as one more sibling, and the map then holds that sum in place while the
