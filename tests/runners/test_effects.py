@@ -7,6 +7,8 @@ import xarray as xr
 from scipy import stats
 from scipy.special import logsumexp
 
+from leapjet.inference.effects import learning
+from leapjet.inference.normal import Normal
 from leapjet.options.block_update import BLOCK_LEARNING, BLOCK_UPDATE
 from tests.fitting import assert_mean, fit
 from tests.models import coupled
@@ -104,3 +106,18 @@ def test_effects_with_heavy_tails_are_left_to_nuts(reasons):
         pm.StudentT("y", nu=2, mu=effect, observed=np.r_[4, np.zeros(N - 1)])
     assert fit(model, 5).posterior.attrs["kernel"] == "nuts"
     assert "without the block update, since the density of the effects has a heavy" in reasons.text
+
+
+def test_the_probes_follow_a_tail_that_bends():
+    """On straight lines this density soon falls far below that of its ridge."""
+
+    def marginal(theta):
+        scale, other = theta
+        ridge = np.logaddexp(-(scale**2) / 2, -6 - 0.2 * abs(scale))
+        return ridge - (other - 3 * np.tanh(scale / 2)) ** 2 / 0.18
+
+    covariance = np.array([[1, 1.5], [1.5, 2.25 + 0.09]])
+    points, values = learning._probed(marginal, Normal(np.zeros(2), np.linalg.cholesky(covariance)))
+    far = np.isclose(np.abs(points[:, 0]), 9)
+    assert far.sum() == 2
+    np.testing.assert_allclose(values[far], -6 - 0.2 * 9, atol=1e-6)

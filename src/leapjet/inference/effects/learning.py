@@ -3,6 +3,7 @@
 Such a reason is an `UnsupportedError`, or a `LinAlgError` if an approximation does not exist.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -111,19 +112,39 @@ def _covering(marginal: Marginal, proposal: Mixture, generator: np.random.Genera
 
 
 def _probed(marginal: Marginal, mode: Normal) -> tuple[np.ndarray, np.ndarray]:
-    """Go out from a mode along each hyperparameter, with the others following and fixed."""
+    """Go out from a mode along each hyperparameter, with the others following, fixed, and climbing.
+
+    A tail often bends, as when other scales take over from one that vanishes.
+    """
     covariance, top = mode.factor @ mode.factor.T, marginal(mode.mean)
     alone = np.diag(np.diag(np.linalg.inv(covariance)) ** -0.5)
-    directions = np.concatenate([covariance / mode.deviations[:, None], alone])
+    following = covariance / mode.deviations[:, None]
+    paths = [(direction, np.empty((0, len(alone)))) for direction in (*following, *alone)]
+    for direction in following if len(alone) > 1 else ():
+        # These are the principal axes of the others, given this one.
+        variances, axes = np.linalg.eigh(covariance - np.outer(direction, direction))
+        paths.append((direction, (axes * np.sqrt(np.abs(variances))).T[1:]))
     points, values = [mode.mean], [top]
-    for direction in np.concatenate([directions, -directions]):
-        last = top
+    for (direction, across), sign in itertools.product(paths, (1, -1)):
+        last, theta, reached, heading = top, mode.mean, 0.0, sign * direction
         for distance in BLOCK_LEARNING.probes:
-            value = marginal(theta := mode.mean + distance * direction)
+            ahead, value = _climbed(marginal, theta + (distance - reached) * heading, across)
             if np.isnan(value) and last > top - BLOCK_LEARNING.negligible:
                 raise np.linalg.LinAlgError
             if not value > top - 2 * BLOCK_LEARNING.negligible:
                 break
+            theta, reached, heading = ahead, distance, (ahead - theta) / (distance - reached)
             points.append(theta)
             values.append(last := value)
     return np.array(points), np.array(values)
+
+
+def _climbed(marginal: Marginal, theta: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, float]:
+    """Take a Newton step along each axis, which is about a standard deviation long."""
+    value = marginal(theta)
+    if not (len(axes) and np.isfinite(value)):
+        return theta, value
+    up, down = (np.array([marginal(theta + sign * axis) for axis in axes]) for sign in (1, -1))
+    lengths = (up - down) / 2 / np.maximum(2 * value - up - down, 0.25)
+    ahead = theta + np.nan_to_num(lengths, posinf=0, neginf=0) @ axes
+    return (ahead, higher) if (higher := marginal(ahead)) > value else (theta, value)
