@@ -17,11 +17,11 @@ def _row(name: str) -> list[object]:
     model = CASES[name]()
     plain = counts.step(model, reparameterize=False)
     row: list[object] = [name, plain.of_density, f"{plain.launches - plain.of_density:.1f}"]
-    seconds = f"{plain.seconds:.1f}"
+    seconds = f"{plain.seconds:.0f}"
     if counts.has_maps(model):
         learnt = counts.step(model)
         row.append(f"{learnt.launches - plain.of_density:.1f}")
-        seconds += f" to {learnt.seconds:.1f}"
+        seconds += f" to {learnt.seconds:.0f}"
     else:
         learnt = plain
         row.append("")
@@ -33,9 +33,9 @@ def _row(name: str) -> list[object]:
         row += [
             f"{peer.launches - peer.of_density:.1f}",
             f"{peer.waits:.3g}",
-            f"{peer.seconds:.1f}",
+            f"{peer.seconds:.0f}",
         ]
-    row.append(f"{sum(counts.other_programs(model).values()):.1f}")
+    row.append(f"{sum(counts.other_programs(model).values()):.0f}")
     print(*row, sep=" | ", flush=True)
     gc.collect()
     return row
