@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from leapjet.inference import noise
+from leapjet.inference import metrics, noise
 from leapjet.inference.chain import NutsKernel
 from leapjet.inference.draws import SampleStats
 from leapjet.inference.integrators import Evaluation, leapfrog
@@ -126,3 +126,13 @@ def test_the_integrator_is_an_argument():
             return np.asarray(jax.jit(advance)(chain, settings, np.int32(5000))[1].position)
 
     np.testing.assert_allclose(draws(NutsKernel(7, half_steps), 0.4), draws(NutsKernel(7), 0.2))
+
+
+def test_a_gpus_form_of_the_low_rank_update_is_the_cpus():
+    rng = np.random.default_rng(0)
+    operands = rng.normal(size=(8, 30)), rng.normal(size=8), rng.normal(size=30)
+    directions, stretch, vector = operands
+    for form in (metrics._by_sums, metrics._by_products):
+        np.testing.assert_allclose(
+            form(*operands), directions.T * stretch @ directions @ vector, atol=1e-4
+        )

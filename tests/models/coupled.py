@@ -13,7 +13,8 @@ import pymc as pm
 from scipy import special, stats
 
 GROUPS = 60
-LOG_SCALES = np.linspace(-14, 4, 360)
+# A posterior may be 0.1 wide, and interpolating between coarser points would widen its quantiles.
+LOG_SCALES = np.linspace(-14, 4, 1080)
 NOISE = np.linspace(-8, 8, 401)
 MODES = np.array([-2.2, -0.3])
 

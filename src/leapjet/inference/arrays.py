@@ -1,5 +1,6 @@
 """Helpers for code that runs both on the host, in NumPy, and inside a JAX program."""
 
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +30,28 @@ def once(value: jax.Array) -> jax.Array:
     On a GPU that would cost a kernel, where the copies cost next to nothing.
     """
     return _once.bind(value)
+
+
+def _mapped(operands: Sequence[Any], axes: Sequence[Any], **forms: Any) -> tuple[jax.Array, int]:
+    mapped = {name: jax.vmap(form, tuple(axes)) for name, form in forms.items()}
+    return _either.bind(*operands, **mapped), 0
+
+
+_either = Primitive("either")
+_either.def_impl(lambda *operands, cpu, other: cpu(*operands))
+_either.def_abstract_eval(lambda *forms, cpu, other: jax.make_jaxpr(cpu)(*forms).out_avals[0])
+batching.primitive_batchers[_either] = _mapped
+mlir.register_lowering(_either, mlir.lower_fun(lambda *x, cpu, other: other(*x), False))
+mlir.register_lowering(
+    _either, mlir.lower_fun(lambda *x, cpu, other: cpu(*x), False), platform="cpu"
+)
+
+
+def by_platform(
+    *operands: jax.Array, cpu: Callable[..., Any], other: Callable[..., Any]
+) -> jax.Array:
+    """Compute an array in one of two forms. JAX 0.11's own way leaves a conditional behind."""
+    return _either.bind(*operands, cpu=cpu, other=other)
 
 
 def kept_apart(count: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from leapjet.inference.arrays import AnyArray
+from leapjet.inference.arrays import AnyArray, by_platform
 
 # A GPU fuses sums with the work around them, where a product of matrices is a call to a library.
 # But each chain's sums read the directions anew, which pays only while they stay in its cache.
@@ -48,7 +48,7 @@ def _stretched(matrix: InverseMassMatrix, vector: Array) -> Array:
         )
         on_gpu = _by_sums if directions.size <= MOST_SUMMED_ENTRIES else _by_products
         operands = directions, stretch, vector
-        return result + lax.platform_dependent(*operands, cpu=_by_products, default=on_gpu)
+        return result + by_platform(*operands, cpu=_by_products, other=on_gpu)
 
     blocks = len(matrix.directions)
     if blocks <= 1:
