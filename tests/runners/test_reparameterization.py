@@ -225,6 +225,14 @@ def test_hard_posteriors_are_right_at_the_defaults(name):
 
 
 @pytest.mark.exhaustive
+def test_the_factor_of_a_hierarchy_is_mapped_whether_or_not_the_warm_up_meets_its_funnel():
+    model = hard.CASES["correlated_slopes"]()
+    for seed in range(10, 20):
+        found = lj.sample(10, model=model, random_seed=seed, quiet=True)
+        assert found.posterior.attrs["reparameterized"] == ["factor", "effect"]
+
+
+@pytest.mark.exhaustive
 def test_the_scale_of_a_coarser_factor_mixes_and_is_exact():
     rng = np.random.default_rng(0)
     home, teacher = np.arange(120) % 6, np.arange(2400) % 120

@@ -28,6 +28,9 @@ LEAST_GAIN = {
     "rows": 0.5,
     "dense": 1.0,
 }
+# The factor of a hierarchy's covariance keeps its map unless that loses this much. Its funnel is
+# where a group-level scale nears zero, which a short window often does not visit.
+LARGEST_LOSS_OF_A_FACTOR = 0.5
 TINY = 1e-30
 
 type Sites = tuple[GaussianSite, ...]
@@ -89,6 +92,7 @@ class Learner(NamedTuple):
         needed = xp.asarray([LEAST_GAIN[each.form] for each in self.latents]) / xp.where(
             was_used, 2, 1
         )
+        needed = xp.where(self._are_factors_of_effects(), -LARGEST_LOSS_OF_A_FACTOR, needed)
 
         def using(sites: Sites, used: AnyArray) -> Sites:
             return tuple(each._replace(used=used[i]) for i, each in enumerate(sites))
@@ -130,6 +134,11 @@ class Learner(NamedTuple):
         blank = xp.zeros(self.scales.shape[1], sites[0].b.dtype)
         used, scores = _loop(len(turns), compare, (known, blank), xp)
         return using(sites, used & (scores < np.inf).all())
+
+    def _are_factors_of_effects(self) -> np.ndarray:
+        """Tell which latent variables are Cholesky factors on which another's scale depends."""
+        is_factor = np.array([each.form == "cholesky" for each in self.latents])
+        return is_factor & (self.scales & self.scales[~is_factor].any(axis=0)).any(axis=1)
 
 
 def _loop[T](count: int, body: Callable[[Any, T], T], state: T, xp: Namespace) -> T:
