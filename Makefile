@@ -99,27 +99,23 @@ cuda-compile: setup
 # Hours. Nothing else should run meanwhile.
 bench: setup test-ecosystem
 	$(BIN)/python -m benchmarks.run --publish
-	$(BIN)/python -m benchmarks.hard accuracy
-	$(BIN)/python -m benchmarks.hard speed
-	for suite in large ode small mechanisms peers; do \
-		$(BIN)/python -m benchmarks.release $$suite --publish || exit; done
+	$(BIN)/python -m benchmarks.mechanisms --publish
+	$(BIN)/python -m benchmarks.hard
 	$(BIN)/python -m benchmarks.gradients
 	$(BIN)/python -m benchmarks.cores
 	$(BIN)/python -m benchmarks.edits
-	$(BIN)/python -m benchmarks.structured fits
-	$(BIN)/python -m benchmarks.structured growth
+	$(BIN)/python -m benchmarks.growth
 	$(ECOSYSTEM)/bin/python -m benchmarks.approximations
 	$(BIN)/python -m benchmarks.smc
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.forward
-	$(BIN)/python -m benchmarks.discrete
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.many
 	$(BIN)/python -m benchmarks.accuracy --publish
 
 MODELS := schools kalman
 bench-quick: setup
-	$(BIN)/python -m benchmarks.run --seeds 1 --models $(MODELS)
+	$(BIN)/python -m benchmarks.run --suites speed --models $(MODELS)
 
 # Other people's models at the defaults, which takes about 20 minutes on 2 cores.
 catalogue: setup

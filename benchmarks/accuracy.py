@@ -50,7 +50,7 @@ def _row(name: str, model: Any, precision: str, seeds: int) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--precisions", nargs="+", default=["float64", "float32", "mixed"])
+    parser.add_argument("--precisions", nargs="+", default=["float64", "float32"])
     parser.add_argument("--models", nargs="+", default=[""], help="beginnings of names")
     parser.add_argument("--publish", action="store_true", help="write the tables into docs/")
     args = parser.parse_args()
@@ -67,7 +67,7 @@ def main() -> None:
         tables.append(pages.table([precision, *header], rows))
         print(tables[-1], end="\n\n", flush=True)
     if args.publish and cases:
-        pages.publish("benchmarks.md", "posteriordb", "\n\n".join([*tables, pages.conditions()]))
+        pages.publish("benchmarks.md", "accuracy", "\n\n".join([*tables, pages.conditions()]))
 
 
 if __name__ == "__main__":

@@ -102,7 +102,7 @@ def main() -> None:
     table += "\n\n" + pages.table(header, map(_with_every_core, (25_000, 50_000, 100_000, 400_000)))
     print(table)
     if not sys.argv[1:]:
-        pages.publish("scale.md", "gradients", f"{table}\n\n{pages.conditions('llvmlite')}")
+        pages.publish("benchmarks.md", "gradients", f"{table}\n\n{pages.conditions('llvmlite')}")
 
 
 if __name__ == "__main__":

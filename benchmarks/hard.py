@@ -1,8 +1,7 @@
-"""Posteriors with difficult geometry, at the defaults: `python -m benchmarks.hard`."""
+"""Difficult posteriors beside their reference quantiles: `python -m benchmarks.hard`."""
 
 import argparse
 import json
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +9,7 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from benchmarks import catalogue, pages, report
-from benchmarks.measure import measure
+from benchmarks import catalogue, pages
 from tests.models import hard
 
 LEVELS = (0.05, 0.5, 0.95)
@@ -64,25 +62,12 @@ def _accuracy(count: int) -> str:
     return f"{table}\n\n{pages.conditions()} Seeds: {count}."
 
 
-def _speed(limit: float) -> str:
-    runs = [
-        {"model": model, "sampler": sampler} | call
-        for model, sampler in product(hard.CASES, ("leapjet", "nutpie", "numpyro"))
-        for call in measure("benchmarks.worker", [model, sampler, 1], ["cold"], limit)
-    ]
-    table = report.comparison(runs, list(hard.CASES), "cold")
-    return f"{table}\n\n{pages.conditions('nutpie', 'numpyro')} Seeds: 1."
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["accuracy", "speed"])
-    parser.add_argument("--seeds", type=int, default=3, help="for accuracy")
-    parser.add_argument("--limit", type=float, default=20, help="seconds for each call, for speed")
-    args = parser.parse_args()
-    text = _accuracy(args.seeds) if args.table == "accuracy" else _speed(args.limit)
+    parser.add_argument("--seeds", type=int, default=3)
+    text = _accuracy(parser.parse_args().seeds)
     print(text)
-    pages.publish("benchmarks.md", f"hard {args.table}", text)
+    pages.publish("benchmarks.md", "hard accuracy", text)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,28 @@ def measure(
                 # `pm.sample` has processes of its own, which must not run on into the next timing.
                 os.killpg(process.pid, signal.SIGKILL)
     return results + [{"call": call, "failure": failure} for call in calls[len(results) :]]
+
+
+class Journal:
+    """A file of finished runs, from which an interrupted benchmark goes on."""
+
+    def __init__(self, path: Path, resume: bool, describe: Callable[[list[Any]], str]) -> None:
+        self._path, self._describe = path, describe
+        path.parent.mkdir(exist_ok=True)
+        if not (resume and path.exists()):
+            path.write_text("")
+        self.all = [json.loads(line) for line in path.read_text().splitlines()]
+
+    def runs(self, task: dict[str, Any], make: Callable[[], list[dict[str, Any]]]) -> list[Any]:
+        """Give the runs of a task, which are made unless the file has them."""
+        if found := [run for run in self.all if task.items() <= run.items()]:
+            return found
+        made = [task | run for run in make()]
+        self.all += made
+        with self._path.open("a") as file:
+            file.writelines(json.dumps(run) + "\n" for run in made)
+        print(*task.values(), *(self._describe([run]) for run in made), sep=", ", flush=True)
+        return made
 
 
 def _forward(stream: Any, lines: queue.Queue[str]) -> None:

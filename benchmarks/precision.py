@@ -5,6 +5,7 @@ import json
 
 from benchmarks import pages, report
 from benchmarks.measure import measure
+from benchmarks.suites import CALLS
 
 PRECISIONS = ("float64", "mixed")
 
@@ -23,10 +24,10 @@ def main() -> None:
                 "--arguments",
                 json.dumps({"precision": precision}),
             ]
-            for run in measure("benchmarks.worker", arguments, report.CALLS, 600):
+            for run in measure("benchmarks.worker", arguments, CALLS, 600):
                 runs.setdefault((run["call"], precision), []).append(run)
     rows = []
-    for call in report.CALLS:
+    for call in CALLS:
         full, mixed = (runs[call, precision] for precision in PRECISIONS)
         ratio = f"{report.rate(mixed) / report.rate(full):.2f}" if report.rate(full) else "none"
         rows.append([call, report.cell(full), report.cell(mixed), ratio])

@@ -115,7 +115,7 @@ def main() -> None:
     )
     print(text)
     if not args.dry:
-        pages.publish("modes.md", "smc", text)
+        pages.publish("benchmarks.md", "smc", text)
 
 
 if __name__ == "__main__":

@@ -5,14 +5,12 @@ time limit on each and keep the cold result of a sampler whose warm call overrun
 """
 
 import argparse
-import importlib
 import json
 import logging
 import os
-import runpy
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import arviz as az
@@ -20,27 +18,11 @@ import numpy as np
 import pymc as pm
 from threadpoolctl import threadpool_limits
 
-from benchmarks import large_models, models, ode_models, posteriordb
-from benchmarks.measure import ROOT
-from tests.models import hard
+from benchmarks import short_runs, suites
 
 KEPT_DRAWS = 4000
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 type Fit = Callable[[int], Any]
-
-
-def suites() -> dict[str, Mapping[str, Callable[[], pm.Model]]]:
-    """List the models by suite. Those that lie beside the checkout may be missing."""
-    structured = ROOT.parent / "shared" / "models" / "structured.py"
-    return {
-        "speed": models.CASES,
-        "posteriordb": posteriordb.cases(),
-        "large": large_models.CASES,
-        "hard": hard.CASES,
-        "structured": runpy.run_path(str(structured))["CASES"] if structured.exists() else {},
-        "ode": ode_models.ODE,
-        "discrete": models.DISCRETE,
-    }
 
 
 def leapjet(model: pm.Model, device: str, chains: int | None, **options: Any) -> Fit:
@@ -115,39 +97,32 @@ def pymc(model: pm.Model, device: str, chains: int | None) -> Fit:
 SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro, pymc)}
 
 
+def least_ess(draws: Any) -> float:
+    """Give the least effective sample size of any entry, in the bulk or the tails."""
+    sizes = az.ess(draws), az.ess(draws, method="tail", prob=(0.05, 0.95))
+    return min(float(np.nanmin(size)) for each in sizes for size in each.values())
+
+
+def _unknowns(fit: Any, model: pm.Model) -> Any:
+    return fit.posterior.dataset[[rv.name for rv in model.free_RVs]]
+
+
 def score(fit: Any, model: pm.Model) -> dict[str, Any]:
-    names = [rv.name for rv in model.free_RVs]
-    ess, rhat = az.ess(fit, var_names=names), az.rhat(fit, var_names=names)
-    tail = az.ess(fit, var_names=names, method="tail", prob=(0.05, 0.95))
-    attrs = fit.posterior.attrs
+    draws, attrs = _unknowns(fit, model), fit.posterior.attrs
     return {
-        "ess": min(float(np.nanmin(each[name])) for each in (ess, tail) for name in names),
-        "rhat": max(float(np.nanmax(rhat[name])) for name in names),
+        "ess": least_ess(draws),
+        "rhat": max(float(np.nanmax(rhat)) for rhat in az.rhat(draws).values()),
         "chains": fit.posterior.sizes["chain"],
         "gradients": int(fit.sample_stats["n_steps"].sum()),
+        "tuning_gradients": int(attrs.get("tuning_gradients", 0)),
         "divergences": int(fit.sample_stats["diverging"].sum()),
         "split": {key: value for key, value in attrs.items() if key.endswith("_time")},
         "kernel": attrs.get("kernel"),
     }
 
 
-def moments(fit: Any, model: pm.Model) -> list[list[float]]:
-    """Give the mean and the standard deviation of every entry, and their Monte Carlo errors."""
-    draws = fit.posterior.dataset[[rv.name for rv in model.free_RVs]]
-    values = draws.mean(("chain", "draw")), draws.std(("chain", "draw"))
-    errors = az.mcse(draws, method="mean"), az.mcse(draws, method="sd")
-    return [
-        [float(x) for part in pair for array in part.values() for x in array.values.flat]
-        for pair in (values, errors)
-    ]
-
-
-def set_option(assignment: str) -> None:
-    """Change one of leapjet's options for this process, as in `fused_loop.SHARING.most_parts=1`."""
-    path, value = assignment.split("=")
-    module, options, field = path.split(".")
-    fields = vars(getattr(importlib.import_module(f"leapjet.options.{module}"), options))
-    fields[field] = type(fields[field])(json.loads(value))
+def _report(**found: Any) -> None:
+    print(json.dumps(found), flush=True)
 
 
 def main() -> None:
@@ -158,23 +133,35 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--chains", type=int)
     parser.add_argument("--arguments", type=json.loads, default={}, help="for leapjet, as JSON")
-    parser.add_argument("--option", action="append", default=[], help=set_option.__doc__)
-    parser.add_argument("--moments", action="store_true")
+    parser.add_argument("--off", help="a mechanism of leapjet's, from switches.py")
+    parser.add_argument("--short", action="store_true", help="a short run, or pieces of that size")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
 
-    model = next(cases[args.model] for cases in suites().values() if args.model in cases)()
-    for assignment in args.option:
-        set_option(assignment)
+    model = suites.build(args.model)
+    if args.off:
+        from benchmarks.switches import SWITCHES
+
+        args.arguments |= SWITCHES[args.off].off() or {}
     call = SAMPLERS[args.sampler](model, args.device, args.chains, **args.arguments)
-    print(json.dumps({"call": "ready"}), flush=True)
-    for label, seed in (("cold", args.seed), ("warm", args.seed + 1000)):
+    _report(call="ready")
+    if args.short and args.sampler in short_runs.SAMPLERS:
+        fit, parts = short_runs.SAMPLERS[args.sampler](model, args.seed)
+        # A second call is charged no compilation.
+        seconds = {"cold": parts.scaled(CORES), "warm": parts._replace(fixed=0).scaled(CORES)}
+        found = score(fit, model)
+        for label in suites.CALLS:
+            _report(call=label, seconds=seconds[label], short=parts, **found)
+        return
+    for label, seed in zip(suites.CALLS, (args.seed, args.seed + 1000), strict=True):
         start = time.perf_counter()
         fit = call(seed)
-        seconds = time.perf_counter() - start
-        found = score(fit, model) | ({"moments": moments(fit, model)} if args.moments else {})
-        print(json.dumps({"call": label, "seconds": seconds, **found}), flush=True)
+        found = {"seconds": time.perf_counter() - start, **score(fit, model)}
+        if args.short:
+            pieces = short_runs.pieces(_unknowns(fit, model))
+            found["ess_of_a_piece"] = np.mean([*map(least_ess, pieces)])
+        _report(call=label, **found)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,9 @@
-"""First fits of models with coupled Gaussian effects: `python -m benchmarks.structured`.
+"""A series and a map, each at two sizes: `python -m benchmarks.growth`."""
 
-The first table has the models of `../shared/models/structured.py`. The second has a series and a
-map at two sizes.
-"""
-
-import argparse
 import json
 import resource
+import sys
 import time
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -66,37 +61,21 @@ def _work(name: str, factor: int) -> None:
     print(json.dumps(found | worker.score(fit, model)), flush=True)
 
 
-def _cells(module: str, *arguments: object) -> tuple[list[object], dict[str, Any]]:
-    (run,) = measure(f"benchmarks.{module}", arguments, ["cold"], LIMIT)
-    print(*arguments, run, flush=True)
+def _row(name: str, factor: int) -> list[object]:
+    (run,) = measure("benchmarks.growth", [name, factor], ["cold"], LIMIT)
+    label = f"A {name} of {GROWING[name][1] * factor:,}"
     if "failure" in run:
-        return ["", run["failure"], "", "", ""], run
+        return [label, "", run["failure"], "", "", "", ""]
     figures = f"{run['seconds']:.0f}", f"{run['ess']:,.0f}", f"{run['rhat']:.3f}"
-    return [run["kernel"], *figures, run["divergences"]], run
+    return [label, run["kernel"], *figures, run["divergences"], f"{run['peak']:,.0f}"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", choices=["fits", "growth"], default="fits")
-    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.work:
-        return _work(args.work[0], int(args.work[1]))
-    header, rows = ["Cold", "Kernel", "Seconds", "ESS", "R-hat", "Divergences"], []
-    if args.table == "fits":
-        rows = [[n, *_cells("worker", n, "leapjet", 1)[0]] for n in worker.suites()["structured"]]
-    else:
-        header.append("Peak MB")
-        for name, (_, size) in GROWING.items():
-            for factor in (1, 10):
-                cells, run = _cells("structured", "--work", name, factor)
-                rows.append(
-                    [f"A {name} of {size * factor:,}", *cells, f"{run.get('peak', 0):,.0f}"]
-                )
-    table = pages.table(header, rows)
+    header = ["Cold", "Kernel", "Seconds", "ESS", "R-hat", "Divergences", "Peak MB"]
+    table = pages.table(header, (_row(name, factor) for name in GROWING for factor in (1, 10)))
     print(table)
-    pages.publish("benchmarks.md", f"structured {args.table}", f"{table}\n\n{pages.conditions()}")
+    pages.publish("benchmarks.md", "growth", f"{table}\n\n{pages.conditions()}")
 
 
 if __name__ == "__main__":
-    main()
+    _work(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else main()

@@ -1,0 +1,80 @@
+"""Each mechanism on and off, in cold fits at the defaults: `python -m benchmarks.mechanisms`.
+
+The control turns nothing off and changes only the seeds, so its gains are noise.
+"""
+
+import argparse
+from collections.abc import Callable, Mapping
+from itertools import product
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks import pages, report
+from benchmarks.measure import ROOT, Journal, measure
+from benchmarks.switches import SWITCHES
+
+CONTROL, CONTROL_MODELS, OTHER_SEEDS = "Control", ("horseshoe", "item_response", "sales"), 100
+MODELS = {CONTROL: CONTROL_MODELS} | {name: switch.models for name, switch in SWITCHES.items()}
+type Run = Mapping[str, Any]
+MEASURES: dict[str, Callable[[Run], float]] = {
+    "Gain in effective draws a second": lambda run: run["ess"] / run["seconds"],
+    "In gradients a second": lambda run: (
+        (run["gradients"] + run["tuning_gradients"])
+        / (run["split"]["sampling_time"] + run["split"]["tuning_time"])
+    ),
+}
+
+
+def _fit(journal: Journal, model: str, seed: int, off: str | None, limit: float) -> Run:
+    if off == CONTROL:
+        seed, off = seed + OTHER_SEEDS, None
+    arguments = [model, "leapjet", seed, *(["--off", off] if off else [])]
+    task = {"model": model, "seed": seed, "off": off}
+    (run,) = journal.runs(task, lambda: measure("benchmarks.worker", arguments, ["cold"], limit))
+    return run
+
+
+def _cells(pairs: list[tuple[Run, Run]]) -> list[str]:
+    if failures := [run["failure"] for pair in pairs for run in pair if "failure" in run]:
+        return [failures[0], "", ""]
+    gains = ([speed(on) / speed(off) for on, off in pairs] for speed in MEASURES.values())
+    divergences = (sum(run["divergences"] for run in runs) for runs in zip(*pairs, strict=True))
+    return [
+        *(f"{geometric_mean(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in gains),
+        " and ".join(map(str, divergences)),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the mechanisms' names")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each fit")
+    parser.add_argument("--results", type=Path, default=ROOT / "out" / "mechanisms.jsonl")
+    parser.add_argument("--resume", action="store_true", help="keep the runs in --results")
+    parser.add_argument("--publish", action="store_true", help="write the table into docs/")
+    args = parser.parse_args()
+    journal = Journal(args.results, args.resume, report.cell)
+    cases = [
+        (name, model)
+        for name, models in MODELS.items()
+        for model in models
+        if any(part in name for part in args.only)
+    ]
+    pairs: dict[tuple[str, str], list[tuple[Run, Run]]] = {case: [] for case in cases}
+    # A model's fits follow one another, so that a slow spell of the machine falls on all of them.
+    by_model = sorted(cases, key=lambda case: case[1])
+    for seed, (name, model) in product(range(1, args.seeds + 1), by_model):
+        on, off = (_fit(journal, model, seed, each, args.limit) for each in (None, name))
+        pairs[name, model].append((on, off))
+    header = ["Mechanism", "Model", *MEASURES, "Divergences with and without"]
+    table = pages.table(header, ([*case, *_cells(found)] for case, found in pairs.items()))
+    text = f"{table}\n\n{pages.conditions()} Seeds: {args.seeds}."
+    print(text)
+    if args.publish:
+        pages.publish("benchmarks.md", "mechanisms", text)
+
+
+if __name__ == "__main__":
+    main()

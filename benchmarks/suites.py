@@ -1,0 +1,49 @@
+"""The suites of models, and how each is put beside its peers."""
+
+import runpy
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+import pymc as pm
+
+from benchmarks import large_models, models, ode_models, posteriordb
+from benchmarks.measure import ROOT
+from tests.models import hard
+
+CALLS = ("cold", "warm")
+
+
+class Suite(NamedTuple):
+    """A suite has models by name, and the calls that each sampler makes on them."""
+
+    cases: Mapping[str, Callable[[], pm.Model]]
+    calls: tuple[str, ...] = CALLS[:1]
+    peers: tuple[str, ...] = ("nutpie", "nutpie_low_rank", "numpyro")
+
+
+@cache
+def suites() -> dict[str, Suite]:
+    """List the suites. The models that lie beside the checkout may be missing."""
+    structured = ROOT.parent / "shared" / "models" / "structured.py"
+    return {
+        "speed": Suite(models.CASES, CALLS),
+        "posteriordb": Suite(posteriordb.cases(), CALLS),
+        "large": Suite(large_models.CASES),
+        "hard": Suite(hard.CASES),
+        "structured": Suite(
+            runpy.run_path(str(structured))["CASES"] if structured.exists() else {}
+        ),
+        "ode": Suite(ode_models.ODE, peers=("pymc",)),
+        "discrete": Suite(models.DISCRETE, peers=("pymc",)),
+    }
+
+
+def build(name: str) -> pm.Model:
+    """Build the model of this name, from whichever suite has it."""
+    return next(suite.cases[name] for suite in suites().values() if name in suite.cases)()
+
+
+def is_long(name: str) -> bool:
+    """Tell whether a peer's whole fit of a model takes so long that a short run stands for it."""
+    return name in ("logistic_large", *suites()["large"].cases, *suites()["structured"].cases)
