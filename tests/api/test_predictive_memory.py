@@ -1,7 +1,9 @@
 """Batches that keep to a budget, the refusal of a result that cannot fit, and the progress bar."""
 
 import io
+import multiprocessing
 import threading
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import psutil
@@ -39,13 +41,20 @@ def peak_growth(function):
     return max(sizes) - sizes[0], result
 
 
-@pytest.mark.parametrize("name", ["field", "total"])
-def test_peak_memory_is_the_result_and_the_budget(name):
-    """All draws of the field take 400 MB, three times the budget, whether returned or not."""
+def growth_beyond_the_result(name):
     model = wide(50_000)
     lj.sample_prior_predictive(1, model, [name])
     growth, result = peak_growth(lambda: lj.sample_prior_predictive(1000, model, [name]))
-    assert growth < result.prior[name].nbytes + batches.BUDGET_BYTES
+    return growth - result.prior[name].nbytes
+
+
+def test_peak_memory_is_the_result_and_the_budget(monkeypatch):
+    """All draws of the field take 400 MB, three times the budget, whether returned or not."""
+    # By default glibc keeps freed batches for each thread, as many as their timing has it.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        growths = list(fresh.map(growth_beyond_the_result, ["field", "total"]))
+    assert max(growths) < batches.BUDGET_BYTES
 
 
 def test_a_result_that_cannot_fit_is_refused_with_its_size_and_the_way_out():
