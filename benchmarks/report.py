@@ -41,7 +41,7 @@ def scaled_up(runs: Runs) -> Runs:
 
     def scaled(run: Mapping[str, Any]) -> Mapping[str, Any]:
         ours = [r for r in _of(runs, model=run["model"]) if "ess_of_a_piece" in r]
-        factor = max(short_runs.PIECES, *(r["ess"] / r["ess_of_a_piece"] for r in ours), 0)
+        factor = max([short_runs.PIECES, *(r["ess"] / r["ess_of_a_piece"] for r in ours)])
         counts = {"ess": factor * run["ess"], "gradients": short_runs.PIECES * run["gradients"]}
         return {**run, **counts}
 
