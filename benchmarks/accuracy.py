@@ -7,7 +7,7 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from benchmarks import pages, posteriordb
+from benchmarks import pages, posteriordb, quality
 from leapjet.errors import PrecisionError
 
 
@@ -31,7 +31,7 @@ def judge(fit: Any, name: str) -> Verdict:
         values, own = draws[variable].values, az.mcse(draws)[variable].values
         z = (values.mean(axis=(0, 1)) - mean) / np.hypot(own, mcse)
         error = values.std(axis=(0, 1), ddof=1) / sd - 1
-        rows.append((np.abs(z).max(), np.abs(error).max(), -az.ess(draws)[variable].values.min()))
+        rows.append((np.abs(z).max(), np.abs(error).max(), -quality.least_ess(draws)))
     z, error, ess = np.max(rows, axis=0).tolist()
     return Verdict(z, error, -ess)
 

@@ -54,8 +54,10 @@ def _pathfinder(options: dict[str, Any]) -> list[float]:
 def _work(back_end: str) -> None:
     print("{}", flush=True)
     options = {"compile_kwargs": {"mode": lj.MODE} if back_end == "leapjet" else {}}
-    figures = [_step(False, options), _step(True, options), *_pathfinder(options)]
-    print(json.dumps({"figures": figures}), flush=True)
+    for in_data in (False, True):
+        print(json.dumps({"figure": _step(in_data, options)}), flush=True)
+    for figure in _pathfinder(options):
+        print(json.dumps({"figure": figure}), flush=True)
 
 
 def main() -> None:
@@ -67,8 +69,8 @@ def main() -> None:
         "One path of Pathfinder, s",
         "Peak MB",
     ]
-    runs = (measure("benchmarks.approximations", [name], ["all"], 600) for name in ("leapjet", ""))
-    columns = [[f"{figure:,.0f}" for figure in run[0]["figures"]] for run in runs]
+    runs = (measure("benchmarks.approximations", [name], labels, 300) for name in ("leapjet", ""))
+    columns = [[run.get("failure") or f"{run['figure']:,.0f}" for run in each] for each in runs]
     table = pages.table(["", "`lj.MODE`", "PyMC's default"], zip(labels, *columns, strict=True))
     print(table)
     pages.publish("benchmarks.md", "approximations", f"{table}\n\n{pages.conditions()}")

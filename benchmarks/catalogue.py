@@ -25,31 +25,13 @@ from typing import Any
 
 from benchmarks import pages
 from benchmarks.measure import ROOT
+from benchmarks.quality import score
 
 FOLDER = ROOT.parent / "shared" / "catalogue"
 CORE_SECONDS = 60
 LARGEST_RHAT = 1.02
 LEAST_ESS = 400
 OUTCOMES = ("clean", "poor", "over the limit", "refused", "crashed")
-
-
-def quality(fit: Any, model: Any) -> dict[str, Any]:
-    """Measure the worst entry of any free variable."""
-    import arviz as az
-    import numpy as np
-
-    draws = fit.posterior.dataset[[rv.name for rv in model.free_RVs]].astype(float)
-
-    def worst(scores: Any, pick: Any) -> float:
-        return float(pick(np.concatenate([score.values.ravel() for score in scores.values()])))
-
-    return {
-        "divergences": int(fit.sample_stats["diverging"].sum()),
-        "rhat": worst(az.rhat(draws), np.nanmax),
-        "bulk": worst(az.ess(draws), np.nanmin),
-        "tail": worst(az.ess(draws, method="tail", prob=(0.05, 0.95)), np.nanmin),
-        "gradients": int(fit.sample_stats["n_steps"].sum()),
-    }
 
 
 def _fit(name: str, seed: int) -> dict[str, Any]:
@@ -70,12 +52,9 @@ def _fit(name: str, seed: int) -> dict[str, Any]:
         return {"outcome": "refused", "said": [str(error)]}
     seconds = time.process_time() - started
     resource.setrlimit(resource.RLIMIT_CPU, (unlimited, unlimited))
-    found: dict[str, Any] = {"seconds": seconds, "said": list(said), **quality(fit, model)}
-    is_clean = (
-        not found["divergences"]
-        and found["rhat"] < LARGEST_RHAT
-        and min(found["bulk"], found["tail"]) >= LEAST_ESS
-    )
+    found: dict[str, Any] = {"seconds": seconds, "said": list(said), **score(fit, model)}
+    has_mixed = found["rhat"] < LARGEST_RHAT and found["ess"] >= LEAST_ESS
+    is_clean = has_mixed and not found["divergences"]
     changed = fit.posterior.attrs.get("reparameterized")
     return {"outcome": "clean" if is_clean else "poor", "reparameterized": changed, **found}
 
@@ -97,6 +76,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--results", type=Path, default=ROOT / "out" / "catalogue.jsonl")
+    parser.add_argument("--publish", action="store_true", help="write the table into docs/")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -113,7 +93,10 @@ def main() -> None:
             counts[run["outcome"]] += 1
             print(json.dumps(run), file=results, flush=True)
             print(f"{run['model']}: {run['outcome']}", *run.get("said", ()), sep="\n  ", flush=True)
-    print(pages.table(["Outcome", "Models"], [(kind, counts[kind]) for kind in OUTCOMES]))
+    table = pages.table(["Outcome", "Models"], [(kind, counts[kind]) for kind in OUTCOMES])
+    print(table)
+    if args.publish:
+        pages.publish("benchmarks.md", "catalogue", f"{table}\n\n{pages.conditions()}")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import arviz as az
-import jax
 import numpy as np
 
 import leapjet as lj
 from benchmarks import pages, worker
+from benchmarks.compiling import COMPILING, durations
 from benchmarks.measure import ROOT, measure
 
 EDITS = runpy.run_path(str(ROOT.parent / "shared" / "models" / "edits.py"))
@@ -25,18 +25,11 @@ FOLDS = 10
 
 
 def _reported[T](call: Callable[[], T]) -> T:
-    compiled = []
-
-    def listen(event: str, seconds: float, **_: Any) -> None:
-        compiled.append(event == "/jax/core/compile/backend_compile_duration")
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
     start = time.perf_counter()
-    result = call()
-    print(
-        json.dumps({"seconds": time.perf_counter() - start, "compiled": sum(compiled)}), flush=True
-    )
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with durations() as events:
+        result = call()
+    found = {"seconds": time.perf_counter() - start, "compiled": len(events[COMPILING])}
+    print(json.dumps(found), flush=True)
     return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pymc as pm
 from scipy import sparse
 
-from benchmarks import pages, worker
+from benchmarks import pages, quality, worker
 from benchmarks.measure import measure
 
 LIMIT = 1500
@@ -58,7 +58,7 @@ def _work(name: str, factor: int) -> None:
     start = time.perf_counter()
     fit = call(1)
     found = {"seconds": time.perf_counter() - start, "peak": _peak()}
-    print(json.dumps(found | worker.score(fit, model)), flush=True)
+    print(json.dumps(found | quality.score(fit, model)), flush=True)
 
 
 def _row(name: str, factor: int) -> list[object]:

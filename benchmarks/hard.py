@@ -9,7 +9,7 @@ import arviz as az
 import numpy as np
 
 import leapjet as lj
-from benchmarks import catalogue, pages
+from benchmarks import pages, quality
 from tests.models import hard
 
 LEVELS = (0.05, 0.5, 0.95)
@@ -41,9 +41,8 @@ def judge(fit: Any, model: Any, name: str) -> Verdict:
                 below = (draws[..., entry] < quantile).astype(float)
                 weight = 1 / az.ess(below, method="mean") + 1 / reference["ess"]
                 errors.append(abs(below.mean() - level) / np.sqrt(level * (1 - level) * weight))
-    found = catalogue.quality(fit, model)
-    ess, tuning = min(found["bulk"], found["tail"]), fit.posterior.attrs["tuning_gradients"]
-    return Verdict(found["divergences"], ess, float(np.max(errors)), found["gradients"], tuning)
+    found = quality.score(fit, model) | {"z": float(np.max(errors))}
+    return Verdict(*(found[field] for field in Verdict._fields))
 
 
 def _accuracy(count: int) -> str:

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import arviz as az
 import numpy as np
 import nutpie
 import pymc as pm
 
 import leapjet as lj
-from benchmarks import pages
+from benchmarks import pages, quality
 from benchmarks.measure import measure
 from leapjet.backend.devices import usable_cores
 
@@ -69,15 +68,14 @@ SAMPLERS = {"nutpie": with_nutpie, "leapjet": with_leapjet, "leapjet, processes"
 def work(sampler: str) -> None:
     logging.disable(logging.ERROR)
     model = shops()
-    call, names = SAMPLERS[sampler](model), [rv.name for rv in model.free_RVs]
+    call = SAMPLERS[sampler](model)
     print("{}", flush=True)
     for first in (0, FITS):
         datasets = [simulated(first + i) for i in range(FITS)]
         started = time.perf_counter()
         fits = call(datasets)
         seconds = time.perf_counter() - started
-        sizes = [az.ess(fit, var_names=names) for fit in fits[::10]]
-        ess = np.median([min(float(size[name].min()) for name in names) for size in sizes])
+        ess = np.median([quality.least_ess(quality.unknowns(fit, model)) for fit in fits[::10]])
         print(json.dumps({"seconds": seconds, "ess": ess}), flush=True)
 
 

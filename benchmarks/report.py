@@ -139,7 +139,7 @@ def plot(runs: Runs, shown: Mapping[str, Sequence[str]]) -> Figure:
         axes.grid(alpha=0.3)
     for axes in panels[len(shown) :]:
         axes.set_axis_off()
-    panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.supxlabel("Seconds to 1,000 effective draws, compilation included")
     return figure
 

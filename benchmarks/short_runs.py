@@ -3,14 +3,14 @@
 A short run has the peer's whole warm-up, but only two chains and a quarter of their draws.
 """
 
-import contextlib
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import pymc as pm
 from threadpoolctl import threadpool_limits
+
+from benchmarks.compiling import COMPILING, LOWERING, durations
 
 CHAINS, DRAWS = 2, 250
 WHOLE_CHAINS, WHOLE_DRAWS = 4, 1000
@@ -85,11 +85,12 @@ def numpyro(model: pm.Model, seed: int) -> tuple[Any, Seconds]:
         def run(self, key: Any, **options: Any) -> None:
             self.run = super().run
             for phase in (self.warmup, self.run):
-                with _compiling() as compiling:
+                with durations() as seconds:
                     start = time.perf_counter()
                     phase(key, **options)
                     key = jax.block_until_ready(self.last_state).rng_key
-                phases.append((time.perf_counter() - start - sum(compiling), sum(compiling)))
+                compiling = sum(seconds[LOWERING] + seconds[COMPILING])
+                phases.append((time.perf_counter() - start - compiling, compiling))
 
     start = time.perf_counter()
     with mock.patch("numpyro.infer.MCMC", InPhases):
@@ -105,21 +106,6 @@ def numpyro(model: pm.Model, seed: int) -> tuple[Any, Seconds]:
         )
     (warm_up, _), (draws, again) = phases
     return fit, Seconds(time.perf_counter() - start - warm_up - draws - again, warm_up, draws)
-
-
-@contextlib.contextmanager
-def _compiling() -> Iterator[list[float]]:
-    import jax
-
-    seconds: list[float] = []
-
-    def listen(event: str, duration: float, **_: Any) -> None:
-        if event.startswith("/jax/core/compile/") and "trace" not in event:
-            seconds.append(duration)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seconds
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 SAMPLERS = {f.__name__: f for f in (nutpie, nutpie_low_rank, numpyro)}

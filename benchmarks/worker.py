@@ -13,12 +13,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import arviz as az
 import numpy as np
 import pymc as pm
 from threadpoolctl import threadpool_limits
 
 from benchmarks import short_runs, suites
+from benchmarks.quality import least_ess, score, unknowns
 
 KEPT_DRAWS = 4000
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -97,30 +97,6 @@ def pymc(model: pm.Model, device: str, chains: int | None) -> Fit:
 SAMPLERS = {f.__name__: f for f in (leapjet, nutpie, nutpie_low_rank, numpyro, pymc)}
 
 
-def least_ess(draws: Any) -> float:
-    """Give the least effective sample size of any entry, in the bulk or the tails."""
-    sizes = az.ess(draws), az.ess(draws, method="tail", prob=(0.05, 0.95))
-    return min(float(np.nanmin(size)) for each in sizes for size in each.values())
-
-
-def _unknowns(fit: Any, model: pm.Model) -> Any:
-    return fit.posterior.dataset[[rv.name for rv in model.free_RVs]]
-
-
-def score(fit: Any, model: pm.Model) -> dict[str, Any]:
-    draws, attrs = _unknowns(fit, model), fit.posterior.attrs
-    return {
-        "ess": least_ess(draws),
-        "rhat": max(float(np.nanmax(rhat)) for rhat in az.rhat(draws).values()),
-        "chains": fit.posterior.sizes["chain"],
-        "gradients": int(fit.sample_stats["n_steps"].sum()),
-        "tuning_gradients": int(attrs.get("tuning_gradients", 0)),
-        "divergences": int(fit.sample_stats["diverging"].sum()),
-        "split": {key: value for key, value in attrs.items() if key.endswith("_time")},
-        "kernel": attrs.get("kernel"),
-    }
-
-
 def _report(**found: Any) -> None:
     print(json.dumps(found), flush=True)
 
@@ -159,7 +135,7 @@ def main() -> None:
         fit = call(seed)
         found = {"seconds": time.perf_counter() - start, **score(fit, model)}
         if args.short:
-            pieces = short_runs.pieces(_unknowns(fit, model))
+            pieces = short_runs.pieces(unknowns(fit, model))
             found["ess_of_a_piece"] = np.mean([*map(least_ess, pieces)])
         _report(call=label, **found)
 

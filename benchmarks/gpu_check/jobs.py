@@ -17,7 +17,7 @@ import scipy.linalg
 from scipy import stats
 
 import leapjet as lj
-from benchmarks import pages, worker
+from benchmarks import pages, quality, worker
 from benchmarks.gpu_check import models, references
 from benchmarks.gpu_check.processes import Result
 from leapjet.backend.precision import Precision
@@ -150,7 +150,7 @@ def speed(device: str, name: str, sampler: str, chains: int | None) -> Result:
         call = worker.SAMPLERS[sampler](model, "gpu", chains)
     started = time.perf_counter()
     fit = call(1)
-    return {"seconds": time.perf_counter() - started, **worker.score(fit, model)}
+    return {"seconds": time.perf_counter() - started, **quality.score(fit, model)}
 
 
 JOBS = (machine, reference, accuracy, digest, predictive, operations, speed)
