@@ -1,6 +1,7 @@
 """The options of the reparameterization that the warm-up learns."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,22 @@ class ReparameterizationOptions:
     # Each entry's dependence on each companion is estimated, and the errors of all of them add up.
     most_companion_entries: int = 16
     most_accompanied: int = 512
+
+    # A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
+    # More is asked of one that adds more work to each step.
+    least_gains: Mapping[str, float] = field(
+        default_factory=lambda: {
+            "intercept": 0.05,
+            "independent": 0.15,
+            "cholesky": 0.15,
+            "series": 0.5,
+            "rows": 0.5,
+            "dense": 1.0,
+        }
+    )
+    # The factor of a hierarchy's covariance keeps its map unless that loses this much. Its funnel
+    # is where a group-level scale nears zero, which a short window often does not visit.
+    largest_loss_of_a_factor: float = 0.5
 
     # The downstream terms count for nothing in an entry over whose spread they change by less.
     least_influence: float = 0.03

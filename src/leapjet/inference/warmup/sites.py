@@ -18,19 +18,6 @@ from leapjet.inference.reparameterization.latent import GaussianSite, Latent
 from leapjet.inference.warmup.mass_matrix import centred
 from leapjet.options.reparameterization import REPARAMETERIZATION
 
-# A map is taken up if it shrinks the gradients of its scales by this much, as a sum of logs.
-# More is asked of one that adds more work to each step.
-LEAST_GAIN = {
-    "intercept": 0.05,
-    "independent": 0.15,
-    "cholesky": 0.15,
-    "series": 0.5,
-    "rows": 0.5,
-    "dense": 1.0,
-}
-# The factor of a hierarchy's covariance keeps its map unless that loses this much. Its funnel is
-# where a group-level scale nears zero, which a short window often does not visit.
-LARGEST_LOSS_OF_A_FACTOR = 0.5
 TINY = 1e-30
 
 type Sites = tuple[GaussianSite, ...]
@@ -89,10 +76,11 @@ class Learner(NamedTuple):
         count = len(self.latents)
         was_used = xp.stack([site.used for site in sites])
         # What is in use stays for half the gain, so that noise does not switch it to and fro.
-        needed = xp.asarray([LEAST_GAIN[each.form] for each in self.latents]) / xp.where(
-            was_used, 2, 1
+        gains = [REPARAMETERIZATION.least_gains[each.form] for each in self.latents]
+        needed = xp.asarray(gains) / xp.where(was_used, 2, 1)
+        needed = xp.where(
+            self._are_factors_of_effects(), -REPARAMETERIZATION.largest_loss_of_a_factor, needed
         )
-        needed = xp.where(self._are_factors_of_effects(), -LARGEST_LOSS_OF_A_FACTOR, needed)
 
         def using(sites: Sites, used: AnyArray) -> Sites:
             return tuple(each._replace(used=used[i]) for i, each in enumerate(sites))
