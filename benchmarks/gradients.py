@@ -17,7 +17,7 @@ from benchmarks import large_models, models, pages
 from leapjet.backend import executables
 from leapjet.backend.upstream.jax import WIDE_VECTORS
 from leapjet.config import SampleConfig
-from leapjet.inference.independence import CANDIDATES
+from leapjet.inference.independence import ROUND
 from leapjet.model.data import ModelData
 from leapjet.model.graphs import ModelGraphs
 from leapjet.options.fused_loop import FUSED_LOOP, SHARING
@@ -38,7 +38,7 @@ def _timer(target: Target, in_batches: bool) -> Callable[[], float]:
     """Compile calls that wait for one another, as a chain's do. Time them for each position."""
     point = next(target.starts[0].candidates(np.random.default_rng(0)))
     start, _ = target.coordinates.from_model(point)
-    count = CANDIDATES if in_batches else 1
+    count = ROUND if in_batches else 1
     operands = (target.arguments, np.tile(start, (count, 1)))
 
     def calls(arguments: Any, positions: jax.Array) -> jax.Array:

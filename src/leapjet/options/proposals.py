@@ -39,7 +39,7 @@ class CoverageOptions:
     # Scaled up to all rows, each part's curvature must be within this factor of the posterior's.
     largest_curvature_ratio: float = 2.0
     # So many proposals estimate the acceptance rate, which must reach the second number.
-    trial_draws: int = 156
+    trial_draws: int = 160
     least_acceptance: float = 0.7
     # A point is poorly covered if its weight is this many times the mean,
     high_weight: int = 10

@@ -15,7 +15,7 @@ import numpy as np
 from leapjet.config import KEPT_DRAWS, SampleConfig
 from leapjet.inference.checkpoint import Checkpoint
 from leapjet.inference.draws import Draws
-from leapjet.inference.independence import CANDIDATES, ROUND, Round
+from leapjet.inference.independence import ROUND, Round
 from leapjet.inference.normal import Normal
 from leapjet.inference.warmup import coverage, laplace
 from leapjet.inference.warmup.adaptation import WarmupState
@@ -127,8 +127,8 @@ class Mixed:
         if not coverage.has_arrived(normal, draws.position):
             raise Distrust("not every chain has arrived at the normal around the mode")
         trial = self._trial(run, normal)
-        batched = self._log_densities(positions[-CANDIDATES:])
-        if not guard.is_close(logp[-CANDIDATES:], batched, len(normal.mean)):
+        batched = self._log_densities(positions[-ROUND:])
+        if not guard.is_close(logp[-ROUND:], batched, len(normal.mean)):
             raise Distrust("their program gives another log density than the sampler's")
         if not trial.weights_at(positions, logp).max() < COVERAGE.highest_weight:
             raise Distrust("NUTS has been where they seldom go")
@@ -142,7 +142,7 @@ class Mixed:
         The length that was asked for does not count, since it must not change the first draws.
         """
         fixed = (PROPOSALS.setup_cost / max(self._target.cost, 1) + tuning_gradients) / KEPT_DRAWS
-        work = (steps + PROPOSALS.density_share * CANDIDATES) / ROUND
+        work = (steps + PROPOSALS.density_share * ROUND) / ROUND
         if PROPOSALS.mixed_efficiency / tail_time / (fixed + work) < PROPOSALS.nuts_efficiency / (
             fixed + steps
         ):

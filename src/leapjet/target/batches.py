@@ -9,7 +9,7 @@ from jax.stages import Compiled, Lowered
 
 from leapjet.backend import executables
 from leapjet.backend.cache import ExecutableKey
-from leapjet.inference.independence import CANDIDATES
+from leapjet.inference.independence import ROUND
 from leapjet.target.target import Target, TargetArguments
 
 
@@ -24,7 +24,7 @@ class LogDensities:
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         """Give the log density of each row. Copies of the first rows fill the last batch."""
         count, size = positions.shape
-        batches = np.resize(positions, (-(-count // CANDIDATES), CANDIDATES, size))
+        batches = np.resize(positions, (-(-count // ROUND), ROUND, size))
         program, precision = self.compiled(), self._target.precision
 
         def evaluated(batch: np.ndarray) -> np.ndarray:
@@ -43,7 +43,7 @@ class LogDensities:
     def lowered(self, platform: str | None = None) -> Lowered:
         """Lower the program, for the target's device or for another platform."""
         target = self._target
-        batch = jax.ShapeDtypeStruct((CANDIDATES, target.coordinates.size), target.precision.real)
+        batch = jax.ShapeDtypeStruct((ROUND, target.coordinates.size), target.precision.real)
         with target.precision.scope():
             operands = (self._arguments, batch)
             return executables.lower(self._code.log_densities, operands, target.device, platform)
