@@ -33,8 +33,6 @@ class FusedLoopOptions:
     # In a total this small, neighbouring rows often add to one entry, and each would wait for the
     # last. So every lane has a copy of it.
     largest_copied: int = 512
-    # The usual case is compiled apart if it leaves at most this share of the work.
-    largest_share_left: float = 0.85
 
     # Less work than this is done again sooner than it is kept.
     least_reused: int = 48

@@ -46,59 +46,33 @@ class Sum(NamedTuple):
     step: int
 
 
-class Variant(NamedTuple):
-    """Sums that hold if the inputs at certain places are true or false, as `assumed` says."""
-
-    sums: Sequence[Sum]
-    assumed: Mapping[int, bool]
-
-
 def rows_text(
     layout: Layout,
     lanes: int,
     tables: Mapping[Any, int],
     n_inputs: int,
-    variants: Sequence[Variant],
+    sums: Sequence[Sum],
     stride: int,
 ) -> str:
     """Write `@rows(data, first, end, inputs, positions, outputs)`, which adds up some blocks.
 
     For each position there are `n_inputs` numbers, among which `tables` start at the given places.
-    Its totals lie `stride` entries after the last one's, and the first variant whose assumptions
-    hold adds to them. The last variant must assume nothing.
+    Its totals lie `stride` entries after the last one's.
     """
-    writers = [_Writer(layout, lanes, tables, variant.sums) for variant in variants]
-    functions = [writer.function(f"variant{i}") for i, writer in enumerate(writers)]
-    declarations = sorted(set[str]().union(*(writer.declarations for writer in writers)))
-    choice = []
-    for i, variant in enumerate(variants):
-        choice += [f"br label %try{i}", f"try{i}:"]
-        for place, truth in variant.assumed.items():
-            test = f"{i}.{place}"
-            choice += [
-                f"%at{test} = getelementptr double, ptr %in, i64 {place}",
-                f"%entry{test} = load double, ptr %at{test}",
-                f"%holds{test} = fcmp {'une' if truth else 'oeq'} double %entry{test}, 0.0",
-                f"br i1 %holds{test}, label %after{test}, label %try{i + 1}",
-                f"after{test}:",
-            ]
-        choice += [
-            f"call void @variant{i}(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)",
-            "br label %next_position",
-        ]
+    writer = _Writer(layout, lanes, tables, sums)
+    function = writer.function()
     return f"""
-{_joined([*declarations, *functions])}
+{_joined([*sorted(writer.declarations), function])}
 declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 define internal void
 @rows(ptr %data, i64 %first, i64 %end, ptr %inputs, i64 %positions, ptr %outputs) nounwind {{
 start:
   br label %position
 position:
-  %which = phi i64 [0, %start], [%following, %next_position]
+  %which = phi i64 [0, %start], [%following, %position]
   %in = getelementptr [{n_inputs} x double], ptr %inputs, i64 %which
   %out = getelementptr [{stride} x double], ptr %outputs, i64 %which
-  {_joined(choice)}
-next_position:
+  call void @at_position(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)
   %following = add i64 %which, 1
   %has_positions = icmp ult i64 %following, %positions
   br i1 %has_positions, label %position, label %done
@@ -151,8 +125,8 @@ class _Writer:
             if term.value.columns and not self._is_reused(term.value)
         }
 
-    def function(self, name: str) -> str:
-        """Write `name(data, first, end, in, out)`, which adds up some blocks at one position."""
+    def function(self) -> str:
+        """Write `@at_position(data, first, end, in, out)`, which adds up some blocks."""
         done = {node for node in self._nodes if not node.columns or self._is_reused(node)}
         self._compute([node for node in self._nodes if not node.columns])
         before = self._taken()
@@ -167,7 +141,7 @@ class _Writer:
                 self._accumulate(term, start + term.offset * self._lanes)
         self._prefetch()
         return f"""
-define internal void @{name}(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)
+define internal void @at_position(ptr %data, i64 %first, i64 %end, ptr %in, ptr %out)
 nounwind "min-legal-vector-width"="{64 * self._lanes}" {{
 start:
   {_joined(self._slots)}

@@ -10,24 +10,21 @@ import numpy as np
 from jax import Array, lax
 
 from leapjet.lowering.fused import assembly, costs, native, sharing
-from leapjet.lowering.fused.nodes import Node, needed
+from leapjet.lowering.fused.nodes import needed
 from leapjet.lowering.fused.packing import Layout
-from leapjet.lowering.fused.translation import Term, Total
-from leapjet.lowering.fused.usual import UsualCase
+from leapjet.lowering.fused.translation import Total
 from leapjet.options.fused_loop import FUSED_LOOP
 
 
 class Loop:
     """A loop computes some totals from the packed data and from tables."""
 
-    def __init__(
-        self, layout: Layout, totals: Sequence[Total], usual: UsualCase, lanes: int
-    ) -> None:
-        self._layout, self._totals, self._usual, self._lanes = layout, totals, usual, lanes
-        self._nodes = needed(root for total in totals for root in total.roots)
+    def __init__(self, layout: Layout, totals: Sequence[Total], lanes: int) -> None:
+        self._layout, self._totals, self._lanes = layout, totals, lanes
         self._starts = [0, *itertools.accumulate(t.size * self._copies(t) for t in totals)]
         self._parts = sharing.count_parts(costs.of_rows(totals), self._starts[-1])
-        self.tables = list(dict.fromkeys(x.detail[0] for x in self._nodes if x.op == "entry"))
+        nodes = needed(root for total in totals for root in total.roots)
+        self.tables = list(dict.fromkeys(x.detail[0] for x in nodes if x.op == "entry"))
 
     def __call__(self, packed: Array, tables: Sequence[Any]) -> list[Array]:
         """Compute the totals, inside a program. They are added up in float64 at any precision."""
@@ -42,29 +39,15 @@ class Loop:
 
     def _text(self, sizes: Sequence[int]) -> str:
         places = dict(zip(self.tables, itertools.accumulate(sizes, initial=0), strict=False))
-        variants = [assembly.Variant(self._sums(lambda total: total.terms), {})]
-        usual = self._sums(self._usual.terms.__getitem__)
-        left = needed(root for term, *_ in usual for root in term.roots)
-        if self._work(left) <= FUSED_LOOP.largest_share_left * self._work(self._nodes):
-            guesses = self._usual.guesses
-            entries = {x.operands[0].detail: guesses[x] for x in self._nodes if x in guesses}
-            assumed = {places[table] + at: truth for (table, at), truth in entries.items()}
-            variants.insert(0, assembly.Variant(usual, assumed))
-        layout, n_outputs = self._layout, self._starts[-1]
-        stride = self._parts * n_outputs
-        rows = assembly.rows_text(layout, self._lanes, places, sum(sizes), variants, stride)
-        return rows + sharing.pass_text(layout, n_outputs, self._parts)
-
-    def _work(self, nodes: Sequence[Node]) -> int:
-        """Count what is done for every block, the step to the next one included."""
-        return 1 + sum(bool(x.columns - {self._layout.key}) for x in nodes)
-
-    def _sums(self, terms: Callable[[Total], Sequence[Term]]) -> list[assembly.Sum]:
-        return [
+        sums = [
             assembly.Sum(term, start, total.size if self._copies(total) > 1 else 0)
             for total, start in zip(self._totals, self._starts, strict=False)
-            for term in terms(total)
+            for term in total.terms
         ]
+        layout, n_outputs = self._layout, self._starts[-1]
+        stride = self._parts * n_outputs
+        rows = assembly.rows_text(layout, self._lanes, places, sum(sizes), sums, stride)
+        return rows + sharing.pass_text(layout, n_outputs, self._parts)
 
     def _copies(self, total: Total) -> int:
         return 1 if _is_indexed(total) and total.size > FUSED_LOOP.largest_copied else self._lanes

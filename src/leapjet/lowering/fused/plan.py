@@ -16,7 +16,6 @@ from leapjet.lowering.fused.loop import Loop
 from leapjet.lowering.fused.nodes import Node, needed
 from leapjet.lowering.fused.packing import Layout
 from leapjet.lowering.fused.translation import Facts, Step, Total, Translation
-from leapjet.lowering.fused.usual import usual_case
 from leapjet.options.fused_loop import FUSED_LOOP
 
 
@@ -34,12 +33,9 @@ class Plan:
         self._closed, self._structure, self._steps = closed, structure, steps
         self._lanes = native.lanes()
         roots = defaultdict[Shape, list[Node]](list)
-        rounds = _rounds(steps, closed.jaxpr.outvars)
-        totals = [total for loops, _ in rounds for own in loops.values() for total in own]
-        self._usual = usual_case(totals)
-        for total in totals:
-            terms = (*total.terms, *self._usual.terms[total])
-            roots[total.space] += [root for term in terms for root in term.roots]
+        for loops, _ in _rounds(steps, closed.jaxpr.outvars):
+            for space, totals in loops.items():
+                roots[space] += [root for total in totals for root in total.roots]
         dtypes = [variable.aval.dtype for variable in closed.jaxpr.invars]
         self.layouts = [
             Layout(space, own, dtypes, FUSED_LOOP.vectors * self._lanes)
@@ -66,7 +62,7 @@ class Plan:
         for loops, steps in _rounds(self._steps, wanted):
             for layout, blocks in zip(self.layouts, packed, strict=True):
                 if totals := loops.get(layout.space):
-                    loop = Loop(layout, totals, self._usual, self._lanes)
+                    loop = Loop(layout, totals, self._lanes)
                     sums = loop(blocks, equations.read(values, loop.tables))
                     values.update(zip(totals, sums, strict=True))
             for function, inputs, outputs in steps:
