@@ -26,11 +26,13 @@ MEASURES: dict[str, Callable[[Run], float]] = {
 }
 
 
-def _fit(journal: Journal, model: str, seed: int, off: str | None, limit: float) -> Run:
-    if off == CONTROL:
-        seed, off = seed + OTHER_SEEDS, None
-    arguments = [model, "leapjet", seed, *(["--off", off] if off else [])]
-    task = {"model": model, "seed": seed, "off": off}
+def _fit(journal: Journal, name: str, model: str, seed: int, is_on: bool, limit: float) -> Run:
+    switch = SWITCHES.get(name)
+    off = name if switch and not is_on else None
+    seed += 0 if switch or is_on else OTHER_SEEDS
+    given = switch.arguments if switch else "{}"
+    arguments = [model, "leapjet", seed, "--arguments", given, *(["--off", off] if off else [])]
+    task = {"model": model, "seed": seed, "off": off, "arguments": given}
     (run,) = journal.runs(task, lambda: measure("benchmarks.worker", arguments, ["cold"], limit))
     return run
 
@@ -66,7 +68,7 @@ def main() -> None:
     # A model's fits follow one another, so that a slow spell of the machine falls on all of them.
     by_model = sorted(cases, key=lambda case: case[1])
     for seed, (name, model) in product(range(1, args.seeds + 1), by_model):
-        on, off = (_fit(journal, model, seed, each, args.limit) for each in (None, name))
+        on, off = (_fit(journal, name, model, seed, each, args.limit) for each in (True, False))
         pairs[name, model].append((on, off))
     header = ["Mechanism", "Model", *MEASURES, "Divergences with and without"]
     table = pages.table(header, ([*case, *_cells(found)] for case, found in pairs.items()))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pymc as pm
 
-from benchmarks import large_models, models, ode_models, posteriordb
+from benchmarks import large_models, models, ode_models, posteriordb, switch_models
 from benchmarks.measure import ROOT
 from tests.models import hard
 
@@ -39,9 +39,14 @@ def suites() -> dict[str, Suite]:
     }
 
 
+def cases() -> dict[str, Callable[[], pm.Model]]:
+    """List the models of all suites, and those that serve only to measure a mechanism."""
+    return switch_models.CASES | {n: b for each in suites().values() for n, b in each.cases.items()}
+
+
 def build(name: str) -> pm.Model:
-    """Build the model of this name, from whichever suite has it."""
-    return next(suite.cases[name] for suite in suites().values() if name in suite.cases)()
+    """Build the model of this name."""
+    return cases()[name]()
 
 
 def is_long(name: str) -> bool:

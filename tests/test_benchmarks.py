@@ -30,5 +30,5 @@ def test_a_resumed_journal_repeats_no_run(tmp_path):
 def test_every_switch_names_models_of_the_suites():
     if not all(suite.cases for suite in suites.suites().values()):
         pytest.skip("../shared is absent")
-    known = {name for suite in suites.suites().values() for name in suite.cases}
+    known = suites.cases().keys()
     assert {name for switch in switches.SWITCHES.values() for name in switch.models} <= known

@@ -1,0 +1,41 @@
+"""Models on which one mechanism should matter, where the suites have none."""
+
+import numpy as np
+import pymc as pm
+
+
+def _lines(groups: int, rows: int, centre: float) -> pm.Model:
+    rng, group = np.random.default_rng(0), np.arange(rows) % groups
+    x = rng.normal(centre, 1, rows)
+    y = rng.normal(rng.normal(1, 1, groups)[group] + rng.normal(0.5, 0.1, groups)[group] * x, 0.3)
+    with pm.Model() as model:
+        level, slope = (
+            pm.Normal(n, pm.Normal(f"{n}_mean", 0, 10), pm.HalfNormal(f"{n}_sd"), shape=groups)
+            for n in ("level", "slope")
+        )
+        pm.Normal("y", level[group] + slope[group] * x, pm.HalfNormal("noise"), observed=y)
+    return model
+
+
+def few_groups() -> pm.Model:
+    """Three groups have a line each, so the population's means have funnels of their own."""
+    return _lines(groups=3, rows=60, centre=2)
+
+
+def varying_slopes() -> pm.Model:
+    """Thirty groups have a line each, in a predictor that is not centred."""
+    return _lines(groups=30, rows=300, centre=4)
+
+
+def few_regions() -> pm.Model:
+    """There are 100,000 rows, sorted by their three regions, with a line for each."""
+    rng, region = np.random.default_rng(0), np.arange(100_000) * 3 // 100_000
+    x = rng.normal(size=len(region))
+    y = rng.poisson(np.exp(0.3 * region + 0.2 * x))
+    with pm.Model() as model:
+        level, slope = (pm.Normal(name, shape=3)[region] for name in ("level", "slope"))
+        pm.Poisson("y", pm.math.exp(level + slope * x), observed=y)
+    return model
+
+
+CASES = {build.__name__: build for build in (few_groups, varying_slopes, few_regions)}
