@@ -38,4 +38,16 @@ def few_regions() -> pm.Model:
     return model
 
 
-CASES = {build.__name__: build for build in (few_groups, varying_slopes, few_regions)}
+def fixed_effects() -> pm.Model:
+    """Two crossed factors have wide priors, so a long ridge runs through all their levels."""
+    rng = np.random.default_rng(0)
+    firm, year = rng.integers(300, size=10_000), rng.integers(20, size=10_000)
+    x = rng.normal(size=len(firm))
+    y = rng.poisson(np.exp(rng.normal(2, 0.5, 300)[firm] + rng.normal(0, 0.2, 20)[year] + 0.1 * x))
+    with pm.Model() as model:
+        level = pm.Normal("firm", 0, 10, shape=300)[firm] + pm.Normal("year", 0, 10, shape=20)[year]
+        pm.Poisson("y", pm.math.exp(level + pm.Normal("slope") * x), observed=y)
+    return model
+
+
+CASES = {f.__name__: f for f in (few_groups, varying_slopes, few_regions, fixed_effects)}

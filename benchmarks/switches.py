@@ -56,11 +56,11 @@ SWITCHES = {
     ),
     "Low-rank mass matrix": Switch(_arguments(metric="diag"), (DIAMONDS,)),
     "Its second diagonal, beside a ridge": Switch(
-        _set(MASS_MATRIX, long_ridge=NEVER), ("ratings",)
+        _set(MASS_MATRIX, long_ridge=NEVER), ("fixed_effects",)
     ),
     "Refined steps": Switch(_set(REFINEMENT, halvings=0), (MCYCLE,)),
     "Shortened trajectories": Switch(
-        _set(SHORTENING, least_depth=NEVER), ("logistic_small", "volatility")
+        _set(SHORTENING, least_depth=NEVER), ("conversions",), '{"kernel": "nuts"}'
     ),
     "Independence proposals": Switch(_arguments(kernel="nuts"), ("conversions", "lifetimes")),
     "Block update": Switch(_arguments(kernel="nuts"), ("disease_map",)),
@@ -72,9 +72,7 @@ SWITCHES = {
         ("logistic_large",),
         '{"kernel": "nuts", "draws": 250}',
     ),
-    "Shared work of branches": Switch(
-        _without_pass("shared_branches"), ("item_response", "logistic_small", "exams")
-    ),
+    "Shared work of branches": Switch(_without_pass("shared_branches"), ("item_response", "exams")),
     "Gradient in a covariance": Switch(_without_pass("covariance_gradient"), ("surface",)),
     "Sufficient statistics": Switch(_without_pass("sufficient_statistics"), ("hierarchical",)),
 }
