@@ -112,6 +112,7 @@ bench: setup test-ecosystem
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.many
 	$(BIN)/python -m benchmarks.accuracy --publish
+	$(BIN)/python -m benchmarks.catalogue --publish
 
 MODELS := schools kalman
 bench-quick: setup
