@@ -1,7 +1,11 @@
 """Models on which one mechanism should matter, where the suites have none."""
 
+import runpy
+
 import numpy as np
 import pymc as pm
+
+from benchmarks import catalogue
 
 
 def _lines(groups: int, rows: int, centre: float) -> pm.Model:
@@ -50,4 +54,12 @@ def fixed_effects() -> pm.Model:
     return model
 
 
-CASES = {f.__name__: f for f in (few_groups, varying_slopes, few_regions, fixed_effects)}
+def curved_ridge() -> pm.Model:
+    """This is the catalogue's `sr10_innovation_loss`, which no one mass matrix fits."""
+    return runpy.run_path(str(catalogue.FOLDER / "sr10_innovation_loss.py"))["build_model"]()[0]
+
+
+CASES = {
+    build.__name__: build
+    for build in (few_groups, varying_slopes, few_regions, fixed_effects, curved_ridge)
+}

@@ -7,7 +7,7 @@ from leapjet.model import pipeline
 from leapjet.model.reparameterization import choice
 from leapjet.options.fused_loop import FUSED_LOOP, SHARING
 from leapjet.options.reparameterization import REPARAMETERIZATION
-from leapjet.options.warmup import MASS_MATRIX, REFINEMENT, SHORTENING
+from leapjet.options.warmup import MASS_MATRIX, REFINEMENT, SCHEDULE, SHORTENING
 
 type Off = Callable[[], dict[str, Any] | None]
 """This changes leapjet for the rest of the process, or gives arguments for `sample`."""
@@ -58,6 +58,7 @@ SWITCHES = {
     "Its second diagonal, beside a ridge": Switch(
         _set(MASS_MATRIX, long_ridge=NEVER), ("fixed_effects",)
     ),
+    "Caution on a rough posterior": Switch(_set(SCHEDULE, rough_share=NEVER), ("curved_ridge",)),
     "Refined steps": Switch(_set(REFINEMENT, halvings=0), (MCYCLE,)),
     "Shortened trajectories": Switch(
         _set(SHORTENING, least_depth=NEVER), ("conversions",), '{"kernel": "nuts"}'

@@ -19,8 +19,9 @@ class ScheduleOptions:
     first_depth: int = 5
     # In the final window only the step size adapts. It is this share of a warm-up of given length,
     final_share: float = 0.15
-    # and otherwise this long.
+    # and otherwise this long, or longer on a rough posterior.
     final_window: int = 40
+    rough_final_window: int = 100
     # This shows whether an earlier fit's mass matrix still serves. If so, it is the whole warm-up.
     trial_window: int = 25
     # The limits of a warm-up that ends by itself, without its final window.
@@ -38,6 +39,11 @@ class ScheduleOptions:
     # In log mass: one part in a thousand, and a margin for the error of each coordinate's estimate.
     negligible: int = 7
     margin_for_each_coordinate: float = 0.25
+
+    # A posterior is rough if this share of the draws after the first few diverge, or a third of it
+    # under a low-rank update.
+    rough_share: float = 0.02
+    rough_after: int = 30
 
 
 SCHEDULE = ScheduleOptions()
@@ -57,6 +63,10 @@ class MassMatrixOptions:
     # dimension.
     long_ridge: int = 20
     entries_for_each_ridge: int = 8
+    # On a rough posterior, the variances along directions that are not normal take this power.
+    rough_power: float = 0.5
+    # Along a direction in which the posterior is normal, position and gradient correlate by more.
+    normal_correlation: float = 0.9
 
     # The update has at most so many directions, and fewer if they would hold more entries in all.
     largest_rank: int = 128

@@ -170,6 +170,7 @@ def _adaptation(target: Target, config: SampleConfig) -> WindowAdaptation:
         schedule=Schedule(config.tune, config.max_treedepth, config.chains * size),
         largest_rank=largest_rank,
         step_cost=None if takes_all else _step_cost(target),
+        cautious=config.metric == "auto",
         movable=frozenset(() if target.graphs.discrete else unplaced),
         coordinates=CoordinateAdaptation(*learning),
     )

@@ -55,13 +55,6 @@ def test_the_state_survives_its_form_on_disk():
         np.testing.assert_equal(WarmupState.from_arrays(state.arrays()), state)
 
 
-def test_a_stored_state_opens_whatever_its_unread_count_and_flag_hold():
-    state = finished()
-    arrays = state.arrays()
-    arrays["counts"][3], arrays["flags"][1] = 17, True
-    np.testing.assert_equal(WarmupState.from_arrays(arrays), state)
-
-
 @pytest.mark.parametrize(("xp", "padding"), [(np, 0), (jnp, 7)])
 def test_a_distant_or_stuck_chain_does_not_spoil_the_others(xp, padding):
     draws = window_of(np.random.default_rng(0), 10 + padding)
@@ -136,6 +129,23 @@ def test_no_correlation_of_the_majority_hides_the_mass_of_another_mode(rho, size
     assert finished(300, correlate, widths=np.ones(size)).moved == ()
 
 
+def test_divergences_lengthen_the_final_window():
+    def diverge(draws, _):
+        draws.stats.diverging[:, ::10] = 1
+
+    rough, smooth = finished(change=diverge), finished()
+    assert rough.progress.rough
+    assert rough.progress.draws > smooth.progress.draws
+
+
+def test_a_rough_posterior_keeps_the_whole_correction_only_where_it_is_normal():
+    positions, noise = np.random.default_rng(0).normal(size=(2, 400, 2))
+    gradients = -positions + noise * [0, 3]
+    update = mass_matrix.LowRankUpdate(np.eye(2), np.array([100.0, 100.0]))
+    variances = mass_matrix.tempered(positions, gradients, update).variances
+    np.testing.assert_allclose(variances, [100, 10])
+
+
 def test_steps_are_refined_from_the_final_window_on_unless_that_costs_too_much():
     def watch(draws, state):
         assert bool(state.parameters.halvings) == state.window.final
@@ -145,6 +155,15 @@ def test_steps_are_refined_from_the_final_window_on_unless_that_costs_too_much()
 
     assert finished(change=watch).parameters.halvings > 0
     assert finished(change=costly).parameters.halvings == 0
+
+
+def test_divergences_on_the_way_to_the_posterior_do_not_count():
+    def arrive(draws, state):
+        numbers = state.progress.draws + np.arange(draws.length)
+        draws.stats.lp[:] -= 100 * np.maximum(35 - numbers, 0)
+        draws.stats.diverging[:, numbers < 50] = 1
+
+    assert not finished(change=arrive).progress.rough
 
 
 def test_a_ridge_through_all_coordinates_costs_one_direction():

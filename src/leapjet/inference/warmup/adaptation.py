@@ -25,6 +25,7 @@ class WarmupState(NamedTuple):
     window: Window | None
     """The next window, or None once the warm-up is over."""
     gradients: int = 0
+    divergences: int = 0
     previous: WindowDraws | None = None
     """The draws of the latest window, in the model's own coordinates."""
     moved: tuple[int, ...] = ()
@@ -37,11 +38,10 @@ class WarmupState(NamedTuple):
     def arrays(self) -> dict[str, np.ndarray]:
         """Return the state under the names that it has on disk."""
         progress = self.progress
-        # The format has a fourth count and a second flag, which nothing reads.
-        counts = [progress.draws, self.gradients, progress.windows, 0]
+        counts = [progress.draws, self.gradients, progress.windows, self.divergences]
         arrays = self.parameters.arrays() | {
             "counts": np.array(counts, np.int64),
-            "flags": np.array([progress.inherited, False]),
+            "flags": np.array([progress.inherited, progress.rough]),
             "window": np.array(self.window or (), np.int64),
             "moved": np.array(self.moved, np.int64),
             "tried_blocks": np.array(self.has_tried_blocks),
@@ -54,14 +54,15 @@ class WarmupState(NamedTuple):
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """Read what `arrays` gave."""
-        draws, gradients, windows, _ = arrays["counts"].tolist()
+        draws, gradients, windows, divergences = arrays["counts"].tolist()
         window = arrays["window"].tolist()
         previous = [arrays[name] for name in _PREVIOUS if name in arrays]
         return cls(
             parameters=AdaptedParameters.from_arrays(arrays),
-            progress=Progress(draws, windows, bool(arrays["flags"][0])),
+            progress=Progress(draws, windows, *arrays["flags"].tolist()),
             window=Window(*window) if window else None,
             gradients=gradients,
+            divergences=divergences,
             previous=WindowDraws(*previous) if previous else None,
             moved=tuple(map(int, arrays.get("moved", ()))),
             superchains=int(arrays.get("superchains", 0)),
@@ -83,6 +84,8 @@ class WindowAdaptation:
     largest_rank: int
     step_cost: float | None = None
     """The cost of a step, against which that of a direction is weighed. None takes them all."""
+    cautious: bool = False
+    """Whether a rough posterior gets only a part of the low-rank update."""
     movable: frozenset[int] = frozenset()
     """The chains that may be moved out of a region of negligible mass."""
     coordinates: CoordinateAdaptation = field(default_factory=CoordinateAdaptation)
@@ -111,15 +114,21 @@ class WindowAdaptation:
         """Learn from the draws of `state.window`, and from the step sizes that it ended on."""
         assert state.window is not None
         final = state.window.final
+        has_length = self.schedule.tune is not None
         parts = (made.position, made.gradient, made.stats.lp)
         draws = WindowDraws(*(np.asarray(part, float) for part in parts))
+        state, turns_rough = _count_divergences(state, made.stats.diverging, draws.lp)
         progress = state.progress._replace(
             draws=state.progress.draws + made.length, windows=state.progress.windows + 1
         )
+        if turns_rough:
+            progress = progress._replace(rough=True, inherited=False)
+            # The mass matrix is to change, so the step size must settle again.
+            final = final and has_length
         if progress.inherited and not final:
             seen = self.coordinates.transported(draws, state.parameters.sites)
             progress = progress._replace(inherited=agreement.still_serves(seen, state.parameters))
-            final = progress.inherited and self.schedule.tune is None
+            final = progress.inherited and not has_length
         gradients = state.gradients + int(made.stats.n_steps.sum())
         state = state._replace(progress=progress, gradients=gradients)
         if final:
@@ -158,6 +167,9 @@ class WindowAdaptation:
         recent = agreement.with_previous(draws, state.previous)
         learnt = before._replace(sites=self.coordinates.learnt(recent, before.sites))
         is_changed = learnt.reparameterized != before.reparameterized
+        if is_changed:
+            # What diverged in other coordinates says nothing of these.
+            state = state._replace(divergences=0, progress=state.progress._replace(rough=False))
         recent = self.coordinates.transported(recent, learnt.sites)
         parameters = self._estimate(recent, state._replace(parameters=learnt))
         moves = self._moves(recent, parameters) if state.progress.draws >= SCHEDULE.shortest else {}
@@ -183,6 +195,8 @@ class WindowAdaptation:
             scales = np.where(found.pooled[:, None], scales * narrowing, scales)
             x, g = x / narrowing, g * narrowing
             low_rank = mass_matrix.low_rank(x, g, self.largest_rank)
+        if state.progress.rough and self.cautious:
+            low_rank = mass_matrix.tempered(x, g, low_rank)
         if self.step_cost is not None:
             low_rank = mass_matrix.worthwhile(low_rank, self.step_cost)
         return state.parameters._replace(scales=scales, low_rank=low_rank, pooled=found.pooled)
@@ -191,3 +205,26 @@ class WindowAdaptation:
         caught = np.flatnonzero(agreement.negligible(draws, parameters)).tolist()
         sources = np.flatnonzero(parameters.pooled).tolist()
         return dict(zip(sorted(self.movable.intersection(caught)), sources, strict=False))
+
+
+def _count_divergences(
+    state: WarmupState, diverging: np.ndarray, lp: np.ndarray
+) -> tuple[WarmupState, bool]:
+    """Count a window's divergences, and tell whether they show the posterior to be rough.
+
+    Any posterior has some in the first windows, and under a mass matrix from chains that were
+    still on their way to it. So the verdict waits for a later window that has them too.
+    """
+    chains, length = diverging.shape
+    if state.progress.rough or state.progress.draws < SCHEDULE.rough_after:
+        return state, False
+    latest = int(diverging[state.parameters.pooled].sum())
+    state = state._replace(divergences=state.divergences + latest)
+    if latest < 2:
+        return state, False
+    if state.previous and not agreement.had_arrived(state.previous.lp, lp[:, length // 2 :]):
+        return state, False
+    updated = len(state.parameters.low_rank.variances) > 0
+    share = SCHEDULE.rough_share / (3 if updated else 1)
+    watched = chains * (state.progress.draws + length - SCHEDULE.rough_after)
+    return state, state.divergences >= max(share * watched, 4 if updated else 6)

@@ -186,6 +186,21 @@ def beside_ridges(
     return diagonal(x, g, len(x), 1, np)
 
 
+def tempered(positions: np.ndarray, gradients: np.ndarray, update: LowRankUpdate) -> LowRankUpdate:
+    """Apply only a power of the update to a posterior that no one matrix fits.
+
+    Under the whole update its trajectories would turn before they reach the narrow parts. But a
+    direction along which the gradient follows the position, as a normal's does, has no such parts.
+    """
+    x, g = positions @ update.directions.T, gradients @ update.directions.T
+    is_normal = -(x * g).sum(axis=0) > MASS_MATRIX.normal_correlation * np.sqrt(
+        (x * x).sum(axis=0) * (g * g).sum(axis=0)
+    )
+    return update._replace(
+        variances=update.variances ** np.where(is_normal, 1, MASS_MATRIX.rough_power)
+    )
+
+
 def worthwhile(update: LowRankUpdate, step_cost: float) -> LowRankUpdate:
     """Keep the leading directions that save more leapfrog steps than they add to the cost of each.
 

@@ -25,6 +25,8 @@ class Progress(NamedTuple):
     windows: int = 0
     inherited: bool = False
     """Whether the mass matrix is still that of an earlier fit."""
+    rough: bool = False
+    """Whether so many draws have diverged that no one mass matrix fits the posterior."""
 
 
 class Schedule(NamedTuple):
@@ -45,7 +47,7 @@ class Schedule(NamedTuple):
             length, depth = max(length, SCHEDULE.trial_window), self.depth_limit
         if self.tune is None:
             if progress.draws >= (SCHEDULE.shortest if settled else SCHEDULE.longest):
-                return self._final_window(SCHEDULE.final_window)
+                return self._final_window(_final_length(progress))
             return Window(length, depth)
         final = max(math.ceil(SCHEDULE.final_share * self.tune), SCHEDULE.first_window)
         room = self.tune - final - progress.draws
@@ -64,7 +66,7 @@ class Schedule(NamedTuple):
         end = progress.draws + window.length
         if window.final or progress.inherited:
             return end
-        return max(end, SCHEDULE.shortest) + SCHEDULE.final_window
+        return max(end, SCHEDULE.shortest) + _final_length(progress)
 
     def windows(self) -> list[Window]:
         """List all windows of a warm-up of given length, which do not depend on its draws."""
@@ -86,3 +88,7 @@ class Schedule(NamedTuple):
         if length >= 2 * self._longest_window:
             length = self._longest_window
         return Window(length, self.depth_limit, True) if length else None
+
+
+def _final_length(progress: Progress) -> int:
+    return SCHEDULE.rough_final_window if progress.rough else SCHEDULE.final_window
