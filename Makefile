@@ -98,7 +98,7 @@ cuda-compile: setup
 
 # Hours. Nothing else should run meanwhile.
 bench: setup test-ecosystem
-	$(BIN)/python -m benchmarks.run --publish
+	$(BIN)/python -m benchmarks.run --publish --results benchmarks/runs/speed.jsonl
 	$(BIN)/python -m benchmarks.mechanisms --publish
 	$(BIN)/python -m benchmarks.hard
 	$(BIN)/python -m benchmarks.gradients
