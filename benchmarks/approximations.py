@@ -69,7 +69,7 @@ def main() -> None:
         "One path of Pathfinder, s",
         "Peak MB",
     ]
-    runs = (measure("benchmarks.approximations", [name], labels, 300) for name in ("leapjet", ""))
+    runs = (measure("benchmarks.approximations", [name], labels, 600) for name in ("leapjet", ""))
     columns = [[run.get("failure") or f"{run['figure']:,.0f}" for run in each] for each in runs]
     table = pages.table(["", "`lj.MODE`", "PyMC's default"], zip(labels, *columns, strict=True))
     print(table)

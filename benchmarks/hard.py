@@ -41,8 +41,9 @@ def judge(fit: Any, model: Any, name: str) -> Verdict:
                 below = (draws[..., entry] < quantile).astype(float)
                 weight = 1 / az.ess(below, method="mean") + 1 / reference["ess"]
                 errors.append(abs(below.mean() - level) / np.sqrt(level * (1 - level) * weight))
-    found = quality.score(fit, model) | {"z": float(np.max(errors))}
-    return Verdict(*(found[field] for field in Verdict._fields))
+    found = quality.score(fit, model)
+    costs = found["gradients"], found["tuning_gradients"]
+    return Verdict(found["divergences"], found["ess"], float(np.max(errors)), *costs)
 
 
 def _accuracy(count: int) -> str:

@@ -1,4 +1,4 @@
-"""Each mechanism on and off, in cold fits at the defaults: `python -m benchmarks.mechanisms`.
+"""Each mechanism on and off, in cold fits: `python -m benchmarks.mechanisms`.
 
 The control turns nothing off and changes only the seeds, so its gains are noise.
 """
