@@ -17,11 +17,17 @@ from benchmarks.switches import SWITCHES
 CONTROL, CONTROL_MODELS, OTHER_SEEDS = "Control", ("horseshoe", "item_response", "sales"), 100
 MODELS = {CONTROL: CONTROL_MODELS} | {name: switch.models for name, switch in SWITCHES.items()}
 type Run = Mapping[str, Any]
+
+
+def _gradients(run: Run) -> int:
+    return run["gradients"] + run["tuning_gradients"]
+
+
 MEASURES: dict[str, Callable[[Run], float]] = {
     "Gain in effective draws a second": lambda run: run["ess"] / run["seconds"],
+    "In effective draws for each gradient": lambda run: run["ess"] / _gradients(run),
     "In gradients a second": lambda run: (
-        (run["gradients"] + run["tuning_gradients"])
-        / (run["split"]["sampling_time"] + run["split"]["tuning_time"])
+        _gradients(run) / (run["split"]["sampling_time"] + run["split"]["tuning_time"])
     ),
 }
 
@@ -39,7 +45,7 @@ def _fit(journal: Journal, name: str, model: str, seed: int, is_on: bool, limit:
 
 def _cells(pairs: list[tuple[Run, Run]]) -> list[str]:
     if failures := [run["failure"] for pair in pairs for run in pair if "failure" in run]:
-        return [failures[0], "", ""]
+        return [failures[0], *[""] * len(MEASURES)]
     gains = ([speed(on) / speed(off) for on, off in pairs] for speed in MEASURES.values())
     divergences = (sum(run["divergences"] for run in runs) for runs in zip(*pairs, strict=True))
     return [
