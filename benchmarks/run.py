@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=[""], help="beginnings of names")
     parser.add_argument("--samplers", nargs="+", help="by default, leapjet and every peer")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--limit", type=float, default=150, help="seconds for each call")
+    parser.add_argument("--limit", type=float, help="seconds for each call, if not the suite's")
     parser.add_argument("--whole", action="store_true", help="let no short run stand for a fit")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--results", type=Path, default=ROOT / "out" / "speed.jsonl")
@@ -51,14 +51,15 @@ def main() -> None:
     args = parser.parse_args()
 
     chosen = {name: suites()[name] for name in args.suites}
-    journal = Journal(args.results, args.resume, report.cell)
+    journal = Journal(args.results, args.resume, lambda runs: report.cell(report.scaled_up(runs)))
     for seed, suite in product(range(1, args.seeds + 1), chosen.values()):
         samplers = args.samplers or ["leapjet", *(suite.peers if args.device == "cpu" else ON_GPU)]
         models = [name for name in suite.cases if name.startswith(tuple(args.models))]
+        limit = args.limit or suite.limit
         # The samplers take turns, so that a slow spell of the machine falls on all of them.
         for model, sampler in product(models, samplers):
             task = {"model": model, "sampler": sampler, "seed": seed, "device": args.device}
-            journal.runs(task, partial(_measured, task, suite.calls, args.limit, args.whole))
+            journal.runs(task, partial(_measured, task, suite.calls, limit, args.whole))
     report.show([run for run in journal.all if run["device"] == args.device], chosen, args.publish)
 
 

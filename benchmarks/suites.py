@@ -20,6 +20,8 @@ class Suite(NamedTuple):
     cases: Mapping[str, Callable[[], pm.Model]]
     calls: tuple[str, ...] = CALLS[:1]
     peers: tuple[str, ...] = ("nutpie", "nutpie_low_rank", "numpyro")
+    limit: float = 150
+    """A call is stopped after so many seconds."""
 
 
 @cache
@@ -29,10 +31,10 @@ def suites() -> dict[str, Suite]:
     return {
         "speed": Suite(models.CASES, CALLS),
         "posteriordb": Suite(posteriordb.cases(), CALLS),
-        "large": Suite(large_models.CASES),
+        "large": Suite(large_models.CASES, limit=300),
         "hard": Suite(hard.CASES),
         "structured": Suite(
-            runpy.run_path(str(structured))["CASES"] if structured.exists() else {}
+            runpy.run_path(str(structured))["CASES"] if structured.exists() else {}, limit=300
         ),
         "ode": Suite(ode_models.ODE, peers=("pymc",)),
         "discrete": Suite(models.DISCRETE, peers=("pymc",)),
