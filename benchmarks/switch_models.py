@@ -31,6 +31,16 @@ def varying_slopes() -> pm.Model:
     return _lines(groups=30, rows=300, centre=4)
 
 
+def saturation() -> pm.Model:
+    """A curve is seen before it levels off, so its height and its rate trade off along a bend."""
+    x = np.linspace(0, 3, 25)
+    y = np.random.default_rng(0).normal(5 * (1 - np.exp(-0.3 * x)), 0.3)
+    with pm.Model() as model:
+        curve = pm.Normal("height", 0, 20) * (1 - pm.math.exp(-pm.HalfNormal("rate", 2) * x))
+        pm.Normal("y", curve, pm.HalfNormal("noise"), observed=y)
+    return model
+
+
 def few_regions() -> pm.Model:
     """There are 100,000 rows, sorted by their three regions, with a line for each."""
     rng, region = np.random.default_rng(0), np.arange(100_000) * 3 // 100_000
@@ -61,5 +71,5 @@ def curved_ridge() -> pm.Model:
 
 CASES = {
     build.__name__: build
-    for build in (few_groups, varying_slopes, few_regions, fixed_effects, curved_ridge)
+    for build in (few_groups, varying_slopes, saturation, few_regions, fixed_effects, curved_ridge)
 }

@@ -59,7 +59,10 @@ SWITCHES = {
         _set(MASS_MATRIX, long_ridge=NEVER), ("fixed_effects",)
     ),
     "Caution on a rough posterior": Switch(_set(SCHEDULE, rough_share=NEVER), ("curved_ridge",)),
-    "Refined steps": Switch(_set(REFINEMENT, halvings=0), (MCYCLE,)),
+    "Refined steps": Switch(_set(REFINEMENT, halvings=0), (MCYCLE, "saturation")),
+    "Their draws with half the step": Switch(
+        _set(REFINEMENT, frequent_share=NEVER), (MCYCLE, "saturation")
+    ),
     "Shortened trajectories": Switch(
         _set(SHORTENING, least_depth=NEVER), ("conversions",), '{"kernel": "nuts"}'
     ),

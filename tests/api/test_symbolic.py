@@ -65,6 +65,16 @@ def test_the_pure_sampler_in_float32():
     assert_normal(draws["mean"], *exact_means(model))
 
 
+@pytest.mark.exhaustive
+def test_the_pure_sampler_takes_half_steps_where_it_often_refines():
+    with pm.Model() as model:
+        pm.Normal("x", pm.Normal("bend") ** 2, 0.3)
+    draws, stats = jax.device_get(lj.compile(model).sample(0, draws=4000, tune=1000))
+    steps = stats["step_size"]
+    np.testing.assert_array_equal(steps, steps[:, [1]] * np.tile([0.5, 1, 1, 1], 1000))
+    assert_normal(draws["bend"], 0, 1)
+
+
 def test_what_the_pure_sampler_cannot_do_is_named():
     with pm.Model(), pytest.raises(lj.LeapjetError, match=r"discrete 'count'.*leapjet\.sample"):
         pm.Poisson("count", 3)

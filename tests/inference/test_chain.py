@@ -41,7 +41,7 @@ def random_numbers(key, draw):
     return noise.momentum(key, draw, SIZE, float), chances
 
 
-def compare(name, seed, step, depth_limit, chunk, halvings=0):
+def compare(name, seed, step, depth_limit, chunk, halvings=0, alternates=False):
     """Asserts that the draws agree, and gives their statistics."""
     rng = np.random.default_rng(seed)
     key, position = rng.integers(2**32, size=2, dtype=np.uint32), rng.uniform(-1, 1, SIZE)
@@ -52,7 +52,8 @@ def compare(name, seed, step, depth_limit, chunk, halvings=0):
     for direction, amount in zip(directions, stretch, strict=True):
         root = root @ (np.eye(SIZE) + amount * np.outer(direction, direction))
     limits = np.int32(depth_limit), np.int32(depth_limit)
-    settings = KernelSettings(metric, 0.8, *limits, False, np.int32(DRAWS), np.int32(halvings), ())
+    refining = np.int32(halvings), np.bool_(alternates)
+    settings = KernelSettings(metric, 0.8, *limits, False, np.int32(DRAWS), *refining, ())
     chain, found = NutsKernel(7).new_chain(key, position, DiscreteState()), []
     chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
     with jax.enable_x64(True), np.errstate(all="ignore"):
@@ -64,8 +65,9 @@ def compare(name, seed, step, depth_limit, chunk, halvings=0):
         for draw, (drawn, row) in enumerate(found):
             momentum, chances = jax.device_get(random_numbers(key, draw))
             rows = list(zip(*chances, strict=True))
+            own = step / 2 if alternates and draw % 4 == 0 else step
             expected, statistics = recursive.transition(
-                density, root, position, momentum, step, depth_limit, rows.__getitem__, halvings
+                density, root, position, momentum, own, depth_limit, rows.__getitem__, halvings
             )
             np.testing.assert_allclose(drawn, expected, rtol=1e-7, atol=1e-9)
             np.testing.assert_allclose(row, SampleStats(**statistics), 1e-6, 1e-9)
@@ -81,9 +83,12 @@ def compare(name, seed, step, depth_limit, chunk, halvings=0):
     depth_limit=st.integers(1, 7),
     chunk=st.sampled_from([1, 7, 500]),
     halvings=st.sampled_from([0, 1, 8]),
+    alternates=st.booleans(),
 )
-def test_trajectories_equal_those_of_recursive_nuts(name, seed, step, depth_limit, chunk, halvings):
-    assert len(compare(name, seed, step, depth_limit, chunk, halvings)) == DRAWS
+def test_trajectories_equal_those_of_recursive_nuts(
+    name, seed, step, depth_limit, chunk, halvings, alternates
+):
+    assert len(compare(name, seed, step, depth_limit, chunk, halvings, alternates)) == DRAWS
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -120,7 +125,9 @@ def test_the_integrator_is_an_argument():
         chain = chain._replace(step_size=chain.step_size._replace(value=np.float64(step)))
         unit = InverseMassMatrix(np.ones(SIZE), np.zeros((0, 1, SIZE)), np.zeros((0, 1)), 0)
         limits = np.int32(7), np.int32(7)
-        settings = KernelSettings(unit, 0.8, *limits, False, np.int32(DRAWS), np.int32(0), ())
+        settings = KernelSettings(
+            unit, 0.8, *limits, False, np.int32(DRAWS), np.int32(0), False, ()
+        )
         advance = partial(kernel.advance, TARGET, capacity=DRAWS, masked=False)
         with jax.enable_x64(True):
             return np.asarray(jax.jit(advance)(chain, settings, np.int32(5000))[1].position)

@@ -54,6 +54,15 @@ def test_refined_steps_reach_into_a_funnel(fit):
     assert_mean(result.posterior["height"] < -3, stats.norm.cdf(-1))
 
 
+def test_where_steps_are_often_refined_every_fourth_draw_has_half_the_step(fit, tmp_path):
+    whole = fit(funnel(), 40, reparameterize=False, tune=1000)
+    steps = whole.sample_stats["step_size"].values
+    np.testing.assert_array_equal(steps, steps[:, [1]] * np.tile([0.5, 1, 1, 1], 10))
+    for draws in (7, 40):
+        resumed = fit(funnel(), draws, reparameterize=False, tune=1000, store=tmp_path)
+    xr.testing.assert_equal(resumed.posterior["x"], whole.posterior["x"])
+
+
 def test_the_warm_up_is_kept_and_its_gradients_are_counted(fit):
     result = fit(shared_grouped(), 50, tune=73, discard_tuned_samples=False)
     assert result.warmup_posterior.sizes["draw"] == result.posterior.attrs["tuning_steps"] == 73

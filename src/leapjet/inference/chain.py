@@ -37,7 +37,7 @@ from leapjet.inference.kernel import DiscreteState, KernelSettings, TargetFuncti
 from leapjet.inference.noise import Choices
 from leapjet.inference.nuts import Trajectory, UTurnState
 from leapjet.inference.packing import NoPacking, Packing
-from leapjet.inference.refinement import Refinement, Trial
+from leapjet.inference.refinement import Refinement, Trial, step_of_draw
 from leapjet.inference.warmup import step_size
 from leapjet.inference.warmup.step_size import StepSize
 
@@ -156,8 +156,9 @@ class _Phases(NamedTuple):
     def begin(self, chain: ChainState) -> ChainState:
         point = chain.point
         momentum = noise.momentum(chain.key, chain.draws, len(point.position), point.position.dtype)
+        step = step_of_draw(chain.step_size.value, chain.draws, self.settings.alternates)
         # A step of length zero evaluates the density without a second copy of it in the program.
-        step = jnp.where(chain.stale, 0, chain.step_size.value)
+        step = jnp.where(chain.stale, 0, step)
         assert point.whitened_gradient is not None
         point = point._replace(whitened_gradient=jnp.where(chain.stale, 0, point.whitened_gradient))
         tree = nuts.begin(point, momentum, step, chain.tree.u_turn)
@@ -231,7 +232,7 @@ def _latest_draw(chain: ChainState, settings: KernelSettings) -> Draws:
     stats = SampleStats(
         lp=point.logp,
         energy=point.rest - point.logp,
-        step_size=chain.step_size.value,
+        step_size=step_of_draw(chain.step_size.value, chain.draws, settings.alternates),
         acceptance_rate=tree.acceptance_sum / tree.steps,
         n_steps=tree.gradients,
         tree_depth=tree.depth,

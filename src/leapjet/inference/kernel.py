@@ -56,11 +56,13 @@ class KernelSettings(NamedTuple):
     """The chain rests once it has made this many draws in all."""
     halvings: AnyArray
     """How often a step may be halved where it is too long."""
+    alternates: AnyArray
+    """Whether some of the draws are made with half the step size."""
     sites: Any
     """The `GaussianSite` of each latent variable."""
 
 
-SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 7)
+SETTINGS_AXES = KernelSettings(InverseMassMatrix(0, None, 0, None), *[None] * 8)
 """Under a `vmap` over chains, the axis of each setting, or None for those that chains share."""
 
 

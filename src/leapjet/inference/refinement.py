@@ -5,6 +5,10 @@ tolerance. It counts only if the same rule picks the same number from its far en
 coarser trials in reverse show. That keeps the trajectory reversible, and so the sampler exact.
 This is the rule of WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu 2025).
 
+Where the step is only a little too long, the two ends often pick different numbers, which ends
+the trajectory, so a chain can linger there. If the warm-up refines often, every fourth draw is
+therefore made with half the step. That choice ignores the position, and so it is exact too.
+
 Like the chain, the refinement is a state machine that stops after every gradient.
 """
 
@@ -107,3 +111,15 @@ def is_affordable(stats: SampleStats, length: AnyArray, xp: Namespace) -> AnyArr
     return xp.sum(stats.n_steps, where=made) <= REFINEMENT.largest_cost * xp.sum(
         unrefined, where=made
     )
+
+
+def is_frequent(stats: SampleStats, length: AnyArray, xp: Namespace) -> AnyArray:
+    """Tell whether many of each chain's first `length` draws have had a step refined."""
+    made = xp.arange(stats.n_steps.shape[1]) < length
+    refined = xp.sum(stats.n_steps >= 2**stats.tree_depth, where=made)
+    return refined >= REFINEMENT.frequent_share * length * len(stats.n_steps)
+
+
+def step_of_draw(step: AnyArray, draw: AnyArray, alternates: AnyArray) -> Array:
+    """Give the step size of the draw with this number."""
+    return jnp.where(alternates & (draw % REFINEMENT.period == 0), step / 2, step)

@@ -109,6 +109,10 @@ class RefinementOptions:
     # Refinement is given up if it multiplies the gradients by more than this, as it does where the
     # density jumps or ends.
     largest_cost: int = 4
+    # If this share of the final window's draws are refined, one draw in each period has half the
+    # step. A nearly normal posterior seldom has so many, and there half steps only add cost.
+    frequent_share: float = 0.08
+    period: int = 4
 
 
 REFINEMENT = RefinementOptions()

@@ -258,7 +258,8 @@ class Run:
         real, code = self.target.precision.real, self.target.code.latents
         limit = tuning_depth or self.config.max_treedepth
         # Among proposals, NUTS is there to go far.
-        short = 0 if tuning_depth or parameters.normal else parameters.short_depth
+        varies = not (tuning_depth or parameters.normal)
+        short = parameters.short_depth if varies else 0
         settings = partial(
             KernelSettings,
             target_accept=real.type(self.config.target_accept),
@@ -267,6 +268,7 @@ class Run:
             adapting=np.bool_(tuning_depth is not None),
             until=np.int32(until),
             halvings=np.int32(parameters.halvings),
+            alternates=np.bool_(varies and parameters.alternates),
             sites=code.latents.learner.listed(parameters.sites, real) if code else (),
         )
         rank = self.transition.largest_rank

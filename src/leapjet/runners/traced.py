@@ -51,6 +51,7 @@ class _Carry(NamedTuple):
     pooled: Array
     sites: Sites
     halvings: AnyArray
+    alternates: AnyArray = np.False_
 
 
 def sample(
@@ -136,6 +137,7 @@ class _TracedRun:
             adapting=stage.kind != _DRAWS,
             until=stage.first + stage.length,
             halvings=carry.halvings * stage.is_final,
+            alternates=carry.alternates,
             sites=carry.sites,
         )
         advance = self._together if self._config.vectorised else self._in_turn
@@ -264,7 +266,9 @@ def _settle(carry: _Carry, draws: Draws, stage: _Stage) -> _Carry:
     value = step_size.final(draws.stats.step_size, stage.length, carry.pooled, jnp)
     step = step_size.restart(carry.chains.step_size, value, jnp)
     halvings = carry.halvings * refinement.is_affordable(draws.stats, stage.length, jnp)
-    return carry._replace(chains=carry.chains._replace(step_size=step), halvings=halvings)
+    alternates = (halvings > 0) & refinement.is_frequent(draws.stats, stage.length, jnp)
+    chains = carry.chains._replace(step_size=step)
+    return carry._replace(chains=chains, halvings=halvings, alternates=alternates)
 
 
 def _usable(chains: ChainState) -> Array:

@@ -157,6 +157,17 @@ def test_steps_are_refined_from_the_final_window_on_unless_that_costs_too_much()
     assert finished(change=costly).parameters.halvings == 0
 
 
+@pytest.mark.parametrize(
+    ("every", "gradients", "expected"), [(5, 12, True), (40, 12, False), (1, 100, False)]
+)
+def test_half_steps_are_taken_if_refinement_is_frequent_and_affordable(every, gradients, expected):
+    def refined(draws, _):
+        draws.stats.tree_depth[:], draws.stats.n_steps[:] = 3, 7
+        draws.stats.n_steps[:, ::every] = gradients
+
+    assert finished(change=refined).parameters.alternates is expected
+
+
 def test_divergences_on_the_way_to_the_posterior_do_not_count():
     def arrive(draws, state):
         numbers = state.progress.draws + np.arange(draws.length)

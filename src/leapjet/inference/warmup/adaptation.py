@@ -99,7 +99,7 @@ class WindowAdaptation:
         else:
             low_rank = LowRankUpdate(*(part[: self.largest_rank] for part in earlier.low_rank))
             parameters = earlier.of_chains(np.arange(chains) % len(earlier.scales))
-            parameters = parameters._replace(low_rank=low_rank, short_depth=0)
+            parameters = parameters._replace(low_rank=low_rank, short_depth=0, alternates=False)
         parameters = parameters._replace(sites=self.coordinates.init(parameters.sites))
         progress = Progress(inherited=earlier is not None)
         return self._before(
@@ -152,11 +152,12 @@ class WindowAdaptation:
         parameters = parameters._replace(short_depth=short_depth(made))
         used = np.column_stack([stats.step_size, last])
         step_sizes = step_size.final(used, used.shape[1], parameters.pooled, np)
-        halvings = parameters.halvings * bool(
-            refinement.is_affordable(stats, stats.lp.shape[1], np)
-        )
+        halvings = parameters.halvings * bool(refinement.is_affordable(stats, made.length, np))
+        alternates = halvings > 0 and bool(refinement.is_frequent(stats, made.length, np))
         return state._replace(
-            parameters=parameters._replace(step_sizes=step_sizes, halvings=halvings),
+            parameters=parameters._replace(
+                step_sizes=step_sizes, halvings=halvings, alternates=alternates
+            ),
             window=self.schedule.remainder(state.progress),
             previous=None,
         )

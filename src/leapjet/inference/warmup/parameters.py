@@ -36,6 +36,8 @@ class AdaptedParameters(NamedTuple):
     """The depth limit of every other draw that is kept, or 0 if they have none of their own."""
     block: BlockParameters | None = None
     """This is set if the block update makes the draws, in place of NUTS."""
+    alternates: bool = False
+    """Whether some of the draws that are kept are made with half the step size."""
 
     @classmethod
     def unit(cls, chains: int, size: int) -> Self:
@@ -92,6 +94,7 @@ class AdaptedParameters(NamedTuple):
             "directions": self.low_rank.directions,
             "variances": self.low_rank.variances,
             "halvings": np.array(self.halvings),
+            "alternates": np.array(self.alternates),
             "short_depth": np.array(self.short_depth),
             "latents": np.array(list(self.sites), str),
             **(dict(zip(_NORMAL, self.normal, strict=True)) if self.normal else {}),
@@ -116,7 +119,8 @@ class AdaptedParameters(NamedTuple):
         own = arrays["scales"], low_rank, arrays["pooled"], arrays["step_sizes"]
         normal = Normal(*(arrays[name] for name in _NORMAL)) if _NORMAL[0] in arrays else None
         halvings, short_depth = (int(arrays.get(name, 0)) for name in ("halvings", "short_depth"))
-        return cls(*own, halvings, sites, normal, short_depth, BlockParameters.from_arrays(arrays))
+        block, alternates = BlockParameters.from_arrays(arrays), bool(arrays.get("alternates", 0))
+        return cls(*own, halvings, sites, normal, short_depth, block, alternates)
 
 
 class WarmStart(NamedTuple):
