@@ -58,6 +58,7 @@ def test_the_pure_sampler_maps_over_keys_and_data_under_jit(chain_method):
     np.testing.assert_allclose(np.asarray(stats["lp"])[1, 0, 0], compiled.logp(point), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_pure_sampler_in_float32():
     model = grouped()
     draws, _ = lj.compile(model, precision="float32").sample(0, draws=500, tune=200)

@@ -20,6 +20,7 @@ def threshold():
     return model
 
 
+@pytest.mark.exhaustive
 def test_the_op_checks_each_data_set_that_it_is_given():
     model = threshold()
     mean = lj.posterior(model, draws=5, tune=0, chains=1)["a"].mean()

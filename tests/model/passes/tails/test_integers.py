@@ -64,6 +64,7 @@ def test_the_copy_of_a_model_is_kept_and_follows_the_model():
     assert [owner.name for owner in ModelGraphs(resolve_model(model)).terms()][-1] == "more"
 
 
+@pytest.mark.exhaustive
 def test_the_copy_does_not_keep_the_model_alive():
     model = geometric_model(lower=2)
     ModelGraphs(resolve_model(model)).terms()
