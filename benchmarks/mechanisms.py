@@ -16,6 +16,15 @@ from benchmarks.switches import SWITCHES
 
 CONTROL, CONTROL_MODELS, OTHER_SEEDS = "Control", ("horseshoe", "item_response", "sales"), 100
 MODELS = {CONTROL: CONTROL_MODELS} | {name: switch.models for name, switch in SWITCHES.items()}
+# These gains are too near the noise for three seeds to judge.
+CLOSE = {
+    "Its sites that follow a slope",
+    "Their draws with half the step",
+    "Its pass shared by chains",
+    "Shared work of branches",
+    "Gradient in a covariance",
+}
+assert SWITCHES.keys() >= CLOSE
 type Run = Mapping[str, Any]
 
 
@@ -58,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the mechanisms' names")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--more-seeds", type=int, default=12, help="where a gain is near the noise")
     parser.add_argument("--limit", type=float, default=300, help="seconds for each fit")
     parser.add_argument("--results", type=Path, default=ROOT / "out" / "mechanisms.jsonl")
     parser.add_argument("--resume", action="store_true", help="keep the runs in --results")
@@ -73,12 +83,15 @@ def main() -> None:
     pairs: dict[tuple[str, str], list[tuple[Run, Run]]] = {case: [] for case in cases}
     # A model's fits follow one another, so that a slow spell of the machine falls on all of them.
     by_model = sorted(cases, key=lambda case: case[1])
-    for seed, (name, model) in product(range(1, args.seeds + 1), by_model):
+    seeds = dict.fromkeys(MODELS, args.seeds) | dict.fromkeys([CONTROL, *CLOSE], args.more_seeds)
+    for seed, (name, model) in product(range(1, max(seeds.values()) + 1), by_model):
+        if seed > seeds[name]:
+            continue
         on, off = (_fit(journal, name, model, seed, each, args.limit) for each in (True, False))
         pairs[name, model].append((on, off))
-    header = ["Mechanism", "Model", *MEASURES, "Divergences with and without"]
-    table = pages.table(header, ([*case, *_cells(found)] for case, found in pairs.items()))
-    text = f"{table}\n\n{pages.conditions()} Seeds: {args.seeds}."
+    header = ["Mechanism", "Model", "Seeds", *MEASURES, "Divergences with and without"]
+    rows = ([*case, len(found), *_cells(found)] for case, found in pairs.items())
+    text = f"{pages.table(header, rows)}\n\n{pages.conditions()}"
     print(text)
     if args.publish:
         pages.publish("benchmarks.md", "mechanisms", text)
