@@ -1,8 +1,8 @@
 """Fit other people's models at the defaults, each in its own process: `make catalogue`.
 
-The models are part of ricardoV94/pymc-model-catalogue, and lie beside the checkout. The limit is on
-processor time, so the fits can run side by side. To judge another version of leapjet, put its
-source first on PYTHONPATH.
+The models are part of ricardoV94/pymc-model-catalogue at eb89e23, and lie beside the checkout. The
+limit is on processor time, so the fits can run side by side. To judge another version of leapjet,
+put its source first on PYTHONPATH.
 """
 
 import argparse
